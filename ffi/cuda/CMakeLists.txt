@@ -1,0 +1,28 @@
+set(kernel_tool ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/cmake/kernels.py)
+set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
+
+# One source file for each kernel in the table, and the list of them all.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS
+             ${PROJECT_SOURCE_DIR}/cmake/kernels.py ${PROJECT_SOURCE_DIR}/jaxconv/schemes.toml
+             ${PROJECT_SOURCE_DIR}/jaxconv/_schemes.py)
+execute_process(COMMAND ${kernel_tool} generate ${generated}
+                OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)
+
+foreach(symbol IN LISTS symbols)
+  add_custom_command(
+    OUTPUT ${generated}/${symbol}.fatbin
+    COMMAND ${kernel_tool} compile ${generated} --symbol ${symbol} --nvcc ${JAXCONV_NVCC}
+    DEPENDS ${generated}/${symbol}.cu ${PROJECT_SOURCE_DIR}/cmake/kernels.py
+    DEPFILE ${generated}/${symbol}.d
+    COMMENT "Compiling kernel ${symbol}")
+  list(APPEND fatbins ${generated}/${symbol}.fatbin)
+endforeach()
+set_source_files_properties(${generated}/fatbins.cc PROPERTIES OBJECT_DEPENDS "${fatbins}")
+
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS *.cc)
+list(FILTER host_sources EXCLUDE REGEX "/bindings\\.cc$")
+add_library(jaxconv_cuda OBJECT ${host_sources} ${generated}/kernel_list.cc ${generated}/fatbins.cc)
+target_link_libraries(jaxconv_cuda PRIVATE jaxconv_options)
+
+target_sources(_native PRIVATE bindings.cc)
+target_link_libraries(_native PRIVATE jaxconv_cuda)

@@ -1,0 +1,56 @@
+// jaxconv._native: the handlers, and the questions that lowering asks before it emits a call.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "error.h"
+#include "problem.h"
+
+namespace jaxconv {
+namespace {
+
+using namespace nb::literals;
+using Sizes = std::vector<int64_t>;
+using Described = std::pair<std::string, Sizes>;  // The name of a dtype, and a shape.
+
+Tensor as_tensor(const Described& described) {
+  for (Dtype dtype : {Dtype::kBfloat16, Dtype::kFloat16, Dtype::kFloat32}) {
+    if (described.first == name_of(dtype)) return {dtype, described.second};
+  }
+  throw std::invalid_argument(concat("no kernel takes ", described.first));
+}
+
+void construct_problem(Problem* self, int64_t operation, const Sizes& kernel_size,
+                       const Sizes& stride, const Sizes& dilation, const Sizes& padding_low,
+                       const Sizes& padding_high, int64_t groups, const Described& lhs,
+                       const Described& rhs, const Described& result,
+                       const std::optional<Described>& bias, bool residual, int64_t activation) {
+  Tensors tensors{as_tensor(lhs), as_tensor(rhs), as_tensor(result)};
+  if (bias) tensors.bias = as_tensor(*bias);
+  if (residual) tensors.residual = tensors.result;
+  new (self) Problem(
+      make_problem({operation, kernel_size, stride, dilation, padding_low, padding_high, groups},
+                   tensors, activation));
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  nb::class_<Problem>(module, "Problem", "One instance of a call, checked as the handlers do.")
+      .def("__init__", construct_problem, nb::kw_only(), "operation"_a, "kernel_size"_a, "stride"_a,
+           "dilation"_a, "padding_low"_a, "padding_high"_a, "groups"_a, "lhs"_a, "rhs"_a,
+           "result"_a, "bias"_a = nb::none(), "residual"_a = false, "activation"_a = 0);
+
+  bind_cpu(module.def_submodule("cpu"));
+#ifdef JAXCONV_WITH_CUDA
+  bind_cuda(module.def_submodule("cuda"));
+  bind_simulator(module.def_submodule("simulator"));
+  module.attr("has_cuda") = true;
+#else
+  module.attr("has_cuda") = false;
+#endif
+}
+
+}  // namespace jaxconv

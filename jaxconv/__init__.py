@@ -1,0 +1,1 @@
+"""Fast, readable convolution kernels for JAX."""
