@@ -1,0 +1,1 @@
+"""Measuring convolutions, and remembering which way to run each was fastest."""
