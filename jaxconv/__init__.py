@@ -1,1 +1,42 @@
 """Fast, readable convolution kernels for JAX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxconv import _custom_call
+from jaxconv._api import conv, conv_transpose
+from jaxconv._custom_call import DISABLED_SAFETY_CHECKS
+from jaxconv._drop_in import conv_general_dilated
+from jaxconv._explain import explain
+from jaxconv._params import ConvolutionParams, Operation
+from jaxconv._patch import patch
+from jaxconv._primitive import convs_saveable
+from jaxconv._schemes import TilingScheme
+
+__all__ = [
+    "DISABLED_SAFETY_CHECKS",
+    "ConvolutionParams",
+    "Operation",
+    "TilingScheme",
+    "conv",
+    "conv_general_dilated",
+    "conv_transpose",
+    "convs_saveable",
+    "explain",
+    "patch",
+]
+
+if TYPE_CHECKING:
+    from jaxconv import linen as linen
+    from jaxconv import nnx as nnx
+else:
+
+    def __getattr__(name: str) -> Any:
+        # These import Flax, which is optional and slow to load.
+        if name in ("linen", "nnx"):
+            return importlib.import_module(f"jaxconv.{name}")
+        raise AttributeError(f"module 'jaxconv' has no attribute {name!r}")
+
+
+# Now, so that an exported program can be loaded without a call of ours.
+_custom_call.register_handlers()

@@ -1,0 +1,61 @@
+"""Turns the primitive into a custom call, or into lax's convolution."""
+
+import functools
+import logging
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+
+from jaxconv import _custom_call, _xla
+from jaxconv._convolution import Convolution
+from jaxconv._instances import Instances
+from jaxconv._selection import Dispatch, Target, choose
+
+logger = logging.getLogger("jaxconv")
+
+
+def lower(
+    platform: str | None,
+    ctx: mlir.LoweringRuleContext,
+    *operands: mlir.ir.Value,
+    convolution: Convolution,
+    dispatch: Dispatch,
+) -> Sequence[mlir.ir.Value]:
+    instances = Instances.cut(convolution, _device_count(ctx.module_context.axis_context))
+    target = Target(platform, ctx.module_context.lowering_parameters.for_export)
+    choice = choose(instances.one, dispatch, target)
+    # Python shows warnings, but not debug records, without being configured.
+    level = logging.DEBUG if os.environ.get("JAXCONV_LOG", "0") in ("", "0") else logging.WARNING
+    logger.log(level, "jaxconv: %s runs on %s", convolution, choice)
+
+    if choice.implementation == "xla":
+        in_lax = functools.partial(_xla.convolve, convolution, platform)
+        with _xla.redirection(None):
+            return _inline(ctx, lambda *arrays: [in_lax(*arrays)], ctx.avals_in, operands)
+    stacked = _inline(ctx, instances.split, ctx.avals_in, operands)
+    results, aval = _custom_call.emit(ctx, instances.one, instances.count, choice, stacked)
+    return _inline(ctx, lambda array: [instances.merge(array)], [aval], [results])
+
+
+def _device_count(axis_context: Any) -> int:
+    """Over how many devices XLA may still partition this part of the program."""
+    if isinstance(axis_context, mlir.SPMDAxisContext):
+        sizes = axis_context.mesh.shape.items()
+        return math.prod(size for axis, size in sizes if axis not in axis_context.manual_axes)
+    return getattr(axis_context, "num_devices", 1)
+
+
+def _inline(
+    ctx: mlir.LoweringRuleContext,
+    function: Callable[..., Sequence[jax.Array]],
+    avals: Sequence[Any],
+    values: Sequence[mlir.ir.Value],
+) -> Sequence[mlir.ir.Value]:
+    """Emits a JAX function of plain arrays. Their sharding is the partitioner's business."""
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
+        return mlir.lower_fun(function)(ctx.replace(avals_in=plain, tokens_out=None), *values)
