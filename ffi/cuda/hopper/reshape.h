@@ -1,0 +1,11 @@
+#pragma once
+
+#include "problem.h"
+
+namespace jaxconv::cuda::hopper {
+
+// The same convolution on the same memory, in the shape that suits TMA best. Where windows tile
+// the image, as in a patch embedding, this gives longer rows and removes large strides.
+Problem reshaped_for_tma(Problem problem);
+
+}  // namespace jaxconv::cuda::hopper

@@ -1,0 +1,112 @@
+// How a Hopper block divides its threads and its shared memory. Planner and kernel both read it.
+//
+//   | stage 0: A, B | stage 1: A, B | ... | each consumer warp's outboxes | barriers |
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/kernels/scheme.h"
+
+namespace jaxconv::cuda::hopper {
+
+inline constexpr int kWarpgroupWarps = 4;
+inline constexpr int kConsumers = 2;  // Warpgroups. One more holds the producers.
+inline constexpr int kThreads = (1 + kConsumers) * kWarpgroupWarps * 32;
+inline constexpr int kSharedBytes = 227 * 1024;
+
+inline constexpr int kFragmentRows = 64;  // M of one wgmma...
+inline constexpr int kWarpRows = 16;      // ...of which each warp holds this many.
+inline constexpr int kSliceBytes = 32;    // K of one wgmma.
+
+// A warp hands results to the copy engine in boxes of kWarpRows rows.
+inline constexpr int kOutboxBytes = kWarpRows * 128;
+
+// A line of a patch is one period of the swizzle, so an operand may start at any line.
+inline constexpr int kPatchWidth = 8;
+inline constexpr int kHaloTaps = 3;
+
+// The 16-byte pieces of each `span`-byte row are permuted so that the same piece of eight
+// consecutive rows never shares a bank. TMA and wgmma apply the same rule.
+JAXCONV_HOST_DEVICE constexpr uint32_t swizzled(uint32_t address, int span) {
+  return address ^ ((address >> 7) % (span / 16) << 4);
+}
+
+// One operand of a stage: `chunks` blocks, each of `rows` swizzled rows of `span` bytes.
+// If K is contiguous, a row is one M or N index. If not, a row is one K index, and a chunk is as
+// many M or N indices as fit in the span.
+struct Operand {
+  bool k_contiguous;
+  int span, rows, chunks;
+
+  static constexpr Operand along_k(int size, int span) { return {true, span, size, 1}; }
+  static constexpr Operand across_k(int size, int depth, int span) {
+    return {false, span, depth, 2 * size / span};
+  }
+
+  constexpr int chunk_bytes() const { return rows * span; }
+  constexpr int bytes() const { return chunks * chunk_bytes(); }
+  constexpr int chunk_width() const { return span / 2; }
+
+  // Where the wgmma operand that starts at M or N index `first`, in K slice `slice`, begins.
+  constexpr int offset(int first, int slice) const {
+    return k_contiguous ? first * span + slice * kSliceBytes
+                        : first / chunk_width() * chunk_bytes() + slice * kSliceBytes / 2 * span;
+  }
+};
+
+struct Layout {
+  Scheme scheme;
+  int taps = 1;  // That one load of A serves. With more than one, A is a patch with a halo.
+
+  // Consumers either share each tile, or take whole tiles in turn ("ping-pong"), so that one
+  // multiplies while the other stores.
+  constexpr bool take_turns() const {
+    return scheme.partition.m == scheme.stage.m && scheme.partition.n == scheme.stage.n;
+  }
+  constexpr int fragments() const { return scheme.partition.m / kFragmentRows; }
+  constexpr int tap_depth() const { return scheme.stage.k / taps; }
+  constexpr int slices() const { return 2 * tap_depth() / kSliceBytes; }
+
+  // A traversal steps from pixel to pixel, or from patch to patch.
+  constexpr int positions_per_tile() const { return taps > 1 ? 1 : scheme.stage.m; }
+  constexpr int patch_height() const { return scheme.stage.m / kPatchWidth; }
+  constexpr int halo_rows() const { return (taps - 1) * kPatchWidth; }
+
+  // The widest swizzle that divides a consumer's columns, as 16-bit values.
+  constexpr int column_span() const { return scheme.partition.n % 64 == 0 ? 128 : 64; }
+  constexpr int piece_columns() const { return column_span() / 2; }
+  constexpr int outbox_span(Dtype result) const {
+    return result == Dtype::kFloat32 ? 128 : column_span();
+  }
+
+  constexpr Operand a_along_k() const {
+    return Operand::along_k(scheme.stage.m + halo_rows(), scheme.swizzle);
+  }
+  constexpr Operand a_across_k() const {
+    return Operand::across_k(scheme.stage.m, scheme.stage.k, scheme.swizzle);
+  }
+  constexpr Operand b_along_k() const { return Operand::along_k(scheme.stage.n, scheme.swizzle); }
+  constexpr Operand b_across_k() const {
+    return Operand::across_k(scheme.stage.n, tap_depth(), column_span());
+  }
+
+  constexpr int a_bytes() const { return 2 * (scheme.stage.m + halo_rows()) * tap_depth(); }
+  constexpr int b_bytes() const { return 2 * scheme.stage.n * scheme.stage.k; }
+  constexpr int stage_bytes() const { return a_bytes() + b_bytes(); }
+
+  // A full and an empty barrier for each stage, and one for each consumer's turn.
+  constexpr int barrier_bytes() const { return 8 * (2 * scheme.stages + kConsumers); }
+
+  // For each warp: as many as there is room for, up to four.
+  constexpr int outboxes() const {
+    const int room = kSharedBytes - outboxes_start() - barrier_bytes();
+    return std::min(4, room / (kConsumers * kWarpgroupWarps * kOutboxBytes));
+  }
+  constexpr int outboxes_start() const { return scheme.stages * stage_bytes(); }
+  constexpr int barriers_start() const {
+    return outboxes_start() + kConsumers * kWarpgroupWarps * outboxes() * kOutboxBytes;
+  }
+  constexpr int shared_bytes() const { return barriers_start() + barrier_bytes(); }
+};
+
+}  // namespace jaxconv::cuda::hopper

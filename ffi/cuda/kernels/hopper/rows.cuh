@@ -1,0 +1,67 @@
+// The two ways in which a tile's rows can be pixels. Each says how the source loads, and where
+// the results go.
+#pragma once
+
+#include "cuda/kernels/hopper/arguments.h"
+#include "cuda/kernels/hopper/layout.h"
+#include "cuda/kernels/ptx/tma.cuh"
+
+namespace jaxconv::cuda::hopper {
+
+// Consecutive pixels, across the ends of lines and images, so no row is wasted. The copy engine
+// gathers them anew for each tap.
+template <Scheme kScheme>
+struct Im2colRows {
+  static constexpr Layout kLayout{kScheme};
+  static constexpr bool kMayScatter = true;
+
+  __device__ static void load(ptx::Landing to, const Input& input, int channel, const Pixel& cursor,
+                              const int (&offset)[kMaxRank]) {
+    ptx::load_im2col(to, input.map, input.rank, channel, cursor, offset);
+  }
+
+  __device__ static Line line(const Gather&, int first, int row, int split) {
+    return {first + row, 0, split};
+  }
+
+  __device__ static int pixel(const Gather& gather, int phase, int first, int row) {
+    return gather.result_pixel(phase, gather.traversal.count_to(first + row));
+  }
+};
+
+// A patch of one image, kPatchWidth wide, loaded with a halo below it. One load serves all the
+// taps of a kernel column: the next tap's operand is the same rows, one line further down.
+template <Scheme kScheme>
+struct PatchRows {
+  static constexpr Layout kLayout{kScheme, kHaloTaps};
+  static constexpr bool kMayScatter = false;
+
+  __device__ static void load(ptx::Landing to, const Input& input, int channel, const Pixel& cursor,
+                              const int (&offset)[kMaxRank]) {
+    const auto [d, h, w] = cursor.position;
+    ptx::load_patch(to, input.map, channel,
+                    {cursor.image, {d + offset[0], h + offset[1], w + offset[2]}});
+  }
+
+  // A cluster's last patch may lie past the last image: it must not land in the next split.
+  __device__ static Line line(const Gather& gather, int first, int row, int split) {
+    const Pixel at = place(gather, first, row);
+    const int plane = (split * gather.images + at.image) * gather.axes[0].result_size;
+    return {at.image < gather.images ? at.position[2] : gather.axes[2].result_size, at.position[1],
+            plane + at.position[0]};
+  }
+
+  __device__ static int pixel(const Gather& gather, int /*phase*/, int first, int row) {
+    return gather.result_pixel(0, place(gather, first, row));
+  }
+
+ private:
+  __device__ static Pixel place(const Gather& gather, int patch, int row) {
+    Pixel at = gather.traversal.count_to(patch);
+    at.position[1] = at.position[1] * kLayout.patch_height() + row / kPatchWidth;
+    at.position[2] = at.position[2] * kPatchWidth + row % kPatchWidth;
+    return at;
+  }
+};
+
+}  // namespace jaxconv::cuda::hopper
