@@ -12,12 +12,14 @@ from jaxconv._params import ConvolutionParams, Operation
 from jaxconv._patch import patch
 from jaxconv._primitive import convs_saveable
 from jaxconv._schemes import TilingScheme
+from jaxconv._tuning.autotune import autotune
 
 __all__ = [
     "DISABLED_SAFETY_CHECKS",
     "ConvolutionParams",
     "Operation",
     "TilingScheme",
+    "autotune",
     "conv",
     "conv_general_dilated",
     "conv_transpose",

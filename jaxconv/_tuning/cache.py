@@ -101,10 +101,16 @@ def store(path: Path, device_kind: str, winners: Mapping[str, Tuned]) -> bool:
 def _write(path: Path, device_kind: str, entries: Mapping[str, Tuned]) -> None:
     header = json.dumps({"format": FORMAT, "version": VERSION, "device": device_kind})
     lines = (f"{json.dumps(k)}: {json.dumps(vars(entries[k]))}" for k in sorted(entries))
+    replace_file(path, header.removesuffix("}") + ', "entries": {\n' + ",\n".join(lines) + "\n}}\n")
+
+
+def replace_file(path: Path, text: str) -> None:
+    """Writes all of `text` or, if interrupted, nothing."""
+    path = path.resolve()
     draft = path.with_suffix(f".{os.getpid()}.tmp")
     try:
         with draft.open("w") as file:
-            file.write(header.removesuffix("}") + ', "entries": {\n' + ",\n".join(lines) + "\n}}\n")
+            file.write(text)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

@@ -1,0 +1,238 @@
+"""Compiles, checks and times rival ways to compute one result, on the same random data.
+
+`jaxconv bench` and `autotune` both measure through `hold`.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxconv._tuning.isolation import StepError, describe, step
+from jaxconv._tuning.timing import Call, on_gpu, time_rivals
+
+_PERIOD = 1_000_003  # Of the random numbers. Prime, so that no two rows of a tensor are alike.
+_GPU_L2_BYTES = 64 << 20
+_CORE_L2_BYTES = 2 << 20
+_MAX_INPUT_SETS = 64
+_MAX_BATCH = 18
+
+
+@dataclasses.dataclass(frozen=True)
+class Random:
+    """Stands for an array of normally distributed numbers."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    scale: float = 1.0
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+
+
+@dataclasses.dataclass(frozen=True)
+class Entrant:
+    """A JAX function. A subclass can stand for another library."""
+
+    function: Callable[..., Any]
+    compiler_options: Mapping[str, Any] | None = None
+
+    def compile(self, shapes: Sequence[Any]) -> Callable[..., Any]:
+        return jax.jit(self.function).lower(*shapes).compile(dict(self.compiler_options or {}))
+
+    def import_inputs(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        return inputs
+
+    def export_result(self, result: Any) -> Any:
+        return result
+
+    @property
+    def copies(self) -> int:
+        """How many times one call does the work."""
+        return 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Contest:
+    name: str
+    inputs: tuple[Any, ...]  # Pytrees of Random.
+    entrants: Mapping[str, Entrant]  # The first one is the reference.
+    tolerance: float  # Of `difference`.
+
+    @property
+    def input_bytes(self) -> int:
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(self.inputs))
+
+    @property
+    def input_sets(self) -> int:
+        """How many sets of inputs to rotate, so that each has left the L2 cache by its turn."""
+        cache = _GPU_L2_BYTES if on_gpu() else _CORE_L2_BYTES * cores()
+        return min(1 + math.ceil(2 * cache / self.input_bytes), _MAX_INPUT_SETS)
+
+
+@dataclasses.dataclass
+class Result:
+    """One entrant's outcome: a time, or else a failure."""
+
+    seconds: float | None = None
+    failure: str | None = None
+    difference: float | None = None  # From the reference.
+    clock: str | None = None
+    kernels: dict[str, float] = dataclasses.field(default_factory=dict)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def tolerance_for(dtype: Any) -> float:
+    """A few roundings of the result; float32 is allowed those of tf32 operands."""
+    return 2.0**-6 if jnp.dtype(dtype) == jnp.bfloat16 else 2.0**-8
+
+
+def difference(got: Any, want: Any) -> jax.Array:
+    """The largest error, as a share of the largest value. Infinite where anything is NaN."""
+    errors, sizes = [], []
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        error = jnp.abs(a.astype(jnp.float32) - b.astype(jnp.float32))
+        errors.append(jnp.max(jnp.where(jnp.isnan(error), jnp.inf, error)))
+        sizes.append(jnp.max(jnp.abs(b)).astype(jnp.float32))
+    return jnp.max(jnp.stack(errors)) / jnp.maximum(jnp.max(jnp.stack(sizes)), 1e-30)
+
+
+class _Noise:
+    """Cuts arrays out of one long random sequence, which needs no compilation for each shape."""
+
+    def __init__(self) -> None:
+        self._generator = np.random.default_rng(0)
+        self._period = self._generator.standard_normal(_PERIOD, np.float32)
+        self._pools: dict[Any, np.ndarray] = {}
+
+    def draw(self, spec: Random) -> jax.Array:
+        dtype, size = jnp.dtype(spec.dtype), math.prod(spec.shape)
+        if len(self._pools.get(dtype, ())) < size + _PERIOD:
+            self._pools[dtype] = np.tile(self._period.astype(dtype), size // _PERIOD + 2)
+        start = self._generator.integers(_PERIOD)
+        values = self._pools[dtype][start : start + size].reshape(spec.shape)
+        if spec.scale != 1:
+            values = (values.astype(np.float32) * spec.scale).astype(dtype)
+        # On a CPU the arrays could otherwise share the pool's memory, and so each other's.
+        return jax.device_put(values if on_gpu() else values.copy())
+
+
+class _Heat:
+    """One contest, on its way from compilation to results."""
+
+    def __init__(self, contest: Contest, threads: ThreadPoolExecutor) -> None:
+        self.contest = contest
+        self.results = {name: Result() for name in contest.entrants}
+        self.calls: dict[str, Call] = {}
+        shapes = jax.tree.map(lambda s: jax.ShapeDtypeStruct(s.shape, s.dtype), contest.inputs)
+        self._programs = {n: threads.submit(e.compile, shapes) for n, e in contest.entrants.items()}
+        self._compare: Future[Any] = threads.submit(self._compile_comparison, shapes)
+        self._turns = itertools.count()
+
+    def _compile_comparison(self, shapes: Sequence[Any]) -> Any:
+        result = jax.eval_shape(next(iter(self.contest.entrants.values())).function, *shapes)
+        return jax.jit(difference).lower(result, result).compile()
+
+    def check(self, noise: _Noise) -> None:
+        """Runs every entrant, and fills `calls` with those that agree with the reference."""
+        contest = self.contest
+        sets = [jax.tree.map(noise.draw, contest.inputs) for _ in range(contest.input_sets)]
+        expected: list[Any] = []
+        for index, (name, entrant) in enumerate(contest.entrants.items()):
+            result = self.results[name]
+            if index and not expected:
+                result.failure = "there is no reference to check it against"
+                continue
+            try:
+                with step(f"{contest.name}: {name}"):
+                    program = self._programs[name].result()
+                    own_sets = [entrant.import_inputs(inputs) for inputs in sets]
+                    if not index:
+                        expected = jax.block_until_ready([program(*own) for own in own_sets[:2]])
+                    else:
+                        # The inputs alternate, because a kernel that leaves its output unwritten
+                        # would otherwise inherit the right answer with its predecessor's buffer.
+                        got = entrant.export_result(program(*own_sets[index % 2]))
+                        self._judge(result, got, expected[index % 2])
+                        del got
+                self.calls[name] = functools.partial(self._call, program, own_sets)
+            except StepError as error:
+                result.failure = describe(error)
+
+    def _judge(self, result: Result, got: Any, want: Any) -> None:
+        found = float(self._compare.result()(got, want))
+        if not found <= self.contest.tolerance:
+            raise ArithmeticError(f"wrong result: off by {found:.2g} of the largest value")
+        result.difference = found
+
+    def _call(self, program: Callable[..., Any], sets: Sequence[Sequence[Any]]) -> Any:
+        return program(*sets[next(self._turns) % len(sets)])
+
+
+def _time(heats: Sequence[_Heat]) -> None:
+    """Times the heats in one go, since the profiler is slow to start, or else one by one."""
+    try:
+        with step(f"timing {[heat.contest.name for heat in heats]}", gpu_seconds=60):
+            timings = time_rivals([list(heat.calls.values()) for heat in heats])
+    except StepError as error:
+        for heat in heats:
+            if len(heats) > 1:
+                _time([heat])
+                continue
+            for name in heat.calls:
+                heat.results[name].failure = f"timing failed: {describe(error)}"
+        return
+    for heat, of_heat in zip(heats, timings, strict=True):
+        for name, timing in zip(heat.calls, of_heat, strict=True):
+            result = heat.results[name]
+            result.seconds = timing.seconds / heat.contest.entrants[name].copies
+            result.clock, result.kernels = timing.clock, timing.kernels
+
+
+def _batches(contests: Iterable[Contest]) -> Iterator[list[Contest]]:
+    """As many contests at a time as a GPU holds with ease; one at a time on a CPU."""
+    room = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0) / 4
+    batch: list[Contest] = []
+    for contest in contests:
+        needed = sum(c.input_bytes * c.input_sets for c in [*batch, contest])
+        if batch and (needed > room or len(batch) == _MAX_BATCH):
+            yield batch
+            batch = []
+        batch.append(contest)
+    if batch:
+        yield batch
+
+
+def _hold_batch(batch: Sequence[Contest], jobs: int, noise: _Noise) -> list[dict[str, Result]]:
+    threads = ThreadPoolExecutor(jobs)
+    try:
+        heats = [_Heat(contest, threads) for contest in batch]
+        threads.shutdown()  # Compiling uses the GPU too, so it ends before any timing starts.
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+    for heat in heats:
+        heat.check(noise)
+    _time(heats)
+    for heat in heats:
+        heat.calls.clear()  # They hold the inputs, in a cycle.
+    return [heat.results for heat in heats]
+
+
+def hold(contests: Iterable[Contest], jobs: int = 1) -> Iterator[tuple[str, dict[str, Result]]]:
+    """Yields each contest's name and results. Compiles in `jobs` threads."""
+    noise = _Noise()
+    for batch in _batches(contests):
+        names = [contest.name for contest in batch]
+        yield from zip(names, _hold_batch(batch, jobs, noise), strict=True)

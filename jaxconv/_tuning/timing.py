@@ -1,0 +1,156 @@
+"""Times rival functions in turns, so that they share whatever the machine is going through."""
+
+import collections
+import dataclasses
+import itertools
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+Call = Callable[[], Any]
+
+_DEVICE_ROUNDS = 11
+_HOST_ROUNDS = 5
+_TURN_SECONDS = 0.02
+_PATIENCE_SECONDS = 1.0  # A function that has used this much sits out the remaining rounds.
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    seconds: float  # The median.
+    clock: str  # "device" or "host".
+    kernels: dict[str, float] = dataclasses.field(default_factory=dict)  # Of the median call.
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class Event:
+    """A kernel, copy or fill on the GPU. Times are in nanoseconds."""
+
+    start: float
+    end: float
+    name: str
+
+
+def on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+def time_rivals(groups: Sequence[Sequence[Call]]) -> list[list[Timing]]:
+    """Times each call of each group. The calls of a group take turns, and have all run before."""
+    if on_gpu():
+        try:
+            return _time_on_device(groups)
+        except LookupError as error:
+            warnings.warn(
+                f"Timing with the host's clock, launch gaps included, because {error}. "
+                "Is CUPTI installed, and no other profiler running?",
+                stacklevel=2,
+            )
+    return [_time_on_host(calls) for calls in groups]
+
+
+def _time_on_host(calls: Sequence[Call]) -> list[Timing]:
+    samples: list[list[float]] = [[] for _ in calls]
+    for _ in range(_HOST_ROUNDS):
+        for call, seconds in zip(calls, samples, strict=True):
+            if sum(seconds) < _PATIENCE_SECONDS:
+                seconds += _take_turn(call)
+    return [Timing(statistics.median(seconds), "host") for seconds in samples]
+
+
+def _take_turn(call: Call) -> list[float]:
+    time.sleep(_TURN_SECONDS)  # The previous library's threads spin for a while.
+    seconds: list[float] = []
+    while sum(seconds) < _PATIENCE_SECONDS and (len(seconds) < 3 or sum(seconds) < _TURN_SECONDS):
+        start = time.perf_counter()
+        jax.block_until_ready(call())
+        seconds.append(time.perf_counter() - start)
+    return seconds[1:] or seconds  # The first call wakes threads and fills caches.
+
+
+def _time_on_device(groups: Sequence[Sequence[Call]]) -> list[list[Timing]]:
+    schedule = [call for calls in groups for _ in range(_DEVICE_ROUNDS) for call in calls]
+    runs = iter(split_at_markers(gpu_events(record(schedule)), len(schedule)))
+    timings = []
+    for calls in groups:
+        rounds = [[next(runs) for _ in calls] for _ in range(_DEVICE_ROUNDS)]
+        timings.append([median_run(of_one_call) for of_one_call in zip(*rounds, strict=True)])
+    return timings
+
+
+_marker = jax.jit(lax.population_count)  # A kernel that no convolution resembles.
+
+
+def record(calls: Iterable[Call]) -> jax.profiler.ProfileData:
+    """Profiles the calls, with a marker kernel before, between and after them."""
+    operand = jax.device_put(np.ones(32, np.uint32))
+    _marker(operand).block_until_ready()
+
+    def settle() -> None:  # The profiler may drop what happens at its very start and end.
+        for _ in range(3):
+            _marker(operand).block_until_ready()
+            time.sleep(0.01)
+
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    options.host_tracer_level = 1
+    options.enable_hlo_proto = False
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            settle()
+            for call in calls:
+                jax.block_until_ready(call())
+                _marker(operand)
+            settle()
+        for path in Path(folder).rglob("*.xplane.pb"):
+            return jax.profiler.ProfileData.from_serialized_xspace(path.read_bytes())
+    raise LookupError("the profiler wrote no trace")
+
+
+def gpu_events(profile: jax.profiler.ProfileData) -> list[Event]:
+    # Lines other than streams repeat the same events under XLA's names.
+    return sorted(
+        Event(event.start_ns, event.start_ns + event.duration_ns, event.name)
+        for plane in profile.planes
+        if plane.name.startswith("/device:GPU")
+        for line in plane.lines
+        if line.name.startswith("Stream")
+        for event in line.events
+    )
+
+
+def split_at_markers(events: Sequence[Event], calls: int) -> list[list[Event]]:
+    """The events of each call that `record` made. This needs no clock shared with the host."""
+    runs = [
+        list(run)
+        for is_marker, run in itertools.groupby(events, lambda event: event.name == events[0].name)
+        if not is_marker
+    ]
+    if len(runs) != calls:
+        raise LookupError(f"the profiler saw {len(runs)} of {calls} calls on the GPU")
+    return runs
+
+
+def busy_seconds(run: Sequence[Event]) -> float:
+    """For how long something was running: gaps are free, and overlaps count once."""
+    busy, covered = 0.0, run[0].start
+    for event in run:
+        busy += max(0.0, event.end - max(event.start, covered))
+        covered = max(covered, event.end)
+    return busy * 1e-9
+
+
+def median_run(runs: Sequence[Sequence[Event]]) -> Timing:
+    run = sorted(runs, key=busy_seconds)[len(runs) // 2]
+    kernels: dict[str, float] = collections.defaultdict(float)
+    for event in run:
+        kernels[event.name[:120]] += busy_seconds([event])  # Template names fill pages.
+    return Timing(busy_seconds(run), "device", dict(kernels))
