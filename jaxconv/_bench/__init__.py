@@ -1,0 +1,1 @@
+"""`jaxconv bench`: what is measured, against whom, and how it is shown."""

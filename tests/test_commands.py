@@ -1,0 +1,204 @@
+"""`jaxconv check`, `jaxconv bench` and the sweep, as a user runs them."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import jaxconv
+from jaxconv import TilingScheme, _check
+from jaxconv.__main__ import main
+from jaxconv._bench import sweep
+from jaxconv._bench.layers import OPERATIONS, custom_layer, shipped_layers
+from jaxconv._bench.measure import Request
+from jaxconv._bench.models import lax_conv, shipped_models
+from jaxconv._bench.report import Report
+from jaxconv._tuning import cache
+from jaxconv._tuning.candidates import Candidate
+from jaxconv._tuning.contest import Contest, Entrant, hold
+
+SMALL = ["--x", "2,12,12,8", "--w", "3,3,8,16"]
+
+
+@pytest.fixture
+def without_gpu(monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")  # For the commands' child processes.
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    monkeypatch.setattr(_check, "isolated", lambda work: work(()))
+
+
+def test_check_passes_and_describes_the_machine(without_gpu):
+    command = [sys.executable, "-P", "-m", "jaxconv", "check"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert f"jax: {jax.__version__}" in output
+    assert "built in: CPU kernels" in output
+    count = len(_check.trials("cpu"))
+    assert f"cpu: {count} of {count} checks passed" in output
+
+
+def test_check_has_a_trial_for_every_scheme(simulator):
+    tried = {candidate.tiling.name for _, candidate in _check.trials("simulator")}
+    assert tried == {scheme.name for scheme in TilingScheme.compiled()}
+
+
+def test_check_reports_a_wrong_kernel_with_advice(in_process, monkeypatch, capsys):
+    class OffByOne(Candidate):
+        def function(self, convolution):
+            right = super().function(convolution)
+            return lambda *operands: right(*operands).at[0, 1, 2, 3].set(0.5)
+
+    (first, _), second = _check.trials("cpu")[:2]
+    monkeypatch.setattr(_check, "trials", lambda name: [(first, OffByOne(name)), second])
+    assert main(["check", "--implementation", "cpu"]) == 1
+    output = capsys.readouterr().out
+    assert "values are wrong, from (0, 1, 2, 3)" in output
+    assert "cpu: 1 of 2 checks passed" in output
+    assert "JAXCONV_IMPLEMENTATION=xla" in output
+
+
+@pytest.mark.skipif(os.path.exists("/proc/driver/nvidia"), reason="there is a driver")
+def test_check_says_when_there_is_no_driver(in_process, simulator, capsys):
+    assert main(["check", "--implementation", "cuda"]) == 1
+    assert "driver" in capsys.readouterr().out.split("FAILED cuda")[1]
+
+
+def test_bench_measures_a_shape_and_shows_it_again_from_its_file(without_gpu, tmp_path, capsys):
+    data, page, chart = (tmp_path / name for name in ("run.json", "run.md", "run.svg"))
+    assert main(["bench", *SMALL, "--stride", "2", "--json", str(data)]) == 0
+    printed = capsys.readouterr().out
+    report = Report.load(data)
+    assert [row["operation"] for row in report.rows] == list(OPERATIONS)
+    for row in report.rows:
+        assert row["flops"] == 2 * (2 * 6 * 6) * (3 * 3 * 8) * 16
+        assert row["bytes"] == 4 * (2 * 12 * 12 * 8 + 3 * 3 * 8 * 16 + 2 * 6 * 6 * 16)
+        assert row["results"]["jaxconv"]["difference"] < 1e-5
+        assert report.roofline_share(row) > 0
+        assert report.line(row) in printed
+
+    assert main(["bench", "--load", str(data), "--markdown", str(page), "--chart", str(chart)]) == 0
+    assert "| custom | backward_weight | float32 |" in page.read_text(encoding="utf-8")
+    assert "speed-up over lax" in chart.read_text(encoding="utf-8")
+
+
+def test_the_report_takes_the_faster_lax_and_owns_up_to_failures():
+    def row(name, **times):
+        results = {
+            who: {"seconds": s, "failure": None if s else "broke", "clock": "device", "kernels": {}}
+            for who, s in times.items()
+        }
+        sizes = {"flops": 8e9, "bytes": 1e6, "dtype": "bfloat16"}
+        return {"name": name, "kind": "3d", "operation": "forward", **sizes, "results": results}
+
+    header = {"rivals": ["jaxconv", "lax", "lax_nhwc"], "implementation": "cuda", "planned_rows": 4}
+    report = Report(
+        {**header, "flops_per_second": {"bfloat16": 8e14}, "bytes_per_second": 3e12},
+        [
+            row("a", jaxconv=20e-6, lax=500e-6, lax_nhwc=160e-6),
+            row("b", jaxconv=20e-6, lax=10e-6, lax_nhwc=None),
+            row("c", jaxconv=None, lax=10e-6),
+        ],
+    )
+    assert report.cells(report.rows[0])[3:] == ["20.0", "400", "50%", "160.0", "8.00"]
+    assert report.summary()[-1] == ["bfloat16", "all", "2", "2.00", "0.50"]
+    assert "c forward bfloat16: jaxconv failed: broke" in report.notes()
+    assert "1 rows are missing" in report.notes()[-1]
+    assert not report.succeeded
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["resnet51"], "nothing is called 'resnet51'"),
+        (["--x", "2,12,12,8"], "needs both shapes"),
+        (["--x", "2,8,12,12", "--w", "3,3,8,16"], "12 channels of --x"),
+        (["--x", "2,12,8", "--w", "3,3,8,16"], "same 1 to 3 spatial axes"),
+        ([*SMALL, "--stride", "1,1,1"], "--stride has 3 values"),
+        ([*SMALL, "--padding", "FULL"], "--padding FULL"),
+        ([*SMALL, "--padding", "VALID", "--dilation", "9"], "output is empty"),
+        ([*SMALL, "--json", "no/such/folder/run.json"], "folder that exists"),
+        ([*SMALL, "--chart", "run.txt"], "must end in"),
+        (["--load", __file__], "is not a file that"),
+        ([*SMALL, "--implementation", "cuda"], "does not run on JAX's device"),
+    ],
+)
+def test_bench_refuses_bad_input_clearly(without_gpu, capsys, arguments, message):
+    assert main(["bench", *arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_names_select_layers_kinds_and_models():
+    def names(*patterns):
+        return [work.name for work in Request(patterns).workloads(gpu_sized=False)]
+
+    assert len(names("layer")) == len(shipped_layers(True)) == 33
+    assert names() == names("layer") + names("model")
+    assert names("grouped", "whisper_*2") == [
+        "whisper_conv2",
+        "resnext50_g32",
+        "wav2vec2_positions",
+    ]
+
+
+def test_a_transposed_layer_is_not_credited_with_its_zeros():
+    layer = custom_layer((2, 5, 8), (4, 8, 16), (1,), "SAME", (1,), (2,), 1)
+    assert layer.y == (2, 10, 16)
+    assert layer.flops == 2 * (2 * 5) * math.prod(layer.w)
+
+
+@pytest.mark.parametrize("model", shipped_models(False), ids=lambda m: f"{m.name}-{m.operation}")
+def test_every_convolution_of_a_model_is_ours(model):
+    specs = jax.tree.map(
+        lambda r: jax.ShapeDtypeStruct(r.shape, r.dtype), model.operands("float32")
+    )
+    ours, theirs = (
+        jaxconv.explain(model.function(conv), *specs, device="cpu")
+        for conv in (jaxconv.conv, lax_conv)
+    )
+    assert [row.implementation for row in ours] == ["cpu"] * len(theirs)
+    if model.name == "resnet50":
+        assert len(ours) == (3 * 53 - 1 if model.operation == "training" else 53)
+        assert sum(np.prod(p.shape) for p in specs[0]) == pytest.approx(25.5e6, rel=0.01)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="oneDNN is the peer on CPUs")
+@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize(
+    "layer",
+    [
+        custom_layer((2, 9, 8), (4, 2, 8), (2,), "3:0", (1,), (1,), 4),
+        custom_layer((2, 5, 6, 8), (4, 3, 8, 4), (1,), "2,1:2", (1,), (2,), 1),
+        custom_layer((1, 4, 5, 6, 8), (3, 3, 3, 8, 4), (1,), "2:0,1,1", (1,), (1,), 1),
+    ],
+    ids=["causal", "transposed", "small_3d"],
+)
+def test_onednn_computes_the_same_layer(layer, operation):
+    pytest.importorskip("torch")
+    from jaxconv._bench.onednn import OneDnn
+
+    f = layer.function(operation, jax.lax.conv_general_dilated)
+    entrants = {
+        "lax": Entrant(f),
+        "it": OneDnn(f, layer=layer, operation=operation, dtype="float32"),
+    }
+    [(_, results)] = hold([Contest("", layer.operands(operation, "float32"), entrants, 1e-5)])
+    assert results["it"].seconds, results["it"].failure
+
+
+@pytest.mark.slow
+def test_the_sweep_writes_timings_and_a_table(without_gpu, simulator, tmp_path, monkeypatch):
+    shape = ["--x", "1,6,6,16", "--w", "1,1,16,16", "--dtype", "bfloat16", "--operation", "forward"]
+    assert sweep.main([*shape, "--implementation", "simulator", "--out", str(tmp_path)]) == 0
+    [row] = json.loads((tmp_path / "sweep.json").read_text())["rows"]
+    assert len(row["candidates"]) > 1
+    assert all(c["estimate"] > 0 for c in row["candidates"])
+    best = min(row["candidates"], key=lambda c: c["seconds"])
+    entries = json.loads((tmp_path / cache.file_name("cpu")).read_text())["entries"]
+    assert entries[row["key"]]["scheme"] == best["scheme"]
