@@ -1,0 +1,121 @@
+"""Classifies a photograph with a pretrained ResNet-50, on jaxconv's kernels and on lax.
+
+The default photograph is Chelsea the cat, by Stefan van der Walt (CC0), from scikit-image's data.
+"""
+
+import argparse
+import collections
+import functools
+import json
+import timeit
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from huggingface_hub import hf_hub_download
+from PIL import Image, ImageOps
+from safetensors.numpy import load_file
+
+import jaxconv
+
+MODEL = "microsoft/resnet-50"
+PHOTOGRAPH = Path(__file__).with_name("chelsea.jpg")
+
+
+class ResNet50(nn.Module):
+    """For inference, with batch normalisation folded in. Layers have the checkpoint's names."""
+
+    implementation: str | None = None
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        def conv(name: str, features: int, size: int, stride: int = 1, relu: bool = True) -> Any:
+            return jaxconv.linen.Conv(
+                features,
+                (size, size),
+                stride,
+                padding=size // 2,
+                activation="relu" if relu else None,
+                implementation=self.implementation,
+                name=name,
+            )
+
+        x = conv("embedder.embedder", 64, 7, stride=2)(x)
+        x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+        for stage, (width, blocks) in enumerate([(64, 3), (128, 4), (256, 6), (512, 3)]):
+            for block in range(blocks):
+                name = f"encoder.stages.{stage}.layers.{block}"
+                stride = 2 if stage > 0 and block == 0 else 1
+                y = conv(f"{name}.layer.0", width, 1)(x)
+                y = conv(f"{name}.layer.1", width, 3, stride)(y)
+                y = conv(f"{name}.layer.2", 4 * width, 1, relu=False)(y)
+                if block == 0:
+                    x = conv(f"{name}.shortcut", 4 * width, 1, stride, relu=False)(x)
+                x = nn.relu(x + y)
+        return nn.Dense(1000, name="classifier")(x.mean((1, 2)))
+
+
+def load_variables() -> dict[str, Any]:
+    saved = load_file(hf_hub_download(MODEL, "model.safetensors"))
+    dense = {"kernel": saved["classifier.1.weight"].T, "bias": saved["classifier.1.bias"]}
+    params = {"classifier": dense}
+    for key, kernel in saved.items():
+        if key.endswith(".convolution.weight"):
+            layer = key.removesuffix(".convolution.weight")
+            scale, bias, mean, variance = (
+                saved[f"{layer}.normalization.{name}"]
+                for name in ("weight", "bias", "running_mean", "running_var")
+            )
+            scale = scale / np.sqrt(variance + 1e-5)
+            params[layer.removeprefix("resnet.")] = {
+                "kernel": kernel.transpose(2, 3, 1, 0) * scale,  # PyTorch's is (K, C, *kernel).
+                "bias": bias - mean * scale,
+            }
+    return jax.device_put({"params": params})
+
+
+def load_image(path: Path) -> jax.Array:
+    """The middle 224 x 224 of the image at 256 pixels, normalised as in training."""
+    image = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+    pixels = np.asarray(ImageOps.fit(image, (256, 256)), np.float32)[16:-16, 16:-16] / 255
+    pixels = (pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    return jax.device_put(pixels[None].astype(np.float32))
+
+
+def run(model: ResNet50, variables: Any, x: jax.Array) -> tuple[np.ndarray, float]:
+    """The logits, and the median time in milliseconds."""
+    apply = functools.partial(jax.jit(model.apply), variables, x)
+    logits = np.asarray(apply()[0])
+    seconds = timeit.repeat(lambda: apply().block_until_ready(), number=1, repeat=15)
+    return logits, float(np.median(seconds)) * 1e3
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("image", nargs="?", type=Path, default=PHOTOGRAPH)
+    path = parser.parse_args().image
+    try:
+        x = load_image(path)
+    except OSError as error:
+        parser.error(f"cannot read the image: {error}")
+    print(f"Loading {MODEL} (100 MB, downloaded once)", flush=True)
+    variables = load_variables()
+    labels = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_bytes())["id2label"]
+
+    logits, our_time = run(ResNet50(), variables, x)
+    lax_logits, lax_time = run(ResNet50("xla"), variables, x)
+
+    probabilities = np.asarray(jax.nn.softmax(logits))
+    for index in np.argsort(-logits)[:5]:
+        print(f"{probabilities[index]:7.1%}  {labels[str(index)]}")
+    print(f"Largest difference from lax, in the logits: {np.abs(logits - lax_logits).max():.1e}")
+    rows = jaxconv.explain(ResNet50().apply, variables, x)
+    ran = collections.Counter(f"{row.implementation} {row.kernel or row.reason}" for row in rows)
+    print("Convolutions:", ", ".join(f"{count} on {name}" for name, count in ran.items()))
+    print(f"jaxconv {our_time:.1f} ms, lax {lax_time:.1f} ms")
+
+
+if __name__ == "__main__":
+    main()

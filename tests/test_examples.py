@@ -1,0 +1,100 @@
+"""The examples, run as a user runs them, and a layer of the pretrained ResNet in the simulator."""
+
+import pathlib
+import re
+import runpy
+import subprocess
+import sys
+
+import huggingface_hub
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness import compute, layer
+
+from jaxconv._reference import error_bound, reference
+
+EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
+
+
+def require(model):
+    try:
+        huggingface_hub.hf_hub_download(model, "model.safetensors", etag_timeout=20)
+    except Exception as error:  # Which kinds depends on the client's HTTP library.
+        pytest.skip(f"cannot fetch {model} from the Hugging Face hub: {error}")
+
+
+def output_of(script, *arguments):
+    command = [sys.executable, EXAMPLES / script, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def assert_close_to_lax(output):
+    difference = float(re.search(r"Largest difference from lax.*: (\S+)", output)[1])
+    assert difference < (1e-3 if jax.default_backend() == "cpu" else 0.1)  # A GPU uses tf32.
+
+
+def ours():
+    return "cpu" if jax.default_backend() == "cpu" else "cuda"
+
+
+@pytest.mark.slow
+def test_classify_sees_a_cat():
+    require("microsoft/resnet-50")
+    output = output_of("classify.py")
+    assert re.search(r"cat|tabby", output.splitlines()[1])
+    assert sum(map(int, re.findall(rf"(\d+) on {ours()}", output))) == 53
+    assert_close_to_lax(output)
+
+
+@pytest.mark.slow
+def test_train_reaches_the_accuracy_of_lax():
+    accuracy = re.search(r"accuracy: jaxconv (\S+)%", output_of("train.py"))
+    assert float(accuracy[1]) > 96
+
+
+@pytest.mark.slow
+def test_the_unedited_model_runs_on_our_kernels():
+    output = output_of("unedited_model.py")
+    assert output.count(f" {ours()} ") == 11  # Four layers; the images need no gradient.
+    assert_close_to_lax(output)
+
+
+@pytest.mark.slow
+def test_whisper_reads_a_stereo_recording(tmp_path):
+    from scipy.io import wavfile
+
+    require("openai/whisper-tiny")
+    noise = np.random.default_rng(0).integers(-9000, 9000, (44100, 2), np.int16)
+    wavfile.write(tmp_path / "noise.wav", 44100, noise)
+    output = output_of("whisper_front_end.py", tmp_path / "noise.wav")
+    assert output.count(f" {ours()} ") == 2
+    assert "float32[1,1500,384]" in output
+    assert_close_to_lax(output)
+
+
+def test_a_pretrained_layer_on_its_real_activations_in_the_simulator(simulator):
+    require("microsoft/resnet-50")
+    example = runpy.run_path(str(EXAMPLES / "classify.py"))
+    variables, image = example["load_variables"](), example["load_image"](example["PHOTOGRAPH"])
+    before, tested = (f"encoder.stages.0.layers.0.layer.{index}" for index in (0, 1))
+
+    @jax.jit
+    def activations(variables, image):
+        model = example["ResNet50"]("xla")
+        found = model.apply(variables, image, capture_intermediates=True)[1]["intermediates"]
+        return [found[name]["__call__"][0] for name in (before, tested)]
+
+    x, in_model = activations(variables, image)
+    weights = variables["params"][tested]
+    operands = [*(np.asarray(a, jnp.bfloat16) for a in (x, weights["kernel"])), weights["bias"]]
+    convolution = layer(x.shape, 3, 64, "bfloat16", padding=1)
+    convolution = convolution.replace(bias_dtype=np.dtype("float32"), activation="relu")
+
+    got = compute(convolution, operands, "simulator").astype(np.float64)
+    error = np.abs(got - reference(convolution, *operands))
+    assert (error <= error_bound(convolution, *operands)).all()
+    assert np.linalg.norm(got - in_model) < 2.0**-6 * np.linalg.norm(in_model)
