@@ -1,1 +1,25 @@
-target_sources(_native PRIVATE bindings.cc)
+option(JAXCONV_EMULATE_AVX512
+       "For tests: build the AVX-512 kernels from ordinary instructions, so that any x86-64 runs them" OFF)
+
+target_sources(_native PRIVATE bindings.cc blocking.cc geometry.cc handler.cc machine.cc patch.cc
+                               plan.cc threads.cc windows.cc)
+
+set(variants baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES MATCHES "arm64")
+  list(APPEND variants avx2 avx512)
+  set_property(SOURCE machine.cc TARGET_DIRECTORY _native APPEND PROPERTY COMPILE_DEFINITIONS
+               JAXCONV_X86_VARIANTS $<$<BOOL:${JAXCONV_EMULATE_AVX512}>:JAXCONV_EMULATE_AVX512>)
+endif()
+
+# No -m options here: kernels/target.h says why.
+foreach(variant ${variants})
+  string(TOUPPER ${variant} macro)
+  add_library(jaxconv_cpu_${variant} OBJECT kernels/variant.cc)
+  target_compile_definitions(jaxconv_cpu_${variant} PRIVATE JAXCONV_VARIANT_${macro})
+  target_compile_options(jaxconv_cpu_${variant} PRIVATE -ffp-contract=fast -Wno-psabi)
+  target_link_libraries(jaxconv_cpu_${variant} PRIVATE jaxconv_options)
+  target_link_libraries(_native PRIVATE jaxconv_cpu_${variant})
+endforeach()
+if(JAXCONV_EMULATE_AVX512 AND TARGET jaxconv_cpu_avx512)
+  target_compile_definitions(jaxconv_cpu_avx512 PRIVATE JAXCONV_EMULATE_AVX512)
+endif()

@@ -1,7 +1,82 @@
+// jaxconv._native.cpu
 #include "bindings.h"
 
-namespace jaxconv {
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 
-void bind_cpu(nb::module_) {}
+#include <chrono>
+
+#include "cpu/handler.h"
+#include "error.h"
+
+namespace jaxconv {
+namespace {
+
+using namespace nb::literals;
+using namespace cpu;
+
+nb::dict describe_plan(const Problem& problem) {
+  const Plan plan = plan_for(problem);
+  nb::dict row;
+  row["kernel"] = plan.kernel_name();
+  row["blocking"] = plan.describe_blocking();
+  row["isa"] = plan.isa.name;
+  row["workspace_bytes"] = plan.workspace_bytes();
+  row["threads"] = plan.threads;
+  return row;
+}
+
+nb::list instruction_set_names() {
+  nb::list names;
+  for (const InstructionSet& set : instruction_sets()) names.append(set.name);
+  return names;
+}
+
+void configure_for_tests(std::string_view isa, std::string_view kernel, int64_t l1_bytes,
+                         int64_t l2_bytes, int64_t cores, int64_t wake_cycles) {
+  Settings settings{detect_machine()};
+  if (!isa.empty()) settings.machine.isa = choose_instruction_set(isa);
+  if (l1_bytes > 0) settings.machine.l1_bytes = l1_bytes;
+  if (l2_bytes > 0) settings.machine.l2_bytes = l2_bytes;
+  if (cores > 0) settings.machine.cores = cores;
+  if (wake_cycles > 0) settings.machine.wake_cycles = wake_cycles;
+  for (Lanes lanes : {Lanes::kOutputs, Lanes::kSum, Lanes::kChannels, Lanes::kPixels}) {
+    if (kernel == name_of(lanes)) settings.lanes = lanes;
+  }
+  require(kernel.empty() || settings.lanes, "kernel is '", kernel,
+          "', but must be outer, dot, channels or pixels");
+  configure(settings);
+}
+
+// The best of many short runs, since any of them may be interrupted.
+double fma_peak(std::string_view dtype) {
+  using Clock = std::chrono::steady_clock;
+  const InstructionSet isa = detect_machine().isa;
+  const bool pairs = isa.pairs && dtype == name_of(Dtype::kBfloat16);
+  double best = 0;
+  for (int run = 0; run < 50; ++run) {
+    const auto start = Clock::now();
+    const double operations = isa.variant->spin(500'000, pairs);
+    best = std::max(best, operations / std::chrono::duration<double>(Clock::now() - start).count());
+  }
+  return best;
+}
+
+}  // namespace
+
+void bind_cpu(nb::module_ module) {
+  module.def("handler", [] { return handler_capsule(jaxconv_cpu); });
+  module.def("plan", describe_plan, "problem"_a);
+  module.def("instruction_sets", instruction_set_names,
+             "Those that this processor runs, the widest first.");
+  module.def(
+      "instruction_set", [] { return detect_machine().isa.name; },
+      "The one in use. Raises ValueError if JAXCONV_CPU_ISA names none.");
+  module.def("fma_peak", fma_peak, "dtype"_a = "float32", nb::call_guard<nb::gil_scoped_release>(),
+             "Measures the FLOP/s of the calling thread on operands of this type, in about 50 ms.");
+  module.def("configure", configure_for_tests, "isa"_a = "", "kernel"_a = "", "l1_bytes"_a = 0,
+             "l2_bytes"_a = 0, "cores"_a = 0, "wake_cycles"_a = 0,
+             "Process-wide, for tests. Omitted arguments return to their defaults.");
+}
 
 }  // namespace jaxconv

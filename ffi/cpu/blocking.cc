@@ -1,0 +1,283 @@
+// The costs here are rough counts of cycles on a core that issues two multiply-adds in each. They
+// only have to rank the choices.
+#include "cpu/blocking.h"
+
+#include <cmath>
+#include <numeric>
+
+#include "cpu/patch.h"
+#include "cpu/tile.h"
+
+namespace jaxconv::cpu {
+namespace {
+
+constexpr double kMultiplyAdd = 0.5;  // For each vector.
+constexpr double kCopy = 3;           // For each vector, from outside the core's caches.
+constexpr double kTranspose = 6;      // Likewise.
+constexpr double kNewRow = 12;        // For a copy to start somewhere else in memory.
+constexpr double kNewBlock = 600;     // To work out a block's geometry.
+
+// The size of the fewest equal blocks, of at most `limit` if the granule allows, that cover `size`.
+int64_t even_block(int64_t size, int64_t limit, int64_t granule = 1) {
+  const int64_t blocks = ceil_div(size, std::max(limit / granule * granule, granule));
+  return std::min(size, round_up(ceil_div(size, blocks), granule));
+}
+
+struct Estimate {
+  double tasks;
+  double task_cycles;
+  double cache_share;  // A block fits if this is at most one.
+
+  double cycles() const { return tasks * task_cycles; }
+  // Threads never start and run in step, so a fraction of a task is lost even in full rounds.
+  double cycles_on(int64_t threads) const {
+    return (std::ceil(tasks / threads) + (threads > 1 ? 0.25 : 0)) * task_cycles;
+  }
+};
+
+std::array<int64_t*, 9> axes_of(Block& block) {
+  return {&block.images,  &block.pixels[0], &block.pixels[1], &block.pixels[2], &block.taps[0],
+          &block.taps[1], &block.taps[2],   &block.inputs,    &block.outputs};
+}
+
+// A greedy search that starts from the whole problem and cuts one axis at a time.
+class Search {
+ public:
+  // Blocks are multiples of the granule, or whole axes.
+  Search(const Block& whole, const Block& granule)
+      : whole_(whole), granule_(granule), block_(whole) {}
+
+  // Takes the cuts that free the most cache for the least time, until the block fits.
+  void fit(auto estimate) {
+    for (Estimate now = estimate(block_); now.cache_share > 1; now = estimate(block_)) {
+      const bool found = cut(INFINITY, [&](const Block& block) -> double {
+        const Estimate next = estimate(block);
+        const double freed = 1 - next.cache_share / now.cache_share;
+        return freed > 0 ? (next.cycles() / now.cycles() - 0.9999) / freed : INFINITY;
+      });
+      if (!found) break;
+    }
+  }
+
+  // Goes on cutting for as long as that saves time, by giving more threads a task.
+  void spread(auto cycles) {
+    while (cut(0.995 * cycles(block_), cycles)) {
+    }
+  }
+
+  void keep_whole(Point Block::* axes) { granule_.*axes = whole_.*axes; }
+  const Block& block() const { return block_; }
+
+ private:
+  // Makes the cut with the lowest score, if that is below `best`.
+  bool cut(double best, auto score) {
+    const Block start = block_;
+    bool found = false;
+    for (size_t axis = 0; axis < axes_of(block_).size(); ++axis) {
+      for (int sixths : {4, 3}) {
+        Block trial = start;
+        int64_t& size = *axes_of(trial)[axis];
+        const int64_t smaller = even_block(*axes_of(whole_)[axis], ceil_div(size * sixths, 6),
+                                           *axes_of(granule_)[axis]);
+        if (smaller >= size) continue;
+        size = smaller;
+        if (const double value = score(trial); value < best) {
+          best = value, block_ = trial, found = true;
+        }
+      }
+    }
+    return found;
+  }
+
+  Block whole_, granule_, block_;
+};
+
+double patch_slots(const Axes& axes, const Block& block) {
+  double slots = block.images;
+  for (int i = 0; i < kMaxRank; ++i) {
+    slots *= PatchAxis(axes[i], block.pixels[i], block.taps[i]).size();
+  }
+  return slots;
+}
+
+// For each row of a tile and each vector of the packed operand.
+double multiply_add_cycles(Lanes lanes, int64_t vectors) {
+  // A lone column of six sums waits for its own results.
+  return (lanes == Lanes::kChannels || vectors == 1 ? 1.4 : 1) * kMultiplyAdd;
+}
+
+// For one pixel of one plane, when the lanes hold channels of several groups.
+double spread_cycles(const Channels& channels, int lanes) {
+  const bool one_load = ceil_div(lanes, channels.outputs) * channels.inputs <= lanes;
+  return one_load ? kCopy : lanes;
+}
+
+}  // namespace
+
+double block_direct(Plan& plan, const Machine& machine, int64_t threads) {
+  const Channels channels(plan.problem);
+  const Axes axes = largest_phase(plan.problem);
+  const int lanes = plan.isa.variant->lanes;
+  const bool dot = plan.lanes == Lanes::kSum;
+  const int64_t pixels = plan.problem.batch * volume(sizes(axes, &Axis::output));
+  const int64_t taps = volume(sizes(axes, &Axis::kernel));
+  const int64_t inputs = plan.pairs ? channels.inputs / 2 : channels.inputs;
+
+  // The rows of a tile take up to half of the first cache.
+  const int64_t max_depth = machine.l1_bytes / 2 / (kTileRows * sizeof(float));
+  Block whole{.pixels = {1, 1, pixels}, .outputs = channels.outputs};
+  whole.inputs = even_block(inputs, max_depth, lanes);
+  whole.taps[2] = even_block(taps, max_depth / whole.inputs);
+  const double depth = whole.taps[2] * whole.inputs;
+  const double chunks = ceil_div(taps, whole.taps[2]) * ceil_div(inputs, whole.inputs);
+  const bool adjacent = channels.groups == 1 && axes[2].dilation == 1;
+  const double steps = ceil_div(whole.taps[2], adjacent ? axes[2].kernel : 1);
+  const double copies = count_phases(plan.problem) * channels.groups;
+
+  const auto estimate = [&](const Block& block) -> Estimate {
+    const int64_t vectors = ceil_div(block.outputs, lanes), rows = block.pixels[2];
+    const double each = multiply_add_cycles(plan.lanes, dot ? block.outputs : vectors);
+    const double multiply =
+        dot ? block.outputs * (steps * (std::ceil(depth / steps / lanes) * each + 0.5) + 4)
+            : vectors * (depth * each + steps * 0.3 + 2);
+    const double read = depth / lanes + kNewRow;
+    const double packed = depth * (dot ? block.outputs : vectors * lanes);
+    const double pack = packed / lanes * kTranspose + depth * kNewRow + kNewBlock;
+    // Sums that wait for the next chunk pass through the cache, but need not stay in it.
+    const double waiting = rows * (8.0 + (chunks > 1 ? vectors * lanes : 0));
+    return {copies * ceil_div(pixels, rows) * ceil_div(channels.outputs, block.outputs),
+            chunks * (round_up(rows, kTileRows) * (multiply + read) + pack),
+            (2 * packed + waiting / 4) * sizeof(float) / machine.l2_bytes};
+  };
+
+  Block granule = whole;
+  granule.pixels[2] = kTileRows;
+  granule.outputs = dot ? 4 : lanes * plan.isa.variant->panel_vectors;
+  Search search(whole, granule);
+  search.fit(estimate);
+  // The lane that a term of a dot product falls in depends on which pixels share its tile.
+  const double cycles = estimate(search.block()).cycles();
+  threads = machine.threads_worth_waking(cycles, dot ? machine.cores : threads);
+  search.spread([&](const Block& block) { return estimate(block).cycles_on(threads); });
+  plan.block = search.block();
+  return cycles;
+}
+
+double block_stencil(Plan& plan, const Machine& machine, int64_t threads) {
+  const Channels channels(plan.problem);
+  const Axes axes = largest_phase(plan.problem);
+  const int lanes = plan.isa.variant->lanes;
+  const bool by_pixel = plan.lanes == Lanes::kPixels;
+  const int64_t pixel_lanes = by_pixel ? lanes : 1, channel_lanes = by_pixel ? 1 : lanes;
+
+  plan.stencil_width = even_block(ceil_div(axes[2].output, pixel_lanes), kMaxStencilWidth);
+  Block whole{.pixels = sizes(axes, &Axis::output),
+              .taps = sizes(axes, &Axis::kernel),
+              .inputs = channels.inputs,
+              .outputs = channels.all_outputs()};
+  // Whole cache lines of channels.
+  Block granule{.inputs = channels.inputs, .outputs = by_pixel ? 1 : 16};
+  granule.pixels[2] = plan.stencil_width * pixel_lanes;
+  whole.pixels[2] = round_up(whole.pixels[2], granule.pixels[2]);
+  const double copies = count_phases(plan.problem) * plan.problem.batch;
+
+  const auto estimate = [&](const Block& block) -> Estimate {
+    const double slots = patch_slots(axes, block), pixels = volume(block.pixels);
+    const double units = ceil_div(block.outputs, channel_lanes);
+    const double terms = volume(block.taps) * channels.inputs;
+    const double groups = std::min(channels.groups, ceil_div(block.outputs, channels.outputs) + 1);
+    const double planes = (by_pixel ? groups : units) * channels.inputs;
+    const double copy = by_pixel ? std::ceil(planes / lanes) * kTranspose
+                                 : planes * spread_cycles(channels, lanes) + kNewRow;
+    const double each = kMultiplyAdd * std::max(1.1, 8.0 / plan.stencil_width);
+    const double multiply = units * pixels / pixel_lanes * (terms * each + 1);
+    const double write = pixels * (by_pixel ? units * 2 : units * kCopy + kNewRow);
+    const double floats =
+        (planes * slots + units * pixels) * channel_lanes + units * terms * lanes + 2 * slots;
+    return {
+        copies * count_blocks(whole.pixels, block.pixels) * ceil_div(whole.outputs, block.outputs),
+        count_blocks(whole.taps, block.taps) * (slots * copy + multiply + kNewBlock) + write,
+        2 * floats * sizeof(float) / machine.l2_bytes};
+  };
+
+  Search search(whole, granule);
+  search.fit(estimate);
+  const double cycles = estimate(search.block()).cycles();
+  // The order of the taps follows from the patch, and so from the block.
+  threads = machine.threads_worth_waking(cycles, machine.cores);
+  search.keep_whole(&Block::taps);
+  search.spread([&](const Block& block) { return estimate(block).cycles_on(threads); });
+  plan.block = search.block();
+  return cycles;
+}
+
+double block_weight_gradient(Plan& plan, const Machine& machine) {
+  const Problem& problem = plan.problem;
+  const Channels channels(problem);
+  const int lanes = plan.isa.variant->lanes;
+  const bool dot = plan.lanes == Lanes::kSum, by_group = plan.by_group();
+  const Block whole{.images = problem.batch,
+                    .pixels = sizes(problem.axes, &Axis::output),
+                    .taps = sizes(problem.axes, &Axis::kernel),
+                    .inputs = channels.inputs,
+                    .outputs = by_group ? channels.outputs : channels.all_outputs()};
+  const auto boxes = [&](const Block& block) {
+    return ceil_div(whole.images, block.images) * count_blocks(whole.pixels, block.pixels);
+  };
+
+  const auto estimate = [&](const Block& block) -> Estimate {
+    const double slots = patch_slots(problem.axes, block);
+    const double pixels = block.images * volume(block.pixels);
+    const double steps = block.pixels[0] * block.pixels[1];
+    const double rows = round_up(volume(block.taps) * block.inputs, kTileRows);
+    const int64_t vectors = ceil_div(block.outputs, lanes);
+    const double each = multiply_add_cycles(plan.lanes, dot ? block.outputs : vectors);
+    const double multiply =
+        dot ? block.outputs * (steps * (std::ceil(pixels / steps / lanes) * each + 0.5) + 4)
+            : vectors * (pixels * each + steps * (by_group ? 0.3 : 1) + 4);
+    const double copy_x = by_group ? ceil_div(block.inputs, lanes) * kTranspose
+                                   : vectors * block.inputs * spread_cycles(channels, lanes);
+    const double copy_dy = vectors * (dot ? kTranspose : kCopy);
+    const double box =
+        rows * multiply + slots * (copy_x + kNewRow) + pixels * (copy_dy + kNewRow) + kNewBlock;
+
+    const double columns = dot ? block.outputs : vectors * lanes;
+    const double operands =
+        slots * (block.inputs * (by_group ? 1 : columns) + 2) + pixels * (columns + 2);
+    // The sums pass through the cache, but need not stay in it.
+    double share = (1.4 * operands + rows * (vectors * lanes + 8) / 4) / machine.l2_bytes;
+    return {double(by_group ? channels.groups : 1) * count_blocks(whole.taps, block.taps) *
+                ceil_div(whole.inputs, block.inputs) * ceil_div(whole.outputs, block.outputs),
+            boxes(block) * box + rows * (vectors * kCopy + kNewRow), share * sizeof(float)};
+  };
+
+  Search search(whole, {.inputs = by_group ? lanes : 1,
+                        .outputs = dot        ? 4
+                                   : by_group ? lanes * plan.isa.variant->panel_vectors
+                                              : 16});
+  search.fit(estimate);
+  const double cycles = estimate(search.block()).cycles();
+  const int64_t threads = machine.threads_worth_waking(cycles, machine.cores);
+
+  // Each split of the pixels makes more tasks, but writes a copy of dw that must be added up.
+  constexpr int64_t kMaxWorkspaceBytes = 64 << 20;
+  const auto best_split = [&](const Block& block) {
+    const Estimate unsplit = estimate(block);
+    const int64_t most = std::min<int64_t>(
+        {boxes(block), 8 * threads, kMaxWorkspaceBytes / 4 / problem.w_elements()});
+    std::pair<double, int64_t> best{unsplit.cycles_on(threads), 1};
+    for (int64_t splits = 2; splits <= most; splits += ceil_div(splits, 8)) {
+      const double part = double(ceil_div(boxes(block), splits)) / boxes(block);
+      const Estimate split{unsplit.tasks * splits, unsplit.task_cycles * part};
+      const double add_up = 2.0 * splits * problem.w_elements() / threads + machine.wake_cycles / 4;
+      best = std::min(best, {split.cycles_on(threads) + add_up, splits});
+    }
+    return best;
+  };
+  search.spread([&](const Block& block) { return best_split(block).first; });
+  plan.block = search.block();
+  plan.splits = best_split(plan.block).second;
+  return cycles;
+}
+
+}  // namespace jaxconv::cpu

@@ -1,0 +1,13 @@
+// Block sizes for each driver. Each function fills in the plan's block and returns an estimate of
+// the cycles that one core would take.
+#pragma once
+
+#include "cpu/plan.h"
+
+namespace jaxconv::cpu {
+
+double block_direct(Plan& plan, const Machine& machine, int64_t threads);
+double block_stencil(Plan& plan, const Machine& machine, int64_t threads);
+double block_weight_gradient(Plan& plan, const Machine& machine);
+
+}  // namespace jaxconv::cpu

@@ -1,0 +1,182 @@
+#include "cpu/geometry.h"
+
+#include <numeric>
+#include <utility>
+
+namespace jaxconv::cpu {
+namespace {
+
+int64_t modulo(int64_t value, int64_t modulus) { return (value % modulus + modulus) % modulus; }
+
+// The x with value * x = 1 (mod modulus), by Euclid's algorithm. The two must be coprime.
+int64_t modular_inverse(int64_t value, int64_t modulus) {
+  int64_t x = 1, next_x = 0;
+  for (int64_t a = value, b = modulus; b != 0; a = std::exchange(b, a % b)) {
+    x = std::exchange(next_x, x - a / b * next_x);
+  }
+  return modulo(x, modulus);
+}
+
+int64_t phases_along(const Axis& axis) { return std::min(axis.stride, axis.input); }
+
+// Taps this far apart fall on the same phase.
+int64_t tap_period(const Axis& axis) { return axis.stride / std::gcd(axis.stride, axis.dilation); }
+
+// Position i of dx meets tap t at position (i + padding - t * dilation) / stride of dy, wherever
+// that division is exact. Returns the axis of a phase, and the tap of w that it applies first.
+std::pair<Axis, int64_t> reverse(const Axis& axis, int64_t remainder) {
+  const int64_t period = tap_period(axis), common = axis.stride / period;
+  const int64_t position = remainder + axis.padding_low;
+  Axis reversed{.input = axis.output,
+                .output = ceil_div(axis.input - remainder, axis.stride),
+                .kernel = 0,
+                .dilation = axis.dilation / common};
+  const int64_t lowest_tap =
+      modulo(position / common, period) * modular_inverse(reversed.dilation, period) % period;
+  if (position % common != 0 || lowest_tap >= axis.kernel) return {reversed, 0};
+
+  reversed.kernel = ceil_div(axis.kernel - lowest_tap, period);
+  const int64_t highest_tap = lowest_tap + (reversed.kernel - 1) * period;
+  reversed.padding_low = (highest_tap * axis.dilation - position) / axis.stride;
+  return {reversed, highest_tap};
+}
+
+bool is_pointwise(const Axis& axis) {
+  return axis.kernel == 1 && axis.padding_low == 0 && axis.output == axis.input &&
+         (axis.stride == 1 || axis.input == 1);
+}
+
+// Where the window moves in whole multiples of n pixels, those n are one pixel with n times the
+// channels. That turns a patch embedding into a wide layer.
+void fold_width_into_channels(Problem& problem) {
+  Axis& width = problem.axes.back();
+  if (problem.groups != 1 || width.dilation != 1) return;
+  const int64_t n =
+      std::gcd(std::gcd(width.stride, width.kernel), std::gcd(width.input, width.padding_low));
+  for (int64_t* size : {&width.stride, &width.kernel, &width.input, &width.padding_low}) *size /= n;
+  problem.input_channels *= n;
+}
+
+// Moves axes of one pixel to the front, and joins the rest if no window spans them.
+void lengthen_rows(Problem& problem) {
+  Axes& axes = problem.axes;
+  if (std::ranges::all_of(axes, is_pointwise)) {
+    const int64_t pixels = problem.input_pixels();
+    axes = {Axis{}, Axis{}, Axis{.input = pixels, .output = pixels}};
+    problem.batch = 1;
+  }
+  for (int i = 1; i < kMaxRank; ++i) {
+    if (axes[i].input == 1 && is_pointwise(axes[i])) {
+      std::rotate(axes.begin(), axes.begin() + i, axes.begin() + i + 1);
+    }
+  }
+}
+
+}  // namespace
+
+Box hull(const Box& a, const Box& b) {
+  if (empty(a) || empty(b)) return empty(a) ? b : a;
+  Box both;
+  for (int i = 0; i < kMaxRank; ++i) {
+    both[i] = {std::min(a[i].begin, b[i].begin), std::max(a[i].end, b[i].end)};
+  }
+  return both;
+}
+
+Range inside(int64_t first, int64_t step, int64_t count, int64_t size) {
+  const int64_t begin = first >= 0 ? 0 : ceil_div(-first, step);
+  const int64_t end = first + (count - 1) * step < size ? count : ceil_div(size - first, step);
+  return begin < end ? Range{begin, end} : Range{};
+}
+
+Range taps_inside(const Axis& axis, int64_t output) {
+  return inside(output * axis.stride - axis.padding_low, axis.dilation, axis.kernel, axis.input);
+}
+
+Range outputs_inside(const Axis& axis, int64_t tap) {
+  return inside(tap * axis.dilation - axis.padding_low, axis.stride, axis.output, axis.input);
+}
+
+Grid Grid::dense(const Point& sizes, int64_t elements_per_point) {
+  Grid grid{.image_step = elements_per_point};
+  for (int i = kMaxRank - 1; i >= 0; --i) {
+    grid.step[i] = grid.image_step;
+    grid.image_step *= sizes[i];
+  }
+  return grid;
+}
+
+void list_box(const Grid& grid, const Box& box, Range images, Offsets& offsets) {
+  offsets.resize(volume(sizes(box)) * images.size());
+  const int64_t width = box[2].size(), count = images.size(), step = grid.step[2];
+  int64_t* row = offsets.data();
+  for (int64_t d = box[0].begin; d < box[0].end; ++d) {
+    for (int64_t h = box[1].begin; h < box[1].end; ++h, row += width * count) {
+      for (int64_t n = 0; n < count; ++n) {
+        const int64_t first = grid.at({d, h, box[2].begin}, images.begin + n);
+        for (int64_t w = 0; w < width; ++w) row[w * count + n] = first + w * step;
+      }
+    }
+  }
+}
+
+Channels::Channels(const Problem& problem)
+    : groups(problem.groups),
+      inputs(problem.group_inputs()),
+      outputs(problem.group_outputs()),
+      input_step(problem.output_channels),
+      output_step(1),
+      group_step(problem.group_outputs()) {
+  if (problem.operation == Operation::kBackwardData) {
+    std::swap(inputs, outputs);
+    std::swap(input_step, output_step);
+  }
+}
+
+int64_t count_phases(const Problem& problem) {
+  if (problem.operation != Operation::kBackwardData) return 1;
+  const auto& [depth, height, width] = problem.axes;
+  return phases_along(depth) * phases_along(height) * phases_along(width);
+}
+
+Phase make_phase(const Problem& problem, int64_t index) {
+  const Grid x = Grid::dense(sizes(problem.axes, &Axis::input), problem.input_channels);
+  const Grid y = Grid::dense(sizes(problem.axes, &Axis::output), problem.output_channels);
+  const Grid w = Grid::dense(sizes(problem.axes, &Axis::kernel),
+                             problem.group_inputs() * problem.output_channels);
+  if (problem.operation != Operation::kBackwardData) return {problem.axes, x, w, y};
+
+  Phase phase{.source = y, .weights = w, .result = x};
+  BlockIndex remainders(index);
+  for (int i = kMaxRank - 1; i >= 0; --i) {
+    const Axis& axis = problem.axes[i];
+    const int64_t remainder = remainders.take(phases_along(axis));
+    const auto [reversed, first_tap] = reverse(axis, remainder);
+    phase.axes[i] = reversed;
+    phase.result.origin += remainder * x.step[i];
+    phase.result.step[i] *= phases_along(axis);
+    phase.weights.origin += first_tap * w.step[i];
+    phase.weights.step[i] *= -std::min(tap_period(axis), axis.kernel);
+  }
+  return phase;
+}
+
+Axes largest_phase(const Problem& problem) {
+  Axes axes = problem.axes;
+  if (problem.operation != Operation::kBackwardData) return axes;
+  for (Axis& axis : axes) {
+    const int64_t taps = ceil_div(axis.kernel, tap_period(axis));
+    axis = reverse(axis, 0).first;
+    axis.kernel = taps;
+  }
+  return axes;
+}
+
+Problem simplify(Problem problem) {
+  lengthen_rows(problem);
+  fold_width_into_channels(problem);
+  lengthen_rows(problem);
+  return problem;
+}
+
+}  // namespace jaxconv::cpu

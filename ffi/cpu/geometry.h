@@ -1,0 +1,129 @@
+// Which pixels and taps meet. Nothing here touches data or depends on the instruction set.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "problem.h"
+
+namespace jaxconv::cpu {
+
+using Axes = std::array<Axis, kMaxRank>;
+using Point = std::array<int64_t, kMaxRank>;
+
+// Where some rows of a tensor start, in elements. A negative one stands for a row of zeros.
+using Offsets = std::vector<int64_t>;
+
+struct Range {
+  int64_t begin = 0, end = 0;
+
+  int64_t size() const { return end - begin; }
+  bool empty() const { return end <= begin; }
+  auto operator<=>(const Range&) const = default;
+};
+
+inline Range intersect(Range a, Range b) {
+  return {std::max(a.begin, b.begin), std::min(a.end, b.end)};
+}
+
+using Box = std::array<Range, kMaxRank>;
+
+inline bool empty(const Box& box) { return box[0].empty() || box[1].empty() || box[2].empty(); }
+inline Point sizes(const Box& box) { return {box[0].size(), box[1].size(), box[2].size()}; }
+inline Point corner(const Box& box) { return {box[0].begin, box[1].begin, box[2].begin}; }
+inline int64_t volume(const Point& sizes) { return sizes[0] * sizes[1] * sizes[2]; }
+inline Point sizes(const Axes& axes, int64_t Axis::* size) {
+  return {axes[0].*size, axes[1].*size, axes[2].*size};
+}
+
+// The smallest box that holds both.
+Box hull(const Box& a, const Box& b);
+
+// The i below `count` for which first + i * step lies in [0, size).
+Range inside(int64_t first, int64_t step, int64_t count, int64_t size);
+
+// The taps of one output, and the outputs of one tap, that read the input and not its padding.
+Range taps_inside(const Axis& axis, int64_t output);
+Range outputs_inside(const Axis& axis, int64_t tap);
+
+// Takes a flat index apart into one block on each axis, the fastest axis first.
+class BlockIndex {
+ public:
+  explicit BlockIndex(int64_t index) : rest_(index) {}
+
+  int64_t take(int64_t count) {
+    const int64_t digit = rest_ % count;
+    rest_ /= count;
+    return digit;
+  }
+  Range take(int64_t size, int64_t block) {
+    const int64_t begin = take(ceil_div(size, block)) * block;
+    return {begin, std::min(begin + block, size)};
+  }
+  Box take(const Point& sizes, const Point& block) {
+    Box box;
+    for (int i = kMaxRank - 1; i >= 0; --i) box[i] = take(sizes[i], block[i]);
+    return box;
+  }
+
+ private:
+  int64_t rest_;
+};
+
+inline int64_t count_blocks(const Point& sizes, const Point& block) {
+  return volume(
+      {ceil_div(sizes[0], block[0]), ceil_div(sizes[1], block[1]), ceil_div(sizes[2], block[2])});
+}
+
+// Maps a position to an offset in a tensor.
+struct Grid {
+  int64_t origin = 0;
+  int64_t image_step = 0;
+  Point step{};
+
+  static Grid dense(const Point& sizes, int64_t elements_per_point);
+
+  int64_t at(const Point& point, int64_t image = 0) const {
+    return origin + image * image_step + point[0] * step[0] + point[1] * step[1] +
+           point[2] * step[2];
+  }
+};
+
+// Lists the points of a box in row-major order, with the images innermost.
+void list_box(const Grid& grid, const Box& box, Range images, Offsets& offsets);
+
+// The channels of an operation. `inputs` and `outputs` count those of one group, on the side that
+// is read and the side that is written, so backward-data swaps them.
+struct Channels {
+  int64_t groups, inputs, outputs;
+  int64_t input_step, output_step, group_step;  // In w.
+
+  explicit Channels(const Problem& problem);
+
+  int64_t all_inputs() const { return groups * inputs; }
+  int64_t all_outputs() const { return groups * outputs; }
+  int64_t weight(int64_t group, int64_t input, int64_t output) const {
+    return group * group_step + input * input_step + output * output_step;
+  }
+};
+
+// A part of the result that is a plain forward convolution of the source, x or dy.
+//
+// Forward has one phase. Backward-data has one for each remainder of the position in dx by the
+// stride: those positions meet the same taps, which run over dy in reverse and with stride 1.
+struct Phase {
+  Axes axes;  // `kernel` is zero if no tap reaches this phase.
+  Grid source, weights, result;
+};
+
+int64_t count_phases(const Problem& problem);
+Phase make_phase(const Problem& problem, int64_t index);
+
+// Sizes that no phase exceeds.
+Axes largest_phase(const Problem& problem);
+
+// The same memory read as a problem that suits the kernels better. A bias repeats along the new
+// channels.
+Problem simplify(Problem problem);
+
+}  // namespace jaxconv::cpu

@@ -1,0 +1,68 @@
+#include "cpu/handler.h"
+
+#include <map>
+#include <mutex>
+
+#include "call.h"
+#include "cpu/threads.h"
+
+namespace jaxconv::cpu {
+namespace {
+
+class Planner {
+ public:
+  // Never destroyed: XLA's threads may outlive the static objects.
+  static Planner& instance() {
+    static Planner* const planner = new Planner;
+    return *planner;
+  }
+
+  void configure(const Settings& settings) {
+    const std::lock_guard lock(mutex_);
+    settings_ = settings;
+    plans_.clear();
+  }
+
+  Plan plan(const Problem& problem, std::optional<int64_t> threads) {
+    const std::lock_guard lock(mutex_);
+    if (!settings_) settings_ = {detect_machine()};
+    const std::pair key(problem, threads.value_or(settings_->machine.cores));
+    if (const auto known = plans_.find(key); known != plans_.end()) return known->second;
+    if (plans_.size() >= kMaxPlans) plans_.clear();
+    return plans_[key] = make_plan({problem, settings_->machine, key.second, settings_->lanes});
+  }
+
+ private:
+  static constexpr size_t kMaxPlans = 1024;
+
+  std::mutex mutex_;
+  std::optional<Settings> settings_;
+  std::map<std::pair<Problem, int64_t>, Plan> plans_;
+};
+
+void execute(const Call& call, ffi::ThreadPool& xla_pool) {
+  const Plan plan = plan_for(call.problem, std::max<int64_t>(xla_pool.num_threads(), 1));
+  const Pool pool{plan.threads, [&](auto task) { xla_pool.Schedule(std::move(task)); }};
+  for (int64_t instance = 0; instance < call.instances; ++instance) {
+    plan.isa.variant->convolve(plan, call.buffers(instance), pool);
+  }
+}
+
+ffi::Error execute_handler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                           ffi::RemainingRets results, ParamsAttribute params,
+                           OptionsAttribute options) {
+  return catch_errors([&] { execute(decode_call(operands, results, params, options), pool); });
+}
+
+}  // namespace
+
+void configure(const Settings& settings) { Planner::instance().configure(settings); }
+
+Plan plan_for(const Problem& problem, std::optional<int64_t> threads) {
+  return Planner::instance().plan(problem, threads);
+}
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxconv_cpu, execute_handler,
+                              bind_call(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()));
+
+}  // namespace jaxconv::cpu

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "cpu/plan.h"
+#include "xla/ffi/api/c_api.h"
+
+namespace jaxconv::cpu {
+
+// What plans are made for, process-wide. Only tests change it.
+struct Settings {
+  Machine machine;
+  std::optional<Lanes> lanes;
+};
+
+void configure(const Settings& settings);
+
+// Cached. Without a number of threads, plans for all the cores.
+Plan plan_for(const Problem& problem, std::optional<int64_t> threads = {});
+
+extern "C" XLA_FFI_Error* jaxconv_cpu(XLA_FFI_CallFrame* frame);
+
+}  // namespace jaxconv::cpu

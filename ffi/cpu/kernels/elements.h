@@ -1,0 +1,121 @@
+// Tensors of any element type, read and written as vectors of floats.
+#pragma once
+
+#include "cpu/kernels/simd.h"
+
+namespace jaxconv::cpu::JAXCONV_ISA {
+
+enum class Bfloat16 : uint16_t {};
+enum class Float16 : uint16_t {};
+
+using Halves [[gnu::vector_size(2 * kLanes)]] = uint16_t;
+// The same, as intrinsics take it.
+using RawHalves [[gnu::vector_size(2 * kLanes)]] = long long;
+
+JAXCONV_INLINE Bits load_halves(const void* from) {
+#ifdef JAXCONV_INTRINSIC
+  return Bits(JAXCONV_INTRINSIC(cvtepu16_epi32)(load_as<RawHalves>(from)));
+#else
+  return __builtin_convertvector(load_as<Halves>(from), Bits);
+#endif
+}
+
+JAXCONV_INLINE void store_halves(void* to, Bits bits) {
+  const Halves halves = __builtin_convertvector(bits, Halves);
+  std::memcpy(to, &halves, sizeof halves);
+}
+
+JAXCONV_INLINE Vector load(const Bfloat16* from) { return Vector(load_halves(from) << 16); }
+
+// Rounds to the nearest, and ties to even.
+JAXCONV_INLINE void store(Bfloat16* to, Vector vector) {
+  const Bits bits = Bits(vector);
+  const Bits rounded = bits + 0x7fff + (bits >> 16 & 1);
+  store_halves(to, (vector == vector ? rounded : bits | 0x400000) >> 16);
+}
+
+// The portable float16 conversions form no float32 subnormal, which XLA would have flushed.
+inline constexpr int32_t kExponentGap = (127 - 15) << 23;
+
+JAXCONV_INLINE Vector load(const Float16* from) {
+#ifdef JAXCONV_INTRINSIC
+  return JAXCONV_INTRINSIC(cvtph_ps)(load_as<RawHalves>(from));
+#else
+  const Bits bits = load_halves(from);
+  const Ints magnitude = Ints(bits & 0x7fff);
+  const Ints normal = (magnitude << 13) + kExponentGap + ((magnitude >= 0x7c00) & kExponentGap);
+  const Ints subnormal = Ints(__builtin_convertvector(magnitude, Vector) * 0x1p-24f);
+  return Vector(Bits(magnitude < 0x400 ? subnormal : normal) | (bits & 0x8000) << 16);
+#endif
+}
+
+JAXCONV_INLINE void store(Float16* to, Vector vector) {
+#ifdef JAXCONV_INTRINSIC
+  const RawHalves halves = JAXCONV_INTRINSIC(cvtps_ph)(vector, _MM_FROUND_TO_NEAREST_INT);
+  std::memcpy(to, &halves, sizeof halves);
+#else
+  const Bits bits = Bits(vector) & 0x7fffffff;
+  const Vector magnitude = Vector(bits);
+  const Bits normal = (bits - kExponentGap + 0xfff + (bits >> 13 & 1)) >> 13;
+  // The last place of a float32 near one half is that of a float16 subnormal.
+  const Bits subnormal = Bits(magnitude + 0.5f) - Bits(splat(0.5f));
+  const Bits beyond = magnitude == magnitude ? Bits{} + 0x7c00 : Bits{} + 0x7e00;
+  const Bits half = magnitude < 0x1p-14f ? subnormal : magnitude < 0x1p16f ? normal : beyond;
+  store_halves(to, half | (Bits(vector) >> 16 & 0x8000));
+#endif
+}
+
+// Stores the first `count` lanes, `stride` elements apart.
+template <class T>
+JAXCONV_INLINE void store_some(T* to, Vector vector, int count, int64_t stride = 1) {
+  T elements[kLanes];
+  store(elements, vector);
+  JAXCONV_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    if (i == count) break;
+    to[i * stride] = elements[i];
+  }
+}
+
+// Calls body.template operator()<T>() with the element type.
+JAXCONV_INLINE void with_type(Dtype dtype, auto&& body) {
+  switch (dtype) {
+    case Dtype::kBfloat16:
+      return body.template operator()<Bfloat16>();
+    case Dtype::kFloat16:
+      return body.template operator()<Float16>();
+    case Dtype::kFloat32:
+      return body.template operator()<float>();
+  }
+}
+
+// A tensor that is only read.
+struct Source {
+  const void* data;
+  Dtype dtype;
+  int64_t size;
+
+  // A whole vector. Lanes past what the caller wants hold other elements or, at the end of the
+  // tensor, zeros; the caller must discard or mask them.
+  template <class T>
+  [[gnu::always_inline]] Vector read(int64_t offset) const {
+    if (offset + kLanes <= size) [[likely]] {
+      return load(static_cast<const T*>(data) + offset);
+    }
+    return read_some<T>(offset, size - offset, 1);
+  }
+
+  template <class T>
+  [[gnu::noinline]] Vector read_some(int64_t offset, int count, int64_t stride) const {
+    T elements[kLanes] = {};
+    for (int i = 0; i < count; ++i) {
+      std::memcpy(elements + i, static_cast<const T*>(data) + offset + i * stride, sizeof(T));
+    }
+    return load(elements);
+  }
+
+  // Bfloat16 elements, taken two at a time as the bits of one float.
+  Source as_pairs() const { return {data, Dtype::kFloat32, size / 2}; }
+};
+
+}  // namespace jaxconv::cpu::JAXCONV_ISA

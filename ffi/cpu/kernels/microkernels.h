@@ -1,0 +1,166 @@
+// The loops that do the arithmetic. Each keeps a block of sums in registers from its first term
+// to its last, and knows nothing of convolution.
+#pragma once
+
+#include "cpu/kernels/simd.h"
+
+namespace jaxconv::cpu::JAXCONV_ISA {
+
+inline constexpr int kPanelVectors = JAXCONV_REGISTERS / 8;
+inline constexpr int kPanelWidth = kPanelVectors * kLanes;
+
+// The packed operand. What a panel holds depends on the kernel.
+struct Panels {
+  const float* data;
+  int64_t pitch;  // From one panel to the next.
+};
+
+JAXCONV_INLINE void deposit(Sums sums, int row, int column, Vector value) {
+  float* to = sums.at(row, column).data;
+  store(to, sums.add ? value + load(to) : value);
+}
+
+// sums[r][c] = sum over i of tile[r][i] * panel[i][c], for kVectors vectors of columns.
+template <int kVectors, bool kPairs>
+[[gnu::noinline]] void outer_product(const Tile& tile, const float* panel, Sums sums) {
+  Vector block[kTileRows][kVectors] = {};
+  for (const Step& step : tile.steps) {
+    const float* packed = panel + int64_t{step.packed} * kPanelWidth;
+    int64_t i = step.row;
+    const int64_t end = i + step.length;
+    do {
+      Vector columns[kVectors];
+      JAXCONV_UNROLL
+      for (int v = 0; v < kVectors; ++v) columns[v] = load(packed + v * kLanes);
+      JAXCONV_UNROLL
+      for (int r = 0; r < kTileRows; ++r) {
+        const Vector value = broadcast(tile.rows[r] + i);
+        JAXCONV_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          block[r][v] = kPairs ? multiply_add_pairs(value, columns[v], block[r][v])
+                               : multiply_add(value, columns[v], block[r][v]);
+        }
+      }
+      packed += kPanelWidth;
+    } while (++i < end);
+  }
+  JAXCONV_UNROLL
+  for (int r = 0; r < kTileRows; ++r) {
+    JAXCONV_UNROLL
+    for (int v = 0; v < kVectors; ++v) deposit(sums, r, v * kLanes, block[r][v]);
+  }
+}
+
+// A tile times panels of kPanelWidth columns.
+inline void outer_products(const Tile& tile, Panels panels, int64_t columns, bool pairs,
+                           Sums sums) {
+  for (int64_t column = 0; column < columns; column += kPanelWidth, panels.data += panels.pitch) {
+    with_constant<kPanelVectors>(ceil_div(columns - column, kLanes), [&]<int kVectors>() {
+      if constexpr (kLanes == 16) {
+        if (pairs) return outer_product<kVectors, true>(tile, panels.data, sums.at(0, column));
+      }
+      outer_product<kVectors, false>(tile, panels.data, sums.at(0, column));
+    });
+  }
+}
+
+// block[r][c] += rows[r][i...] * panels[c][i...], lane by lane. May read up to a vector past the
+// end of a step, but masks that in both operands, so that no NaN gets in.
+template <int kRows, int kColumns>
+JAXCONV_INLINE void multiply_lanes(const float* const* rows, std::span<const Step> steps,
+                                   Panels panels, Vector (&block)[kRows][kColumns]) {
+  for (const Step& step : steps) {
+    const auto add_terms = [&](int64_t i, auto mask) __attribute__((always_inline)) {
+      Vector values[kRows];
+      JAXCONV_UNROLL
+      for (int c = 0; c < kColumns; ++c) {
+        const Vector column =
+            in_register(mask(load(panels.data + c * panels.pitch + step.packed + (i - step.row))));
+        JAXCONV_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          if (c == 0) values[r] = mask(load(rows[r] + i));
+          if (c == 0 && kColumns > 1) values[r] = in_register(values[r]);
+          block[r][c] = multiply_add(values[r], column, block[r][c]);
+        }
+      }
+    };
+    const int64_t end = step.row + step.length;
+    int64_t i = step.row;
+    for (; i + kLanes <= end; i += kLanes) add_terms(i, [](Vector all) { return all; });
+    if (i < end) add_terms(i, [&](Vector some) { return keep_first(some, end - i); });
+  }
+}
+
+// sums[r][c] = sum over i of tile[r][i] * panels[c][i].
+template <int kColumns>
+[[gnu::noinline]] void dot_product(const Tile& tile, Panels panels, Sums sums) {
+  constexpr int kRows = kColumns == 1 || JAXCONV_REGISTERS == 32 ? kTileRows : kTileRows / 2;
+  for (int first = 0; first < kTileRows; first += kRows) {
+    Vector block[kRows][kColumns] = {};
+    multiply_lanes(tile.rows + first, tile.steps, panels, block);
+    JAXCONV_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      float* row = sums.at(first + r, 0).data;
+      JAXCONV_UNROLL
+      for (int c = 0; c < kColumns; ++c) {
+        row[c] = sum_of_lanes(block[r][c]) + (sums.add ? row[c] : 0);
+      }
+    }
+  }
+}
+
+// A tile times panels of one column.
+inline void dot_products(const Tile& tile, Panels panels, int64_t columns, Sums sums) {
+  constexpr int kMostColumns = 4;
+  for (int64_t column = 0; column < columns; column += kMostColumns) {
+    with_constant<kMostColumns>(columns - column, [&]<int kColumns>() {
+      dot_product<kColumns>(tile, {panels.data + column * panels.pitch, panels.pitch},
+                            sums.at(0, column));
+    });
+  }
+}
+
+// sums[r][lane] = sum over vectors i of tile[r][i][lane] * panel[i][lane].
+inline void lane_products(const Tile& tile, const float* panel, Sums sums) {
+  Vector block[kTileRows][1] = {};
+  multiply_lanes(tile.rows, tile.steps, {panel, 0}, block);
+  JAXCONV_UNROLL
+  for (int r = 0; r < kTileRows; ++r) deposit(sums, r, 0, block[r][0]);
+}
+
+// Slides all chains of kLength or more taps over the patch. Each input is loaded once for all the
+// taps of a chain.
+template <int kWidth, int kLength = 1>
+JAXCONV_INLINE void slide(const float* patch, const Chains& chains, const float* weights,
+                          Vector (&block)[kWidth]) {
+  for (int32_t start : chains[kLength - 1]) {
+    const float* inputs = patch + start;
+    Vector taps[kLength];
+    JAXCONV_UNROLL
+    for (int t = 0; t < kLength; ++t, weights += kLanes) taps[t] = in_register(load(weights));
+    JAXCONV_UNROLL
+    for (int i = 0; i < kWidth + kLength - 1; ++i) {
+      const Vector input = in_register(load(inputs + i * kLanes));
+      JAXCONV_UNROLL
+      for (int t = 0; t < kLength; ++t) {
+        if (0 <= i - t && i - t < kWidth) block[i - t] = multiply_add(input, taps[t], block[i - t]);
+      }
+    }
+  }
+  if constexpr (kLength < kMaxChain) slide<kWidth, kLength + 1>(patch, chains, weights, block);
+}
+
+// sums[i] = sum over taps of patch[start of the tap + i] * weights[tap], for `count` vectors i,
+// rounded up to a multiple of kWidth. The weights are in the order of the chains.
+template <int kWidth>
+[[gnu::noinline]] void stencil(const float* patch, const Chains& chains, const float* weights,
+                               int64_t count, Sums sums) {
+  for (int64_t first = 0; first < count; first += kWidth) {
+    Vector block[kWidth] = {};
+    slide(patch + first * kLanes, chains, weights, block);
+    JAXCONV_UNROLL
+    for (int i = 0; i < kWidth; ++i) deposit(sums.at(first, 0), i, 0, block[i]);
+  }
+}
+
+}  // namespace jaxconv::cpu::JAXCONV_ISA

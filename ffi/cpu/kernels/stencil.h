@@ -1,0 +1,212 @@
+// Forward and backward-data for layers whose groups are too narrow to fill a vector:
+//
+//   source --patch, one plane for each input--+
+//                                             +--stencil--> sums --epilogue--> result
+//   w ------one vector for each tap-----------+
+//
+// A unit is what one pass of the stencil computes: a vector of channels, with one pixel to a
+// vector, or one channel, with a pixel in each lane. A task is a box of pixels and a block of
+// units, in one phase and one image.
+#pragma once
+
+#include "cpu/kernels/epilogue.h"
+#include "cpu/kernels/microkernels.h"
+#include "cpu/kernels/pack.h"
+
+namespace jaxconv::cpu::JAXCONV_ISA {
+
+class Stencil {
+ public:
+  static int64_t count_tasks(const Plan& plan) {
+    return count_blocks(sizes(largest_phase(plan.problem), &Axis::output), plan.block.pixels) *
+           plan.problem.batch * ceil_div(plan.problem.result_channels(), plan.block.outputs) *
+           count_phases(plan.problem);
+  }
+
+  Stencil(const Plan& plan, const Buffers& buffers)
+      : plan_(plan),
+        channels_(plan.problem),
+        by_pixel_(plan.lanes == Lanes::kPixels),
+        unit_(by_pixel_ ? 1 : kLanes),
+        most_pixels_(sizes(largest_phase(plan.problem), &Axis::output)),
+        source_{buffers.lhs, plan.problem.dtype, plan.problem.lhs_elements()},
+        w_{buffers.rhs, plan.problem.dtype, plan.problem.rhs_elements()},
+        epilogue_(plan, buffers),
+        sums_size_(volume(plan.block.pixels) * round_up(plan.block.outputs, unit_)),
+        sums_(scratch(Buffer::kSums, sums_size_)) {}
+
+  void run(int64_t task) {
+    if (!start(task)) return;
+    const Point kernel = sizes(phase_.axes, &Axis::kernel);
+    bool started = false;
+    for (int64_t i = 0; i < count_blocks(kernel, plan_.block.taps); ++i) {
+      const Box taps = BlockIndex(i).take(kernel, plan_.block.taps);
+      if (only_padding(taps)) continue;
+      select(taps);
+      pack_patch();
+      multiply(/*add=*/std::exchange(started, true));
+    }
+    if (!started) std::fill_n(sums_, sums_size_, 0.0f);
+    write();
+  }
+
+ private:
+  // False if the task is empty, in one of the smaller phases.
+  bool start(int64_t task) {
+    BlockIndex index(task);
+    pixels_ = index.take(most_pixels_, plan_.block.pixels);
+    image_ = index.take(plan_.problem.batch);
+    const Range outputs = index.take(channels_.all_outputs(), plan_.block.outputs);
+    const int64_t phase = index.take(count_phases(plan_.problem));
+    if (outputs != outputs_ || phase != phase_index_) {
+      outputs_ = outputs, phase_index_ = phase;
+      taps_.reset();
+      phase_ = make_phase(plan_.problem, phase);
+      epilogue_.select(outputs);
+    }
+    for (int i = 0; i < kMaxRank; ++i)
+      pixels_[i] = intersect(pixels_[i], {0, phase_.axes[i].output});
+    return !empty(pixels_);
+  }
+
+  int64_t count_units() const { return ceil_div(outputs_.size(), unit_); }
+
+  bool only_padding(const Box& taps) const {
+    for (int i = 0; i < kMaxRank; ++i) {
+      const Axis& axis = phase_.axes[i];
+      const int64_t first = pixels_[i].begin * axis.stride + taps[i].begin * axis.dilation;
+      const int64_t last = (pixels_[i].end - 1) * axis.stride + (taps[i].end - 1) * axis.dilation;
+      if (last < axis.padding_low || first >= axis.padding_low + axis.input) return true;
+    }
+    return false;
+  }
+
+  // Weights that fit in one block stay packed from task to task.
+  void select(const Box& taps) {
+    if (taps_ == taps) return;
+    taps_ = taps;
+    patch_.shape(phase_.axes, plan_.block.pixels, sizes(taps));
+    plane_pitch_ = spread_pitch(patch_.size() * unit_);
+    link_chains(taps);
+
+    weights_pitch_ = offsets_.size() * kLanes;
+    weights_ = scratch(Buffer::kPacked, count_units() * weights_pitch_);
+    for (int64_t unit = 0; unit < count_units(); ++unit) {
+      const auto column_of = [&](int lane) {
+        const int64_t output =
+            std::min(outputs_.begin + unit * unit_ + lane % unit_, outputs_.end - 1);
+        return channels_.weight(output / channels_.outputs, 0, output % channels_.outputs);
+      };
+      pack_lanes({w_, offsets_}, column_of, weights_ + unit * weights_pitch_);
+    }
+  }
+
+  // Fills chains_, and lists in offsets_ where the weights of their taps lie in w.
+  void link_chains(const Box& taps) {
+    for (auto& starts : chains_) starts.clear();
+    offsets_.clear();
+    for (const Chain& chain : patch_.chains(taps[2].size(), kLanes / unit_)) {
+      for (int64_t input = 0; input < channels_.inputs; ++input) {
+        for (int64_t d = 0; d < taps[0].size(); ++d) {
+          for (int64_t h = 0; h < taps[1].size(); ++h) {
+            chains_[chain.length - 1].push_back(input * plane_pitch_ +
+                                                patch_.tap_slot({d, h, chain.taps[0]}) * unit_);
+            for (int64_t w : std::span(chain.taps).first(chain.length)) {
+              const Point tap{taps[0].begin + d, taps[1].begin + h, taps[2].begin + w};
+              offsets_.push_back(phase_.weights.at(tap) + channels_.weight(0, input, 0));
+            }
+          }
+        }
+      }
+    }
+  }
+
+  // Channels of one group share their planes if each is a unit; vectors of channels never do.
+  int64_t first_plane(int64_t unit) const {
+    const int64_t first_group = outputs_.begin / channels_.outputs;
+    const int64_t set =
+        by_pixel_ ? (outputs_.begin + unit) / channels_.outputs - first_group : unit;
+    return set * channels_.inputs;
+  }
+
+  void pack_patch() {
+    patch_.list(phase_.source, corner(pixels_), corner(*taps_), image_, offsets_);
+    const int64_t planes = first_plane(count_units() - 1) + channels_.inputs;
+    planes_ = scratch(Buffer::kSource, planes * plane_pitch_);
+    if (by_pixel_) {
+      const int64_t first_input = outputs_.begin / channels_.outputs * channels_.inputs;
+      pack_transposed({source_, offsets_, first_input}, planes, planes_, plane_pitch_);
+    } else {
+      pack_groups({source_, offsets_}, channels_, {0, channels_.inputs}, outputs_, planes_,
+                  plane_pitch_);
+    }
+  }
+
+  // The sums of one unit along one row of the box. What the result has side by side, so have they.
+  Sums sums_of(int64_t unit, int64_t d, int64_t h, bool add = false) const {
+    const Point& block = plan_.block.pixels;
+    const int64_t pixel = (d * block[1] + h) * block[2];
+    if (by_pixel_) return {sums_ + unit * volume(block) + pixel, kLanes, add};
+    return Sums{sums_, count_units() * kLanes, add}.at(pixel, unit * kLanes);
+  }
+
+  void multiply(bool add) const {
+    const int64_t vectors = ceil_div(pixels_[2].size() * unit_, kLanes);
+    with_constant<kMaxStencilWidth>(plan_.stencil_width, [&]<int kWidth>() {
+      for (int64_t unit = 0; unit < count_units(); ++unit) {
+        const float* planes = planes_ + first_plane(unit) * plane_pitch_;
+        for (int64_t d = 0; d < pixels_[0].size(); ++d) {
+          for (int64_t h = 0; h < pixels_[1].size(); ++h) {
+            stencil<kWidth>(planes + patch_.pixel_slot({d, h, 0}) * unit_, chains_,
+                            weights_ + unit * weights_pitch_, vectors, sums_of(unit, d, h, add));
+          }
+        }
+      }
+    });
+  }
+
+  void write() {
+    const auto& [depth, height, width] = pixels_;
+    for (int64_t d = depth.begin; d < depth.end; ++d) {
+      for (int64_t h = height.begin; h < height.end; ++h) {
+        if (!by_pixel_) {
+          list_box(phase_.result, {{{d, d + 1}, {h, h + 1}, width}}, {image_, image_ + 1},
+                   offsets_);
+          epilogue_.write_pixels(sums_of(0, d - depth.begin, h - height.begin), offsets_);
+          continue;
+        }
+        for (int64_t unit = 0; unit < count_units(); ++unit) {
+          epilogue_.write_channel(
+              sums_of(unit, d - depth.begin, h - height.begin).data, outputs_.begin + unit,
+              phase_.result.at({d, h, width.begin}, image_), width.size(), phase_.result.step[2]);
+        }
+      }
+    }
+  }
+
+  const Plan& plan_;
+  const Channels channels_;
+  const bool by_pixel_;
+  const int unit_;  // Channels in a unit, and floats in a slot of the patch.
+  const Point most_pixels_;
+  const Source source_, w_;
+  Epilogue epilogue_;
+  const int64_t sums_size_;
+  float* const sums_;
+
+  // The task at hand.
+  int64_t phase_index_ = 0, image_ = 0;
+  Range outputs_;
+  Box pixels_;
+  Phase phase_;
+
+  // The packed weights, and the patch that they are applied to.
+  std::optional<Box> taps_;
+  Chains chains_;
+  Patch patch_;
+  float *weights_, *planes_;
+  int64_t weights_pitch_, plane_pitch_;
+  Offsets offsets_;
+};
+
+}  // namespace jaxconv::cpu::JAXCONV_ISA

@@ -1,0 +1,85 @@
+#include "cpu/machine.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "error.h"
+
+#ifdef __APPLE__
+#include <sys/sysctl.h>
+#endif
+
+namespace jaxconv::cpu {
+
+// Defined by the builds of kernels/variant.cc.
+extern const Variant baseline_variant, avx2_variant, avx512_variant;
+
+namespace {
+
+constexpr std::array<std::string_view, 4> kWidestFirst{"avx512_bf16", "avx512", "avx2", "baseline"};
+
+std::vector<InstructionSet> detect_instruction_sets() {
+  std::vector<InstructionSet> sets;
+#ifdef JAXCONV_X86_VARIANTS
+  // Every processor with AVX2 and FMA also has F16C.
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#ifdef JAXCONV_EMULATE_AVX512
+  const bool avx512 = true, bf16 = true;
+#else
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
+                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
+  const bool bf16 = avx512 && __builtin_cpu_supports("avx512bf16");
+#endif
+  if (bf16) sets.push_back({"avx512_bf16", &avx512_variant, true});
+  if (avx512) sets.push_back({"avx512", &avx512_variant, false});
+  if (avx2) sets.push_back({"avx2", &avx2_variant, false});
+#endif
+  sets.push_back({"baseline", &baseline_variant, false});
+  return sets;
+}
+
+// Zero or less if the system does not say.
+int64_t cache_bytes([[maybe_unused]] int level) {
+#if defined(__APPLE__)
+  int64_t bytes = 0;
+  size_t size = sizeof bytes;
+  sysctlbyname(level == 1 ? "hw.l1dcachesize" : "hw.l2cachesize", &bytes, &size, nullptr, 0);
+  return bytes;
+#elif defined(_SC_LEVEL2_CACHE_SIZE)
+  return sysconf(level == 1 ? _SC_LEVEL1_DCACHE_SIZE : _SC_LEVEL2_CACHE_SIZE);
+#else
+  return 0;
+#endif
+}
+
+}  // namespace
+
+const std::vector<InstructionSet>& instruction_sets() {
+  static const auto sets = detect_instruction_sets();
+  return sets;
+}
+
+InstructionSet choose_instruction_set(std::string_view cap) {
+  if (cap.empty()) return instruction_sets().front();
+  const auto rank = [](std::string_view name) { return std::ranges::find(kWidestFirst, name); };
+  require(rank(cap) != kWidestFirst.end(), "JAXCONV_CPU_ISA is '", cap,
+          "'; set it to avx512_bf16, avx512, avx2 or baseline, or unset it");
+  return *std::ranges::find_if(
+      instruction_sets(), [&](const InstructionSet& set) { return rank(set.name) >= rank(cap); });
+}
+
+Machine detect_machine() {
+  constexpr int64_t kKiB = 1024;
+  const char* cap = std::getenv("JAXCONV_CPU_ISA");
+  const int64_t l2_bytes = cache_bytes(2);
+  // A larger second level is shared by several cores or hardware threads.
+  return {.isa = choose_instruction_set(cap ? cap : ""),
+          .l1_bytes = std::clamp(cache_bytes(1), 32 * kKiB, 128 * kKiB),
+          .l2_bytes = l2_bytes > 0 ? std::clamp(l2_bytes, 256 * kKiB, 1024 * kKiB) : 512 * kKiB,
+          .cores = std::max<int64_t>(sysconf(_SC_NPROCESSORS_CONF), 1)};
+}
+
+}  // namespace jaxconv::cpu

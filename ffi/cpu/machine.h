@@ -1,0 +1,51 @@
+// What planning knows about the processor.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "problem.h"
+
+namespace jaxconv::cpu {
+
+struct Plan;
+struct Pool;
+
+// One build of kernels/.
+struct Variant {
+  int lanes;          // Floats in a vector.
+  int panel_vectors;  // The width of the outer-product kernel.
+  void (*convolve)(const Plan&, const Buffers&, const Pool&);
+  // Does nothing but multiply and add, and returns how many operations that were.
+  double (*spin)(int64_t rounds, bool pairs);
+};
+
+struct InstructionSet {
+  std::string_view name;
+  const Variant* variant;
+  bool pairs;  // Multiplies bfloat16 two to a lane.
+};
+
+struct Machine {
+  InstructionSet isa;
+  int64_t l1_bytes, l2_bytes;     // Of one core.
+  int64_t cores;                  // All of them, however many this process may use.
+  int64_t wake_cycles = 100'000;  // Waking a thread pays once it gets about this much work.
+
+  int64_t threads_worth_waking(double cycles, int64_t available) const {
+    return int64_t(std::clamp(cycles / wake_cycles, 1.0, double(available)));
+  }
+};
+
+// Those that this processor runs, the widest first.
+const std::vector<InstructionSet>& instruction_sets();
+
+// The widest that is no wider than `cap`. An empty name gives the fastest.
+InstructionSet choose_instruction_set(std::string_view cap);
+
+// Honours JAXCONV_CPU_ISA.
+Machine detect_machine();
+
+}  // namespace jaxconv::cpu

@@ -1,0 +1,72 @@
+// What the drivers hand to the microkernels.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace jaxconv::cpu {
+
+// Six row addresses fit in the integer registers, and six rows of two or four vectors fill three
+// quarters of the vector registers.
+inline constexpr int kTileRows = 6;
+
+// A stretch of a sum over which both operands are contiguous.
+struct Step {
+  int64_t row;     // Where it starts in each row of the tile.
+  int32_t packed;  // Where it starts in the packed operand.
+  int32_t length;
+};
+
+class Steps {
+ public:
+  void clear() { steps_.clear(); }
+
+  // Lengthens the last step where it can.
+  void add(int64_t row, int64_t packed, int64_t length) {
+    if (!steps_.empty()) {
+      Step& last = steps_.back();
+      if (last.row + last.length == row && last.packed + last.length == packed) {
+        last.length += length;
+        return;
+      }
+    }
+    steps_.push_back({row, int32_t(packed), int32_t(length)});
+  }
+
+  std::span<const Step> list() const { return steps_; }
+
+ private:
+  std::vector<Step> steps_;
+};
+
+// The operand that is read where it lies. A ragged tile repeats its last row.
+struct Tile {
+  const float* rows[kTileRows];
+  std::span<const Step> steps;
+};
+
+// Where a microkernel leaves its rows of float32 sums.
+struct Sums {
+  float* data;
+  int64_t pitch;
+  bool add;  // To what an earlier part of the sum left there.
+
+  Sums at(int64_t row, int64_t column) const { return {data + row * pitch + column, pitch, add}; }
+};
+
+// Up to kMaxChain taps whose inputs lie one vector apart, so that neighbouring outputs share loads.
+inline constexpr int kMaxChain = 4;
+
+// Where each chain of taps starts in a patch, by length: [0] has the chains of one tap.
+using Chains = std::array<std::vector<int32_t>, kMaxChain>;
+
+// The most vectors that a stencil computes at once. With a chain's weights and one input, they fit
+// in 16 registers.
+inline constexpr int kMaxStencilWidth = 10;
+
+// Rows that lie an odd number of cache lines apart spread over all the sets of a cache.
+constexpr int64_t spread_pitch(int64_t floats) { return (floats + 15) / 16 * 16 | 16; }
+
+}  // namespace jaxconv::cpu

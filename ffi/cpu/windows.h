@@ -1,0 +1,54 @@
+// How the direct driver avoids padding: it sorts pixels by the taps that they really have.
+#pragma once
+
+#include "cpu/geometry.h"
+#include "cpu/tile.h"
+
+namespace jaxconv::cpu {
+
+// Some pixels of a phase. Those with the same window, the box of taps that fall inside the source,
+// are next to each other.
+class PixelList {
+ public:
+  // `pixels` counts through the images, then depth, height and width.
+  void fill(const Phase& phase, Range pixels);
+
+  int64_t size() const { return results_.size(); }
+  const Box& window(int64_t pixel) const { return *windows_[pixel]; }
+  bool same_window(int64_t a, int64_t b) const { return windows_[a] == windows_[b]; }
+  // Where the first tap of the window reads.
+  int64_t source(int64_t pixel) const { return sources_[pixel]; }
+  std::span<const int64_t> results(Range pixels) const {
+    return std::span(results_).subspan(pixels.begin, pixels.size());
+  }
+
+ private:
+  // Neighbours in a row that have the same window.
+  struct Run {
+    Box window;
+    int64_t source, result, count;
+  };
+
+  void add_row(const Phase& phase, int64_t row, Range columns);
+
+  std::vector<Run> runs_;
+  std::vector<const Box*> windows_;
+  Offsets sources_, results_;
+};
+
+// The part of the sum whose weights are packed at one time, tap after tap.
+struct Chunk {
+  Range taps;  // In row-major order.
+  Range inputs;
+
+  int64_t depth() const { return taps.size() * inputs.size(); }
+  bool operator==(const Chunk&) const = default;
+};
+
+// The steps that cover a window's share of a chunk, counted from the window's first tap.
+void list_steps(const Phase& phase, const Chunk& chunk, const Box& window, Steps& steps);
+
+// Where each tap of a chunk starts in w.
+void list_taps(const Phase& phase, const Chunk& chunk, Offsets& offsets);
+
+}  // namespace jaxconv::cpu
