@@ -16,7 +16,7 @@ constexpr double kLaunchSeconds = 3.5e-6;
 
 double step_cycles(const Layout& layout, const Work& work) {
   const auto& [tile, partition, stage, stages, swizzle, double_buffered, cluster] = layout.scheme;
-  const double wgmmas = layout.taps * work.slices * stage.m / tile.m * stage.n / tile.n;
+  const double wgmmas = layout.k_taps * work.slices * stage.m / tile.m * stage.n / tile.n;
   const double multiplying = wgmmas * tile.n / 2;
   const double shared_bytes = wgmmas * (tile.m + tile.n) * kSliceBytes;
   const double l2_bytes = work.filled * (layout.a_bytes() + layout.b_bytes() / cluster);
@@ -32,8 +32,8 @@ void estimate(Plan& plan, const Request& request, const Layout& layout, const Wo
   const Scheme& scheme = layout.scheme;
   const int size = size_of(problem.dtype);
   const double steps = work.tiles * scheme.cluster * work.steps;
-  plan.issued_flops =
-      2 * steps * layout.taps * work.slices * scheme.stage.m * scheme.stage.n * kSliceBytes / size;
+  plan.issued_flops = 2 * steps * layout.k_taps * work.slices * scheme.stage.m * scheme.stage.n *
+                      kSliceBytes / size;
   plan.loaded_bytes = steps * (layout.a_bytes() + layout.b_bytes() / scheme.cluster);
 
   const int result_size = splits > 1 ? sizeof(float) : size_of(problem.result_dtype);

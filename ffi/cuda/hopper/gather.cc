@@ -1,6 +1,5 @@
 #include "cuda/hopper/gather.h"
 
-#include "cuda/hopper/tensor_map.h"
 #include "cuda/kernels/window.h"
 #include "error.h"
 
@@ -38,8 +37,6 @@ void add_axis(Gather& gather, int i, int rank, const Window& window, int64_t tap
   gather.traversal.step[i] = window.step;
 }
 
-}  // namespace
-
 Gather gather_pixels(const Problem& problem) {
   Gather gather{.images = int(problem.batch)};
   int64_t tap_stride = 1;
@@ -52,9 +49,9 @@ Gather gather_pixels(const Problem& problem) {
 
 Gather gather_patches(const Problem& problem, const Layout& layout) {
   const Axis& height = problem.axes[1];
-  require(height.kernel == layout.taps && height.dilation == 1 &&
+  require(height.kernel == kHaloTaps && height.dilation == 1 &&
               std::ranges::all_of(problem.axes, [](const Axis& axis) { return axis.stride == 1; }),
-          "needs a stride of 1, and ", layout.taps, " undilated taps along the height");
+          "needs a stride of 1, and ", kHaloTaps, " undilated taps along the height");
   Gather gather = gather_pixels(problem);
   const int sides[] = {1, layout.patch_height(), kPatchWidth};
   for (int i = 0; i < kMaxRank; ++i) {
@@ -63,8 +60,27 @@ Gather gather_patches(const Problem& problem, const Layout& layout) {
     gather.axes[i].extent = sides[i] - 1;
   }
   gather.axes[1].taps[0].count = 1;
-  gather.axes[1].extent += layout.taps - 1;
+  gather.axes[1].extent += layout.halo_lines();
   return gather;
+}
+
+}  // namespace
+
+Gather make_gather(const Problem& problem, const Layout& layout) {
+  return layout.has_halo() ? gather_patches(problem, layout) : gather_pixels(problem);
+}
+
+TensorMap map_of(const Gather& gather, const Layout& layout, const Problem& problem,
+                 int64_t channels, int box_channels, int pixels) {
+  const auto& [d, h, w] = gather.axes;
+  if (layout.has_halo()) {
+    return TensorMap::tiled(problem.dtype,
+                            {channels, w.source_size, h.source_size, d.source_size, problem.batch},
+                            {box_channels, w.extent + 1, h.extent + 1, 1, 1});
+  }
+  return TensorMap::im2col(problem.dtype, problem.rank, problem.batch,
+                           {d.source_size, h.source_size, w.source_size}, channels,
+                           gather.traversal, box_channels, pixels);
 }
 
 }  // namespace jaxconv::cuda::hopper

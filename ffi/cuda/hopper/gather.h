@@ -1,16 +1,18 @@
-// From a problem's axes to the walk that the forward and backward-data kernels follow.
+// From a problem's axes to the walk that the kernels follow through their source.
 #pragma once
 
+#include "cuda/hopper/tensor_map.h"
 #include "cuda/kernels/hopper/layout.h"
 #include "cuda/kernels/hopper/traversal.h"
-#include "problem.h"
 
 namespace jaxconv::cuda::hopper {
 
-// Both throw std::invalid_argument if the loads cannot reach every tap.
-Gather gather_pixels(const Problem& problem);
+// With a halo, a position is a patch, and the taps of a kernel column count as one.
+// Throws std::invalid_argument if the loads cannot reach every tap.
+Gather make_gather(const Problem& problem, const Layout& layout);
 
-// A position is a patch, and the taps of a kernel column count as one.
-Gather gather_patches(const Problem& problem, const Layout& layout);
+// The map that loads the source, `box_channels` at a time: in patches, or else `pixels` rows.
+TensorMap map_of(const Gather& gather, const Layout& layout, const Problem& problem,
+                 int64_t channels, int box_channels, int pixels);
 
 }  // namespace jaxconv::cuda::hopper

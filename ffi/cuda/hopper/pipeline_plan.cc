@@ -8,10 +8,10 @@
 
 namespace jaxconv::cuda::hopper {
 
-PipelinePlan::PipelinePlan(const Request& request, const Kernel& kernel, int taps_per_load)
+PipelinePlan::PipelinePlan(const Request& request, const Kernel& kernel, const Layout& layout)
     : original_(request.problem),
       problem_(reshaped_for_tma(request.problem)),
-      layout_{kernel.scheme, taps_per_load},
+      layout_(layout),
       clusters_(request.device.multiprocessors / kernel.scheme.cluster) {
   kernels = {&kernel};
   const int multiple = kRowAlignment / size_of(problem_.dtype);

@@ -23,7 +23,7 @@ class PipelinePlan : public Plan {
 
  protected:
   // Throws std::invalid_argument unless TMA can address the tensors.
-  PipelinePlan(const Request& request, const Kernel& kernel, int taps_per_load = 1);
+  PipelinePlan(const Request& request, const Kernel& kernel, const Layout& layout);
 
   // For the constructor of each plan, which then sets `work_`.
   void cut_into_tiles(const Matrices& matrices);

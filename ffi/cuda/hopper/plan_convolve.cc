@@ -12,14 +12,14 @@ constexpr double kTransposeLaunchSeconds = 2.5e-6;
 
 class ConvolvePlan : public PipelinePlan {
  public:
-  static Plans offer(const Request& request, const Kernel& kernel, int taps_per_load) {
-    return with_splits(request, ConvolvePlan(request, kernel, taps_per_load));
+  static Plans offer(const Request& request, const Kernel& kernel, int k_taps) {
+    return with_splits(request, ConvolvePlan(request, kernel, k_taps));
   }
 
  private:
-  ConvolvePlan(const Request& request, const Kernel& kernel, int taps_per_load)
-      : PipelinePlan(request, kernel, taps_per_load),
-        gather_(patches() ? gather_patches(problem_, layout_) : gather_pixels(problem_)) {
+  ConvolvePlan(const Request& request, const Kernel& kernel, int k_taps)
+      : PipelinePlan(request, kernel, {.scheme = kernel.scheme, .k_taps = k_taps}),
+        gather_(make_gather(problem_, layout_)) {
     const bool forward = problem_.operation == Operation::kForward;
     depth_ = forward ? problem_.group_inputs() : problem_.group_outputs();
     const int64_t columns = forward ? problem_.group_outputs() : problem_.group_inputs();
@@ -33,7 +33,8 @@ class ConvolvePlan : public PipelinePlan {
       matrices.phases *= gather_.axes[i].phases.value;
     }
     cut_into_tiles(matrices);
-    describe_input();
+    input_ = map_of(gather_, layout_, problem_, depth_ * problem_.groups, block_channels(),
+                    layout_.scheme.stage.m);
     describe_weights(request.device, columns);
 
     work_.steps = mean_taps() * blocks();
@@ -41,7 +42,6 @@ class ConvolvePlan : public PipelinePlan {
     work_.filled = double(depth_) / (blocks() * block_channels());
   }
 
-  bool patches() const { return layout_.taps > 1; }
   int slice_channels() const { return kSliceBytes / size_of(problem_.dtype); }
   int block_channels() const { return layout_.slices() * slice_channels(); }
   int blocks() const { return ceil_div(depth_, block_channels()); }
@@ -49,20 +49,6 @@ class ConvolvePlan : public PipelinePlan {
     return problem_.operation == Operation::kForward && problem_.dtype == Dtype::kFloat32;
   }
   bool k_contiguous() const { return problem_.operation != Operation::kForward || transposes(); }
-
-  void describe_input() {
-    const auto& [d, h, w] = gather_.axes;
-    const int64_t channels = depth_ * problem_.groups;
-    if (patches()) {
-      input_ = TensorMap::tiled(
-          problem_.dtype, {channels, w.source_size, h.source_size, d.source_size, problem_.batch},
-          {block_channels(), w.extent + 1, h.extent + 1, 1, 1});
-    } else {
-      input_ = TensorMap::im2col(problem_.dtype, problem_.rank, problem_.batch,
-                                 {d.source_size, h.source_size, w.source_size}, channels,
-                                 gather_.traversal, block_channels(), layout_.scheme.stage.m);
-    }
-  }
 
   void describe_weights(const Device& device, int64_t columns) {
     const Operand b = k_contiguous() ? layout_.b_along_k() : layout_.b_across_k();
@@ -93,7 +79,7 @@ class ConvolvePlan : public PipelinePlan {
   }
 
   TensorMap make_output_map() const override {
-    if (!patches())
+    if (!layout_.has_halo())
       return output_map(problem_.result_elements() / problem_.result_channels(), 1, 1);
     const auto& [d, h, w] = gather_.axes;
     return output_map(w.result_size, h.result_size, d.result_size * problem_.batch, kPatchWidth);

@@ -8,6 +8,10 @@ namespace jaxconv::cuda {
 struct Pixel {
   int image;
   int position[kMaxRank];  // Depth, height, width.
+
+  constexpr Pixel moved_by(const int (&offset)[kMaxRank]) const {
+    return {image, {position[0] + offset[0], position[1] + offset[1], position[2] + offset[2]}};
+  }
 };
 
 }  // namespace jaxconv::cuda

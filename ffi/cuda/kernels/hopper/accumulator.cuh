@@ -52,19 +52,21 @@ struct Accumulator {
   template <Dtype kDtype, Operand kA, Operand kB, int kSlices = kLayout.slices()>
   __device__ void add_product(const Stage& stage) {
     using Text = ptx::WgmmaText<kDtype, !kA.k_contiguous, !kB.k_contiguous>;
-    const uint64_t a =
-        ptx::matrix_descriptor(stage.a + kA.offset(first_row(), 0), kA.span, kA.chunk_bytes());
+    const uint64_t a = ptx::matrix_descriptor(stage.a + kA.offset(first_row() / kLayout.m_taps, 0),
+                                              kA.span, kA.chunk_bytes());
     const uint64_t b =
         ptx::matrix_descriptor(stage.b + kB.offset(first_column(), 0), kB.span, kB.chunk_bytes());
     ptx::wgmma_fence();
 #pragma unroll
-    for (int tap = 0; tap < kLayout.taps; ++tap) {
+    for (int tap = 0; tap < kLayout.k_taps; ++tap) {
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
 #pragma unroll
         for (int f = 0; f < kFragments; ++f) {
-          const int row = f * kFragmentRows + tap * kPatchWidth;
-          ptx::wgmma<Text>(sums[f], ptx::advance_descriptor(a, kA.offset(row, slice)),
+          const int lines_down = tap + f % kLayout.m_taps;
+          const int a_offset = kA.offset(f / kLayout.m_taps * kFragmentRows, slice) +
+                               lines_down * kPatchWidth * kA.span;
+          ptx::wgmma<Text>(sums[f], ptx::advance_descriptor(a, a_offset),
                            ptx::advance_descriptor(b, tap * kB.bytes() + kB.offset(0, slice)));
         }
       }

@@ -58,15 +58,14 @@ struct ConvolveArguments {
 
 struct WeightGradientArguments {
   Input input;
-  CUtensorMap output_gradient;  // (channel, group, pixel, 1)
+  CUtensorMap output_gradient;  // (channel, group, pixel, 1), or patches like the input's.
   Output output;
   Schedule schedule;
   Dtype dtype;
-  int steps;                   // A step of the reduction is a run of pixels.
+  int steps;                   // A step of the reduction is a run of pixels, or a patch.
   FastDivisor channel_chunks;  // Rows are chunks of channels, tap after tap.
   Traversal traversal;
-  int taps;
-  FastDivisor kernel[kMaxRank];
+  FastDivisor kernel[kMaxRank];  // With a halo, the taps of a kernel column count as one.
   int dilation[kMaxRank];
 };
 

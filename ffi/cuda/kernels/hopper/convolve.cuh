@@ -102,7 +102,7 @@ class ConvolveTile : public Place<Rows::kLayout> {
         index += taps_.first[i] + tap[i] * a_.gather.axes[i].tap_step;
       const Stage stage = ring.next_empty(/*announces=*/true);
 #pragma unroll
-      for (int i = 0; i < kLayout.taps; ++i, index += a_.line_tap_step) {
+      for (int i = 0; i < kLayout.k_taps; ++i, index += a_.line_tap_step) {
         const ptx::Landing to{stage.b + i * kAlong.bytes(), stage.full};
         if (a_.weights_k_contiguous) {
           Base::template load_b<kAlong>(to, 0, a_.weights, {channel, group, column, index});

@@ -56,7 +56,9 @@ struct Operand {
 
 struct Layout {
   Scheme scheme;
-  int taps = 1;  // That one load of A serves. With more than one, A is a patch with a halo.
+  // With a halo, one load of A serves several taps. They are part of the reduction in forward and
+  // backward-data, and successive fragments in backward-weight.
+  int k_taps = 1, m_taps = 1;
 
   // Consumers either share each tile, or take whole tiles in turn ("ping-pong"), so that one
   // multiplies while the other stores.
@@ -64,13 +66,17 @@ struct Layout {
     return scheme.partition.m == scheme.stage.m && scheme.partition.n == scheme.stage.n;
   }
   constexpr int fragments() const { return scheme.partition.m / kFragmentRows; }
-  constexpr int tap_depth() const { return scheme.stage.k / taps; }
+  constexpr int tap_depth() const { return scheme.stage.k / k_taps; }
   constexpr int slices() const { return 2 * tap_depth() / kSliceBytes; }
 
-  // A traversal steps from pixel to pixel, or from patch to patch.
-  constexpr int positions_per_tile() const { return taps > 1 ? 1 : scheme.stage.m; }
-  constexpr int patch_height() const { return scheme.stage.m / kPatchWidth; }
-  constexpr int halo_rows() const { return (taps - 1) * kPatchWidth; }
+  constexpr bool has_halo() const { return k_taps * m_taps > 1; }
+  constexpr int halo_lines() const { return k_taps * m_taps - 1; }
+  constexpr int halo_rows() const { return halo_lines() * kPatchWidth; }
+  constexpr int patch_height() const {
+    return (m_taps > 1 ? scheme.stage.k : scheme.stage.m) / kPatchWidth;
+  }
+  // What a tile's `row` counts: rows, or whole patches.
+  constexpr int positions_per_tile() const { return k_taps > 1 ? 1 : scheme.stage.m; }
 
   // The widest swizzle that divides a consumer's columns, as 16-bit values.
   constexpr int column_span() const { return scheme.partition.n % 64 == 0 ? 128 : 64; }
@@ -83,14 +89,14 @@ struct Layout {
     return Operand::along_k(scheme.stage.m + halo_rows(), scheme.swizzle);
   }
   constexpr Operand a_across_k() const {
-    return Operand::across_k(scheme.stage.m, scheme.stage.k, scheme.swizzle);
+    return Operand::across_k(scheme.stage.m / m_taps, scheme.stage.k + halo_rows(), scheme.swizzle);
   }
   constexpr Operand b_along_k() const { return Operand::along_k(scheme.stage.n, scheme.swizzle); }
   constexpr Operand b_across_k() const {
     return Operand::across_k(scheme.stage.n, tap_depth(), column_span());
   }
 
-  constexpr int a_bytes() const { return 2 * (scheme.stage.m + halo_rows()) * tap_depth(); }
+  constexpr int a_bytes() const { return (k_taps > 1 ? a_along_k() : a_across_k()).bytes(); }
   constexpr int b_bytes() const { return 2 * scheme.stage.n * scheme.stage.k; }
   constexpr int stage_bytes() const { return a_bytes() + b_bytes(); }
 

@@ -33,14 +33,12 @@ struct Im2colRows {
 // taps of a kernel column: the next tap's operand is the same rows, one line further down.
 template <Scheme kScheme>
 struct PatchRows {
-  static constexpr Layout kLayout{kScheme, kHaloTaps};
+  static constexpr Layout kLayout{.scheme = kScheme, .k_taps = kHaloTaps};
   static constexpr bool kMayScatter = false;
 
   __device__ static void load(ptx::Landing to, const Input& input, int channel, const Pixel& cursor,
                               const int (&offset)[kMaxRank]) {
-    const auto [d, h, w] = cursor.position;
-    ptx::load_patch(to, input.map, channel,
-                    {cursor.image, {d + offset[0], h + offset[1], w + offset[2]}});
+    ptx::load_patch(to, input.map, channel, cursor.moved_by(offset));
   }
 
   // A cluster's last patch may lie past the last image: it must not land in the next split.

@@ -1,9 +1,11 @@
 // Backward-weight as a matrix product:
 //
 //   dw[(tap, c), channel] = sum over pixels of  x[pixel + tap, c] * dy[pixel, channel]
-//                                               A: im2col loads     B: tiled loads
+//                                               A                   B
 //
 // Pixels are the reduction, so both operands lie across K. 16-bit wgmma reads them as they are.
+// A step is a run of pixels, with one im2col load for each chunk of A. With a halo it is a patch
+// instead, and each chunk serves the fragments of all the taps of a kernel column.
 #pragma once
 
 #include "cuda/kernels/hopper/pipeline.cuh"
@@ -11,18 +13,17 @@
 
 namespace jaxconv::cuda::hopper {
 
-template <Scheme kScheme>
-class WeightGradientTile : public Place<Layout{kScheme}> {
-  using Base = Place<Layout{kScheme}>;
+template <Layout kTileLayout>
+class WeightGradientTile : public Place<kTileLayout> {
+  using Base = Place<kTileLayout>;
 
  public:
   using Arguments = WeightGradientArguments;
   using Base::column, Base::group, Base::row, Base::split;
   using Base::first_step, Base::steps, Base::kLayout;
-  static constexpr Operand kA = kLayout.a_across_k();
-  static constexpr Operand kB = kLayout.b_across_k();
+  static constexpr Operand kA = kLayout.a_across_k(), kB = kLayout.b_across_k();
   // A stage takes many small loads, more than one thread can issue in time.
-  static constexpr int kProducers = std::min(kWarpgroupWarps, kA.chunks);
+  static constexpr int kProducers = std::min(kWarpgroupWarps, kA.chunks + kB.chunks);
   static constexpr bool kFuses = false, kMayScatter = false;
 
   __device__ static void prefetch_maps(const Arguments& a) {
@@ -34,28 +35,27 @@ class WeightGradientTile : public Place<Layout{kScheme}> {
     this->take_share_of(a.steps, a.schedule.splits);
   }
 
+  // The chunks of A, then of B, are dealt out to the producers like cards.
   __device__ void load(Ring<kLayout>& ring, int producer) const {
     constexpr int kShare = ceil_div(kA.chunks, kProducers);
     Source sources[kShare];
 #pragma unroll
     for (int i = 0; i < kShare; ++i) sources[i] = source_of(producer + i * kProducers);
+    const int first_b = (producer + kShare * kProducers - kA.chunks) % kProducers;
 
 #pragma unroll 1
     for (int step = first_step; step < first_step + steps; ++step) {
-      const int pixel = step * kScheme.stage.k;
-      const Pixel cursor = a_.traversal.cursor_at(pixel);
+      const int position = kLayout.has_halo() ? step : step * kLayout.scheme.stage.k;
+      const Pixel cursor = a_.traversal.cursor_at(position);
       const Stage stage = ring.next_empty(/*announces=*/producer == 0);
 #pragma unroll
       for (int i = 0; i < kShare; ++i) {
         const int chunk = producer + i * kProducers;
-        if (chunk >= kA.chunks) break;
-        ptx::load_im2col({stage.a + chunk * kA.chunk_bytes(), stage.full}, a_.input.map,
-                         a_.input.rank, sources[i].channel, cursor, sources[i].offset);
+        if (chunk < kA.chunks) load_x(stage, chunk, sources[i], cursor);
       }
 #pragma unroll 1
-      for (int chunk = kProducers - 1 - producer; chunk < kB.chunks; chunk += kProducers) {
-        Base::template load_b<kB>({stage.b, stage.full}, chunk, a_.output_gradient,
-                                  {column, group, pixel, 0});
+      for (int chunk = first_b; chunk < kB.chunks; chunk += kProducers) {
+        load_dy(stage, chunk, position, cursor);
       }
     }
   }
@@ -66,7 +66,13 @@ class WeightGradientTile : public Place<Layout{kScheme}> {
   }
 
   __device__ Line line(int tile_row) const {
-    const auto [tap, channel] = tap_and_channel(row + tile_row);
+    const auto [fragment, within] = divmod(row + tile_row, kFragmentRows);
+    const auto [loaded, lines_down] = divmod(fragment, kLayout.m_taps);
+    auto [tap, channel] = tap_and_channel(loaded * kFragmentRows + within);
+    if constexpr (kLayout.has_halo()) {
+      const auto [d, w] = a_.kernel[2].divmod(tap);
+      tap = (d * kLayout.m_taps + lines_down) * a_.kernel[2].value + w;
+    }
     return {channel, tap, split};
   }
 
@@ -76,20 +82,48 @@ class WeightGradientTile : public Place<Layout{kScheme}> {
     int offset[kMaxRank];
   };
 
-  __device__ FastDivisor::Result tap_and_channel(int matrix_row) const {
-    const auto [tap, chunk] = a_.channel_chunks.divmod(matrix_row / kA.chunk_width());
-    return {tap, chunk * kA.chunk_width() + matrix_row % kA.chunk_width()};
+  __device__ static FastDivisor::Result divmod(uint32_t a, uint32_t b) {
+    return {int(a / b), int(a % b)};
   }
 
-  // Chunks past the last tap wrap round to the first.
+  __device__ FastDivisor::Result tap_and_channel(int loaded_row) const {
+    const auto [all_chunks, within] = divmod(loaded_row, kA.chunk_width());
+    const auto [tap, chunk] = a_.channel_chunks.divmod(all_chunks);
+    return {tap, chunk * kA.chunk_width() + within};
+  }
+
+  // Chunks past the last tap wrap round to the first; their results are never stored.
   __device__ Source source_of(int chunk) const {
-    auto [tap, channel] = tap_and_channel(row + chunk * kA.chunk_width());
+    auto [tap, channel] = tap_and_channel(row / kLayout.m_taps + chunk * kA.chunk_width());
     Source source{group * a_.input.group_channels + channel};
 #pragma unroll
     for (int i = kMaxRank - 1; i >= 0; --i) {
       source.offset[i] = pop_digit(tap, a_.kernel[i]) * a_.dilation[i];
     }
     return source;
+  }
+
+  __device__ void load_x(const Stage& stage, int chunk, const Source& source,
+                         const Pixel& cursor) const {
+    const ptx::Landing to{stage.a + chunk * kA.chunk_bytes(), stage.full};
+    if constexpr (kLayout.has_halo()) {
+      ptx::load_patch(to, a_.input.map, source.channel, cursor.moved_by(source.offset));
+    } else {
+      ptx::load_im2col(to, a_.input.map, a_.input.rank, source.channel, cursor, source.offset);
+    }
+  }
+
+  __device__ void load_dy(const Stage& stage, int chunk, int position, const Pixel& cursor) const {
+    if constexpr (kLayout.has_halo()) {
+      static_assert(kLayout.scheme.cluster == 1);
+      const int (&lower)[kMaxRank] = a_.traversal.lower;
+      ptx::load_patch({stage.b + chunk * kB.chunk_bytes(), stage.full}, a_.output_gradient,
+                      group * a_.output.columns + column + chunk * kB.chunk_width(),
+                      cursor.moved_by({-lower[0], -lower[1], -lower[2]}));
+    } else {
+      Base::template load_b<kB>({stage.b, stage.full}, chunk, a_.output_gradient,
+                                {column, group, position, 0});
+    }
   }
 
   template <Dtype kDtype>
@@ -103,6 +137,10 @@ class WeightGradientTile : public Place<Layout{kScheme}> {
 };
 
 template <Scheme kScheme>
-using WeightGradient = Pipeline<WeightGradientTile<kScheme>>;
+using WeightGradient = Pipeline<WeightGradientTile<Layout{kScheme}>>;
+
+template <Scheme kScheme>
+using WeightGradientPatches =
+    Pipeline<WeightGradientTile<Layout{.scheme = kScheme, .m_taps = kHaloTaps}>>;
 
 }  // namespace jaxconv::cuda::hopper
