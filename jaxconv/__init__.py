@@ -1,7 +1,11 @@
 """Fast, readable convolution kernels for JAX."""
 
 import importlib
+import pkgutil
 from typing import TYPE_CHECKING, Any
+
+# Python started in a checkout finds this folder first, and the extension is in the installed one.
+__path__ = pkgutil.extend_path(__path__, __name__)
 
 from jaxconv import _custom_call
 from jaxconv._api import conv, conv_transpose

@@ -36,10 +36,15 @@ class cpu:
     @staticmethod
     def instruction_set() -> str: ...
     @staticmethod
-    def fma_peak() -> float: ...
+    def fma_peak(dtype: str = "float32") -> float: ...
     @staticmethod
     def configure(
-        isa: str = "", kernel: str = "", l1_bytes: int = 0, l2_bytes: int = 0, cores: int = 0
+        isa: str = "",
+        kernel: str = "",
+        l1_bytes: int = 0,
+        l2_bytes: int = 0,
+        cores: int = 0,
+        wake_cycles: int = 0,
     ) -> None: ...
 
 class cuda:

@@ -37,4 +37,4 @@ def flops_per_second(dtype: str) -> float | None:
         seconds = _seconds(f"{dtype} product", product, matrix, matrix)
         return seconds and 2 * _MATRIX_SIDE**3 / seconds
     with ThreadPoolExecutor(cores()) as threads:
-        return sum(threads.map(lambda _: _native.cpu.fma_peak(), range(cores())))
+        return sum(threads.map(_native.cpu.fma_peak, [dtype] * cores()))
