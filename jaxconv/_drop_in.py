@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv import _api, _arguments, _explicit_axes, _primitive, _xla
 from jaxconv._convolution import Convolution
-from jaxconv._params import MAX_RANK, ConvolutionParams, as_integer, as_sizes, is_sequence
+from jaxconv._params import MAX_RANK, ConvolutionParams, as_integer, as_sizes, entries, is_sequence
 from jaxconv._selection import Dispatch, refused
 
 
@@ -59,7 +59,8 @@ def conv_general_dilated(
         "preferred_element_type": preferred_element_type,
         "out_sharding": out_sharding,
     }
-    return _parse_and_run(tuple(arguments.items()), Dispatch.parse(implementation), lhs, rhs)
+    dispatch = Dispatch.parse(implementation)
+    return in_place_of(lax.conv_general_dilated, tuple(arguments.items()), dispatch, lhs, rhs)
 
 
 def _frozen(name: str, value: Any) -> Any:
@@ -68,28 +69,33 @@ def _frozen(name: str, value: Any) -> Any:
         return value
     if not is_sequence(value):
         return as_integer(name, value)
-    parts = tuple(_frozen(name, part) for part in value)
+    parts = tuple(_frozen(name, part) for part in entries(value))
     is_numbers = isinstance(value, lax.ConvDimensionNumbers)
     return lax.ConvDimensionNumbers(*parts) if is_numbers else parts
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _parse_and_run(
-    arguments: tuple[tuple[str, Any], ...], dispatch: Dispatch, lhs: jax.Array, rhs: jax.Array
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def in_place_of(
+    original: Callable[..., jax.Array],
+    arguments: tuple[tuple[str, Any], ...],
+    dispatch: Dispatch,
+    lhs: jax.Array,
+    rhs: jax.Array,
 ) -> jax.Array:
+    """Replaces `original(lhs, rhs, **arguments)`, which is one convolution of lax."""
+
+    def in_lax(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        with _xla.redirection(None):
+            return original(lhs, rhs, **dict(arguments))
+
     # lax reads the arguments itself, so its defaults, padding and errors are ours.
-    with _xla.redirection(None):
-        traced = jax.make_jaxpr(lambda *both: lax.conv_general_dilated(*both, **dict(arguments)))(
-            lhs, rhs
-        )
-    (equation,) = (e for e in traced.eqns if e.primitive is lax_conv_p)
+    (equation,) = (e for e in jax.make_jaxpr(in_lax)(lhs, rhs).eqns if e.primitive is lax_conv_p)
     params, result = equation.params, equation.outvars[0].aval
     if reason := unsupported(rhs.shape, params):
-        if dispatch.implementation not in (None, "xla"):
-            what = f"{_arguments.shown(lhs)} * {_arguments.shown(rhs)}"
-            raise refused(dispatch.implementation, what, reason)
-        with _xla.redirection(None):
-            return lax.conv_general_dilated(lhs, rhs, **dict(arguments))
+        if dispatch.implementation in (None, "xla"):
+            return in_lax(lhs, rhs)
+        what = f"{_arguments.shown(lhs)} * {_arguments.shown(rhs)}"
+        raise refused(dispatch.implementation, what, reason)
 
     mesh = _explicit_axes.explicit_mesh([lhs, rhs])
     if mesh is None and not result.sharding.mesh.explicit_axes:
@@ -117,8 +123,7 @@ def _run(
     params: dict[str, Any], result_dtype: np.dtype, dispatch: Dispatch, lhs: Any, rhs: Any
 ) -> jax.Array:
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
-    # XLA cancels these transposes between consecutive layers.
-    x = lax.transpose(lhs, _channels_last(lhs_spec))
+    x = _transpose(lhs, _channels_last(lhs_spec))
     w = lax.transpose(rhs, (*rhs_spec[2:], rhs_spec[1], rhs_spec[0]))
     groups = params["feature_group_count"]
     if params["batch_group_count"] != 1:
@@ -146,8 +151,15 @@ def _run(
     )
     if is_transposed and any(step != 1 for step in strides):
         y = lax.slice(y, (0,) * y.ndim, y.shape, (1, *strides, 1))
-    return lax.transpose(y, np.argsort(_channels_last(out_spec)).tolist())
+    return _transpose(y, np.argsort(_channels_last(out_spec)).tolist())
 
 
 def _channels_last(spec: Sequence[int]) -> tuple[int, ...]:
     return (spec[0], *spec[2:], spec[1])
+
+
+def _transpose(array: jax.Array, order: Sequence[int]) -> jax.Array:
+    """XLA cancels these between consecutive layers, unless it sees a batch of one inside a vmap."""
+    if order[0] != 0 or array.shape[0] != 1 or list(order) == sorted(order):
+        return lax.transpose(array, order)
+    return lax.transpose(array.squeeze(0), [axis - 1 for axis in order[1:]])[None]

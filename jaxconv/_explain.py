@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, overload
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,6 +15,7 @@ from jaxconv._convolution import Convolution
 from jaxconv._instances import Instances
 from jaxconv._primitive import conv_p
 from jaxconv._selection import Target, choose
+from jaxconv._table import Table
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,36 +32,7 @@ class Row:
     reason: str = ""  # Why XLA runs it, or why the named implementation would raise.
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Explanation(Sequence[Row]):
-    """A sequence of rows that prints as a table."""
-
-    rows: tuple[Row, ...]
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    @overload
-    def __getitem__(self, index: int) -> Row: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[Row]: ...
-    def __getitem__(self, index: int | slice) -> Row | Sequence[Row]:
-        return self.rows[index]
-
-    def __repr__(self) -> str:
-        if not self.rows:
-            return "no convolutions"
-        columns = []
-        for field in dataclasses.fields(Row):
-            cells = [" ".join(str(getattr(row, field.name)).split()) for row in self.rows]
-            if any(cells):
-                cells.insert(0, field.name.replace("_", " "))
-                width = max(map(len, cells))
-                columns.append([cell.ljust(width) for cell in cells])
-        return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
-
-
-def explain(f: Callable[..., Any], *args: Any, device: str | None = None) -> Explanation:
+def explain(f: Callable[..., Any], *args: Any, device: str | None = None) -> Table[Row]:
     """Lists the convolutions in `f(*args)`: what would run each, and why. Nothing is run.
 
     Args:
@@ -70,7 +42,7 @@ def explain(f: Callable[..., Any], *args: Any, device: str | None = None) -> Exp
             on which the call would run.
     """
     target = _target(device, args)
-    return Explanation(tuple(_row(equation, target) for equation in _equations(f, args)))
+    return Table(tuple(_row(equation, target) for equation in _equations(f, args)))
 
 
 def convolutions_in(f: Callable[..., Any], *args: Any) -> list[Convolution]:

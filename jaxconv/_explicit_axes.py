@@ -23,8 +23,12 @@ def explicit_mesh(arrays: Sequence[Any]) -> Any:
 def on_auto_axes(
     function: Callable[..., jax.Array], arrays: Sequence[jax.Array], sharding: NamedSharding
 ) -> jax.Array:
-    axes = sharding.mesh.explicit_axes
-    return jax.sharding.auto_axes(function, axes=axes, out_sharding=sharding)(*arrays)
+    mesh = sharding.mesh
+    function = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)
+    if mesh.manual_axes:
+        # shard_map forgets that a residual was on auto axes, so only the inputs may be saved.
+        function = jax.checkpoint(function, prevent_cse=False)
+    return function(*arrays)
 
 
 def spec_of(array: Any) -> tuple[Any, ...]:

@@ -95,6 +95,12 @@ def is_sequence(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, (str, bytes))
 
 
+def entries(sequence: Any) -> list[Any]:
+    """Under jit, iterating over a JAX array would trace its entries even where they are known."""
+    is_known_array = isinstance(sequence, jax.Array) and not isinstance(sequence, jax.core.Tracer)
+    return sequence.tolist() if is_known_array else list(sequence)
+
+
 def as_integer(name: str, value: Any, least: int | None = None, whole: Any = None) -> int:
     """Reads one integer of the argument `name`, whose full value, if it has more, is `whole`."""
     if type(value) is int and (least is None or value >= least):
@@ -131,7 +137,7 @@ def as_pairs(name: str, value: Any, rank: int) -> Pairs:
         )
     pairs = []
     for one in _per_axis(name, value, rank):
-        pair = one if is_sequence(one) else (one, one)
+        pair = entries(one) if is_sequence(one) else (one, one)
         if len(pair) != 2:
             raise ValueError(f"{name} takes (low, high) for each axis, but is {value!r}.")
         pairs.append(
@@ -149,4 +155,4 @@ def _per_axis(name: str, value: Any, rank: int) -> Sequence[Any]:
             f"{name} is {value!r}, but the convolution has {rank} spatial "
             f"{'axis' if rank == 1 else 'axes'}. Pass one integer, or one {entry} for each axis."
         )
-    return value
+    return entries(value)

@@ -8,8 +8,7 @@ from typing import Any
 import jax
 from jax.extend.core.primitives import conv_general_dilated_p as lax_conv_p
 
-from jaxconv import _xla
-from jaxconv._drop_in import conv_general_dilated
+from jaxconv import _drop_in, _xla
 from jaxconv._selection import Dispatch
 
 _lock = threading.Lock()
@@ -50,6 +49,13 @@ def _intercepted() -> Iterator[None]:
 def _bind(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
     dispatch = _xla.redirection.value
     if dispatch is None:
-        return type(lax_conv_p).bind(lax_conv_p, lhs, rhs, **params)
-    # The primitive's parameters are the function's arguments.
-    return conv_general_dilated(lhs, rhs, **params, implementation=dispatch.implementation)
+        return _laxs_bind(lhs, rhs, **params)
+    if dispatch.implementation in (None, "xla") and _drop_in.unsupported(rhs.shape, params):
+        # Without this, each transformation of lax's primitive would come back here, for ever.
+        with _xla.redirection(None):
+            return _laxs_bind(lhs, rhs, **params)
+    return _drop_in.in_place_of(_laxs_bind, tuple(params.items()), dispatch, lhs, rhs)
+
+
+def _laxs_bind(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
+    return type(lax_conv_p).bind(lax_conv_p, lhs, rhs, **params)

@@ -161,7 +161,7 @@ def _choose_freely(convolution: Convolution, dispatch: Dispatch, target: Target)
     choice = _plan_tuned(convolution, device, tuned)
     if device.architecture != HOPPER and tuned is None:
         raise _Declined(
-            f"the GPU is sm_{device.architecture}, where ours run only if autotune found them faster"
+            f"the GPU is sm_{device.architecture}, where ours run only if autotune prefers them"
         )
     return choice
 

@@ -22,8 +22,10 @@ def convolve(convolution: Convolution, platform: str | None, *operands: jax.Arra
     arguments = _lax_arguments(convolution)
     if convolution.operation == Operation.BACKWARD_DATA:
         rhs = lax.rev(_groups_to_inputs(rhs, convolution.params.groups), range(rhs.ndim - 2))
-    if platform == "cpu":
-        lhs, arguments = _without_cropping(lhs, arguments)
+    # lax takes no symbolic padding, and on the CPU it gets some negative ones wrong.
+    pads = jax.tree.leaves(arguments["padding"])
+    if any(jax.export.is_symbolic_dim(pad) or (platform == "cpu" and pad < 0) for pad in pads):
+        lhs, arguments = _padded_beforehand(lhs, arguments)
     sums = lax.conv_general_dilated(
         lhs,
         rhs,
@@ -87,13 +89,10 @@ def _swapped(spec: Sequence[int]) -> tuple[int, ...]:
     return (spec[1], spec[0], *spec[2:])
 
 
-def _without_cropping(
+def _padded_beforehand(
     lhs: jax.Array, arguments: dict[str, Any]
 ) -> tuple[jax.Array, dict[str, Any]]:
-    """XLA's CPU convolution gets some negative paddings wrong, so this applies them beforehand."""
     padding = arguments["padding"]
-    if not any(isinstance(size, int) and size < 0 for pair in padding for size in pair):
-        return lhs, arguments
     dilation = arguments.get("lhs_dilation", (1,) * len(padding))
     widths = [(low, high, step - 1) for (low, high), step in zip(padding, dilation, strict=True)]
     padded = lax.pad(lhs, jnp.zeros((), lhs.dtype), [(0, 0, 0), *widths, (0, 0, 0)])

@@ -1,0 +1,96 @@
+"""What has been released keeps working. Add to this file; never change what it pins."""
+
+import dataclasses
+import inspect
+import os
+import pathlib
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from harness import integers
+from programs.export_fixture import program
+
+import jaxconv
+
+DATA = pathlib.Path(__file__).with_name("data")
+
+OPTIONS = (
+    "dilation=1, groups=1, bias=None, residual=None, activation=None, precision=None, "
+    "preferred_element_type=None, params=None, tiling=None, implementation=None"
+)
+SIGNATURES = {
+    "conv": f"(x, w, *, stride=1, padding='SAME', {OPTIONS})",
+    "conv_transpose": f"(x, w, *, stride=1, padding='SAME', output_padding=0, {OPTIONS})",
+    "conv_general_dilated": (
+        "(lhs, rhs, window_strides, padding, lhs_dilation=None, rhs_dilation=None, "
+        "dimension_numbers=None, feature_group_count=1, batch_group_count=1, precision=None, "
+        "preferred_element_type=None, out_sharding=None, *, implementation=None)"
+    ),
+    "ConvolutionParams": (
+        "(kernel_size, stride=1, dilation=1, padding=0, groups=1, dimensionality=None, "
+        "operation=<Operation.FORWARD: 0>)"
+    ),
+    "TilingScheme": (
+        "(*, kernel, tile, partition, stage, stages=1, swizzle=0, double_buffered=False, "
+        "cluster=1, split_k=None)"
+    ),
+    "convs_saveable": "(primitive, *args, **params)",
+    "explain": "(f, *args, device=None)",
+    "patch": "(implementation=None)",
+}
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signatures_are_pinned(name):
+    assert signature(getattr(jaxconv, name)) == SIGNATURES[name]
+
+
+def test_every_public_name_is_pinned():
+    assert set(jaxconv.__all__) == {*SIGNATURES, "DISABLED_SAFETY_CHECKS", "Operation"}
+    numbers = {operation.name: operation.value for operation in jaxconv.Operation}
+    assert numbers == {"FORWARD": 0, "BACKWARD_DATA": 1, "BACKWARD_WEIGHT": 2}
+    (row,) = jaxconv.explain(jaxconv.conv, *[integers((1, 1, 1))] * 2)
+    columns = "operation shapes options implementation kernel tiling workspace_bytes reason"
+    assert list(dataclasses.asdict(row)) == columns.split()
+
+
+def test_the_drop_in_has_laxs_signature():
+    laxs = signature(jax.lax.conv_general_dilated)
+    assert SIGNATURES["conv_general_dilated"] == f"{laxs[:-1]}, *, implementation=None)"
+
+
+def test_a_program_exported_by_the_first_release_still_runs(implementation):
+    loaded = jax.export.deserialize((DATA / f"exported_v1_{implementation}.bin").read_bytes())
+    arrays = integers((3, 9, 8, 16)), integers((3, 2, 8, 16)) / 8, integers((16,))
+    with jax.default_device(jax.devices("cpu")[0]):
+        want = jax.jit(lambda *arrays: program(*arrays, "xla"))(*arrays)
+    for got, wanted in zip(loaded.call(*arrays), want, strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-5)
+
+
+def test_importing_is_silent_and_starts_nothing():
+    # The device count can only be set before a backend starts.
+    script = """if True:
+        import sys, jax, jaxconv
+        jax.config.update("jax_num_cpu_devices", 3)
+        assert len(jax.devices()) == 3
+        assert not {"flax", "matplotlib", "torch"} & set(sys.modules)
+        assert "bind" not in vars(jax.extend.core.primitives.conv_general_dilated_p)
+    """
+    environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+
+
+def test_no_private_jax_module_is_used():
+    sources = list(pathlib.Path(jaxconv.__file__).parent.rglob("*.py"))
+    assert sources
+    assert [source.name for source in sources if "jax._src" in source.read_text()] == []

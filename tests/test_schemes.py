@@ -1,0 +1,208 @@
+"""Every compiled kernel, in each operation and dtype that it serves, on shapes that it accepts."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from harness import (
+    assert_same,
+    check_close,
+    check_exact,
+    compute,
+    every_operation,
+    integer_operands,
+    layer,
+    number_of,
+    on_cuda_kernels,
+    variant,
+    with_some_epilogue,
+)
+
+from jaxconv import Operation, _native
+from jaxconv._reference import reference
+from jaxconv._schemes import families
+
+every_kernel = pytest.mark.parametrize(
+    ("scheme", "operation", "dtype"),
+    [
+        pytest.param(scheme, Operation[name.upper()], dtype, id=f"{scheme.name}-{name}-{dtype}")
+        for family in families()
+        for scheme in family.schemes
+        for name in family.operations
+        for dtype in family.dtypes
+    ],
+)
+
+
+def pool(scheme, operation):
+    """Shapes of every kind. The dense ones overhang this scheme's tile on all three axes."""
+    rows, columns = scheme.stage[0] * scheme.cluster, scheme.stage[1]
+    wide = columns // 8 * 8 + 8
+
+    def dense(image, kernel, channels=(72, wide), groups=1, **geometry):
+        inputs, outputs = channels[:: -1 if operation == Operation.BACKWARD_DATA else 1]
+        shape = (1, *image, inputs * groups)
+        one = layer(shape, kernel, outputs * groups, groups=groups, **geometry)
+        pixels = np.prod(one.with_operation(operation).result.shape[:-1])
+        if operation == Operation.BACKWARD_WEIGHT:
+            batch = 3
+        else:
+            batch = max(2, int(rows // pixels) + 1)
+        return layer((batch, *shape[1:]), kernel, outputs * groups, groups=groups, **geometry)
+
+    def depthwise(image, kernel, channels=72, multiplier=1, **geometry):
+        shape = (3, *image, channels)
+        return layer(shape, kernel, channels * multiplier, groups=channels, **geometry)
+
+    return [
+        dense((9, 11), 3, (40, wide), padding=1),
+        dense((7, 13), (2, 3), dilation=(2, 1), padding=[(2, 0), (0, 3)]),
+        dense((15, 13), 3, (24, wide), stride=2, padding=[(0, 1), (1, 1)]),
+        dense((9, 7), 1, (200, wide)),
+        dense((77,), 4, stride=3, padding=[(3, 1)]),
+        dense((3, 5, 6), (2, 1, 2), (24, wide), padding=[(1, 0), (0, 0), (1, 1)]),
+        dense((19, 21), 3, (64, 64), padding=1),
+        dense((4, 9, 10), 3, (32, 32), padding=[(2, 0), (1, 1), (1, 1)]),
+        dense((45,), 3, (48, 48), groups=3, padding=1),
+        dense((9, 8), (3, 2), (13, wide - 3), padding=[(-1, 2), (1, 0)]),
+        dense((10, 9), 3, (4, 4), groups=18, padding=1),
+        dense((11, 9), 3, (8, 8), groups=9, stride=2, padding=1),
+        dense((37,), 3, (3, 5), groups=7, padding=1),
+        layer((3, 23, 21, 3), 7, 72, stride=2, padding=3),
+        layer((3, 16, 24, 3), 8, 72, stride=8),
+        layer((3, 300, 1), 10, 72, stride=5),
+        layer((2, 13, 18, 40), 3, 3, padding=1),
+        layer((2, 14, 19, 1), (5, 7), 1, padding=3),
+        depthwise((11, 19), 3, padding=1),
+        depthwise((13, 18), 3, stride=2, padding=1),
+        depthwise((9, 17), 5, 40, padding=2),
+        depthwise((9, 17), 7, 40, padding=3),
+        depthwise((75,), 4, padding=[(3, 0)]),
+        depthwise((9, 10), (2, 3), 13, 2, dilation=2, stride=(1, 3), padding=1),
+        depthwise((4, 5, 9), 3, 24, padding=1),
+    ]
+
+
+def device_of(implementation):
+    if implementation == "cuda":
+        return _native.cuda.local_device()
+    # So few that every block takes several tiles.
+    _native.simulator.configure(multiprocessors=2)
+    return _native.simulator.device()
+
+
+def plans(convolution, device, tiling):
+    try:
+        return _native.cuda.plans(convolution.problem(), device, tiling.name, tiling.split_k or 0)
+    except ValueError:
+        return []
+
+
+def accepted(implementation, tiling, operation, dtype):
+    """The shapes of the pool that this kernel takes, in an order of its own."""
+    device = device_of(implementation)
+    family = next(family for family in families() if family.name == tiling.kernel)
+    if family.hopper_only and device.architecture != 90:
+        pytest.skip("the kernel needs Hopper")
+    found = []
+    for index, shape in enumerate(pool(tiling, operation)):
+        number = number_of(tiling.name, int(operation), dtype, index)
+        plain = variant(shape, operation, dtype)
+        options = [
+            c for c in (with_some_epilogue(plain, number), plain) if plans(c, device, tiling)
+        ]
+        found += [(number, convolution) for convolution in options[:1]]
+    return [convolution for _, convolution in sorted(found, key=lambda pair: pair[0])]
+
+
+def check_kernel(implementation, scheme, operation, dtype, shapes=slice(None)):
+    whole = dataclasses.replace(scheme, split_k=1)
+    tiling = whole if accepted(implementation, whole, operation, dtype) else scheme
+    convolutions = accepted(implementation, tiling, operation, dtype)
+    assert convolutions, "the kernel takes no shape of the pool; add one that it is made for"
+    for index, convolution in enumerate(convolutions[shapes]):
+        poison = number_of(scheme.name, dtype, index) % 3 == 0
+        check_exact(convolution, implementation, tiling, poison=poison)
+        if implementation == "simulator":
+            symbol = plans(convolution, device_of(implementation), tiling)[0]["symbol"]
+            assert _native.simulator.counters()["launches"][symbol] > 0
+
+
+@every_kernel
+@on_cuda_kernels
+def test_each_kernel_is_exact(implementation, scheme, operation, dtype):
+    shapes = slice(1) if implementation == "simulator" else slice(None)
+    check_kernel(implementation, scheme, operation, dtype, shapes)
+
+
+@pytest.mark.slow
+@every_kernel
+def test_each_kernel_is_exact_on_more_shapes_in_the_simulator(simulator, scheme, operation, dtype):
+    check_kernel("simulator", scheme, operation, dtype, slice(1, 3))
+
+
+def first_of_each(*, by):
+    """One (scheme, operation, dtype) for each value of `by`, spread over the rest."""
+    ordered = sorted(every_kernel.args[1], key=lambda row: number_of(row.id))
+    return list({by(*row.values): row for row in ordered}.values())
+
+
+each_family = pytest.mark.parametrize(
+    every_kernel.args[0],
+    first_of_each(by=lambda scheme, operation, dtype: (scheme.kernel, operation, dtype[-2:])),
+)
+
+
+@each_family
+@on_cuda_kernels
+def test_split_sums_are_exact_where_a_kernel_splits(implementation, scheme, operation, dtype):
+    tiling = dataclasses.replace(scheme, split_k=3)
+    convolutions = accepted(implementation, tiling, operation, dtype)
+    if not convolutions:
+        pytest.skip("this kernel does not split its sums")
+    for convolution in convolutions[: 1 if implementation == "simulator" else None]:
+        check_exact(convolution, implementation, tiling)
+
+
+@every_operation
+@on_cuda_kernels
+def test_a_long_sum_with_few_tiles_is_split(implementation, operation):
+    shape = (1, 4, 4, 512), 3, 64
+    if operation == Operation.BACKWARD_DATA:
+        shape = (1, 4, 4, 64), 3, 512
+    elif operation == Operation.BACKWARD_WEIGHT:
+        shape = (16, 24, 24, 16), 1, 16
+    convolution = variant(layer(*shape, padding=1), operation, "bfloat16")
+    device = _native.cuda.local_device() if implementation == "cuda" else _native.cuda.h100()
+    offered = _native.cuda.plans(convolution.problem(), device)
+    plan = next(plan for plan in offered if plan["split_k"] > 1)
+    assert 0 < plan["workspace_bytes"] < 128 << 20
+    scheme = next(s for f in families() for s in f.schemes if s.name == plan["scheme"])
+    tiling = dataclasses.replace(scheme, split_k=plan["split_k"])
+    check_exact(with_some_epilogue(convolution, 2), implementation, tiling)
+
+
+@each_family
+@on_cuda_kernels
+def test_each_family_is_close_on_random_data(implementation, scheme, operation, dtype):
+    convolution = accepted(implementation, scheme, operation, dtype)[-1]
+    if operation != Operation.BACKWARD_WEIGHT:
+        convolution = convolution.replace(activation="gelu")
+    check_close(convolution, implementation, scheme)
+
+
+@every_kernel
+@pytest.mark.parametrize("implementation", ["cuda"], indirect=True)
+def test_each_kernel_is_exact_on_several_waves(implementation, scheme, operation, dtype):
+    # A large batch is drawn from a few images, so that the reference stays cheap.
+    small = accepted(implementation, scheme, operation, dtype)[0].without_epilogue()
+    lhs, rhs = integer_operands(small)
+    picks = np.random.default_rng(0).integers(0, len(lhs), 150 * len(lhs))
+    shapes = {tensor: (len(picks), *small.shapes[tensor][1:]) for tensor in "xy"}
+    large = small.with_shapes({**small.shapes, **shapes})
+    if operation == Operation.BACKWARD_WEIGHT:
+        counts = np.bincount(picks).reshape(-1, *(1,) * (rhs.ndim - 1))
+        operands, want = (lhs[picks], rhs[picks]), reference(small, lhs, rhs.astype(float) * counts)
+    else:
+        operands, want = (lhs[picks], rhs), reference(small, lhs, rhs).astype(np.float32)[picks]
+    assert_same(compute(large, operands, implementation, scheme), want, large)

@@ -1,0 +1,176 @@
+"""What implementation=None chooses on each device, and what explain says about it."""
+
+import functools
+import warnings
+
+import jax
+import jax.numpy as jnp
+import pytest
+from harness import custom_calls, integers
+from jax import lax
+
+import jaxconv
+from jaxconv import _explain, _native, _selection
+from jaxconv._tuning import cache
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
+X, W = integers((2, 16, 16, 64)), integers((3, 3, 64, 64))
+needs_cuda_build = pytest.mark.skipif(not _native.has_cuda, reason="this build is CPU-only")
+
+
+def lowered_for(platform, **options):
+    traced = jax.jit(lambda x, w: jaxconv.conv(x, w, **options)).trace(X, W)
+    return traced.lower(lowering_platforms=(platform,))
+
+
+@pytest.fixture
+def pose(monkeypatch, simulator):
+    """Makes lowering see a GPU of this architecture, or a driver with this problem."""
+
+    def pose(gpu):
+        if isinstance(gpu, int):
+            simulator.configure(architecture=gpu)
+            gpu = simulator.device()
+        monkeypatch.setattr(_selection, "_local_gpu", lambda: gpu)
+        monkeypatch.setattr(_selection, "_local_gpu_kind", lambda: "Test GPU")
+
+    return pose
+
+
+@pytest.fixture
+def remember(monkeypatch, tmp_path):
+    """Puts a measurement of conv(X, W) into an empty tuning cache."""
+    monkeypatch.setenv("JAXCONV_CACHE_DIR", str(tmp_path))
+
+    def remember(kind, tuned):
+        (convolution,) = _explain.convolutions_in(jaxconv.conv, X, W)
+        key = cache.key_of(convolution.problem_arguments())
+        assert cache.store(cache.user_file(kind), kind, {key: tuned})
+
+    return remember
+
+
+@pytest.mark.parametrize(("architecture", "runs"), [(90, "cuda"), (80, "xla"), (89, "xla")])
+def test_by_default_only_hopper_gets_our_kernels(pose, architecture, runs):
+    pose(architecture)
+    assert custom_calls(lowered_for("cuda")) == [runs]
+    assert custom_calls(lowered_for("cuda", implementation="cuda")) == ["cuda"]
+
+
+def test_an_unsupported_gpu_falls_back_quietly_or_raises(pose):
+    pose(90)
+    turing = _native.cuda.Device(75, 40, 64 << 10, 4 << 20, 1.5e9, 3e11)
+    pose(turing)
+    with warnings.catch_warnings(action="error"):
+        assert custom_calls(lowered_for("cuda")) == ["xla"]
+    with pytest.raises(ValueError, match=r"(?s)sm_80 or later.*sm_75.*implementation=None"):
+        lowered_for("cuda", implementation="cuda")
+
+
+def test_a_driver_problem_falls_back_with_one_warning(pose):
+    _selection._warn_once.cache_clear()
+    pose("the CUDA driver is too old")
+    with pytest.warns(UserWarning, match="falls back to XLA: the CUDA driver is too old") as caught:
+        assert [custom_calls(lowered_for("cuda", stride=s)) for s in (1, 2)] == [["xla"]] * 2
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("platform", ["tpu", "rocm"])
+def test_other_platforms_get_plain_convolutions(platform):
+    assert custom_calls(lowered_for(platform)) == ["xla"]
+    with pytest.raises(ValueError, match="another platform"):
+        lowered_for(platform, implementation="cpu")
+
+
+def test_measurements_overrule_the_default(pose, remember):
+    pose(90)
+    remember("Test GPU", cache.Tuned(use_xla=True))
+    remember("cpu", cache.Tuned(use_xla=True))
+    for platform in ("cuda", "cpu"):
+        assert custom_calls(lowered_for(platform)) == ["xla"]
+        assert custom_calls(lowered_for(platform, implementation=platform)) == [platform]
+
+    pose(80)
+    (convolution,) = _explain.convolutions_in(jaxconv.conv, X, W)
+    slowest = _native.cuda.plans(convolution.problem(), _native.simulator.device())[-1]
+    remember("Test GPU", cache.Tuned(False, slowest["scheme"], slowest["split_k"]))
+    assert f'scheme = "{slowest["scheme"]}"' in lowered_for("cuda").as_text()
+
+
+def test_a_measured_tiling_that_no_longer_fits_is_passed_over(pose, remember):
+    pose(90)
+    depthwise = next(s for s in jaxconv.TilingScheme.compiled() if "depthwise" in s.kernel)
+    remember("Test GPU", cache.Tuned(False, depthwise.name, 1))
+    assert 'scheme = ""' in lowered_for("cuda").as_text()
+
+
+@needs_cuda_build
+@pytest.mark.parametrize(
+    ("precision", "runs"),
+    [
+        *[(p, "cuda") for p in ("fastest", "bfloat16", "high", "tensorfloat32", "bfloat16_3x")],
+        ("TF32_TF32_F32", "cuda"),
+        (lax.Precision.HIGHEST, "xla"),
+        ("float32", "xla"),
+        (("default", "highest"), "xla"),
+        (lax.DotAlgorithmPreset.F32_F32_F32, "xla"),
+        ("TF32_TF32_F32_X3", "xla"),
+    ],
+    ids=str,
+)
+def test_on_a_gpu_precision_above_tf32_is_left_to_xla(precision, runs):
+    def drop_in(x, w):
+        numbers = ("NHWC", "HWIO", "NHWC")
+        return jaxconv.conv_general_dilated(
+            x, w, (1, 1), "SAME", None, None, numbers, 1, 1, precision
+        )
+
+    for f in (functools.partial(jaxconv.conv, precision=precision), drop_in):
+        assert jaxconv.explain(f, X, W, device="h100")[0].implementation == runs
+        assert jaxconv.explain(f, X, W, device="cpu")[0].implementation == "cpu"
+        halves = (array.astype(jnp.bfloat16) for array in (X, W))
+        assert jaxconv.explain(f, *halves, device="h100")[0].implementation == "cuda"
+
+
+def test_the_default_matmul_precision_reaches_the_gradients_and_the_fallback(pose):
+    pose(90)
+    step = jax.jit(jax.grad(lambda x, w: (jaxconv.conv(x, w) ** 2).sum(), (0, 1)))
+    assert custom_calls(step.trace(X, W).lower(lowering_platforms=("cuda",))) == ["cuda"] * 3
+    with jax.default_matmul_precision("highest"):
+        text = step.trace(X, W).lower(lowering_platforms=("cuda",)).as_text()
+        assert text.count("precision HIGHEST") == 6
+        with pytest.raises(ValueError, match="above tf32"):
+            jaxconv.conv(X, W, implementation="simulator")
+
+
+@needs_cuda_build
+def test_explain_answers_for_an_h100_from_shapes_alone():
+    x, w = (jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in ((64, 56, 56, 64), (3, 3, 64, 64)))
+    step = jax.grad(lambda x, w: jaxconv.conv(x, w, stride=2).astype(float).sum(), (0, 1))
+    rows = {row.operation: row for row in jaxconv.explain(step, x, w, device="H100")}
+    assert set(rows) == {"forward", "backward_data", "backward_weight"}
+    assert all(row.implementation == "cuda" and "hopper" in row.kernel for row in rows.values())
+    assert rows["backward_weight"].workspace_bytes > 0
+    assert "split_k" in rows["backward_weight"].tiling
+
+
+def test_explain_finds_every_convolution_and_gives_each_reason():
+    def model(arrays, repeats):
+        x, w = arrays
+        x = lax.fori_loop(0, repeats, lambda _, x: jaxconv.conv(x, w, activation="relu"), x)
+        jaxconv.conv(x.astype(int), w.astype(int))
+        jaxconv.conv(x, w, implementation="cuda")
+        jaxconv.conv_general_dilated(x[0, 0], w[0, 0], (), "VALID")
+        return lax.conv_transpose(x, w, (1, 1), "SAME")
+
+    rows = jaxconv.explain(model, (X, W), 3)
+    assert [row.implementation for row in rows] == ["cpu", "xla", "error", "xla", "xla"]
+    reasons = ("", "not int32", 'implementation="cuda" cannot run', "not 0", "outside patch()")
+    assert all(reason in row.reason for reason, row in zip(reasons, rows, strict=True))
+    header, first, *others = str(rows).splitlines()
+    assert header.split()[:3] == ["operation", "shapes", "options"]
+    assert first.index(rows[0].kernel) == header.index("kernel")
+    assert "float32[2,16,16,64] * float32[3,3,64,64] -> float32[2,16,16,64]" in first
+    assert len(others) == 4
+    assert str(jaxconv.explain(jnp.sin, X)) == "no convolutions"
