@@ -80,7 +80,8 @@ def test_cuda_graph_replays_on_fresh_buffers():
         with jax.default_device(jax.devices("cpu")[0]):
             want = three_operations("xla")(*(np.asarray(a, np.float32) for a in operands))
         for a, b in zip(got, want, strict=True):  # The sums are exact, so both round alike.
-            np.testing.assert_array_equal(a, np.asarray(b).astype(jnp.bfloat16))
+            rounded = np.asarray(b).astype(jnp.bfloat16)
+            np.testing.assert_array_equal(np.asarray(a, np.float32), rounded.astype(np.float32))
 
     profile = timing.record([lambda: program(*inputs[0])] * 4)
     keep_sample(profile, "trace-of-graph")

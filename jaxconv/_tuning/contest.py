@@ -149,6 +149,7 @@ class _Heat:
         """Runs every entrant, and fills `calls` with those that agree with the reference."""
         contest = self.contest
         sets = [jax.tree.map(noise.draw, contest.inputs) for _ in range(contest.input_sets)]
+        jax.block_until_ready(sets)  # Or their transfers could end up in the profile.
         expected: list[Any] = []
         for index, (name, entrant) in enumerate(contest.entrants.items()):
             result = self.results[name]
