@@ -1,7 +1,91 @@
+// jaxconv._native.simulator, and the XLA handler that runs the CUDA path in the simulator.
 #include "bindings.h"
 
-namespace jaxconv {
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
 
-void bind_simulator(nb::module_) {}
+#include <cstring>
+
+#include "cuda/handler.h"
+#include "simulator/driver.h"
+
+namespace jaxconv {
+namespace {
+
+using namespace nb::literals;
+using namespace simulator;
+
+std::vector<Buffer> buffers_of(ffi::RemainingArgs operands, ffi::RemainingRets results) {
+  std::vector<Buffer> buffers;
+  auto add = [&](std::string name, const ffi::AnyBuffer& buffer, bool writable) {
+    if (!buffer.size_bytes()) return;
+    if (writable) std::memset(buffer.untyped_data(), kPoison, buffer.size_bytes());
+    buffers.push_back({name, uint64_t(buffer.untyped_data()), buffer.size_bytes(), writable});
+  };
+  for (size_t i = 0; i < operands.size(); ++i) {
+    add("operand " + std::to_string(i), *operands.get<ffi::AnyBuffer>(i), false);
+  }
+  add("the result", **results.get<ffi::AnyBuffer>(0), true);
+  add("the workspace", **results.get<ffi::AnyBuffer>(1), true);
+  return buffers;
+}
+
+ffi::Error simulate(ffi::RemainingArgs operands, ffi::RemainingRets results, ParamsAttribute params,
+                    OptionsAttribute options) {
+  take_fault();
+  const ffi::Error error = catch_errors([&] {
+    static const cuda::Driver driver(get_proc_address);
+    const Call call = decode_call(operands, results, params, options);
+    const BorrowedBuffers borrowed(buffers_of(operands, results));
+    cuda::prepare(driver, call);
+    cuda::execute(driver, nullptr, call);
+  });
+  // The host code sees only an error code, as it would from a GPU.
+  const std::string fault = take_fault();
+  if (error.success() || fault.empty()) return error;
+  return ffi::Error::Internal("jaxconv simulator: " + fault);
+}
+
+XLA_FFI_DEFINE_HANDLER(kHandler, simulate, bind_call(ffi::Ffi::Bind()));
+
+nb::dict describe_counters() {
+  const Counters totals = counters();
+  int64_t conflicts = 0;
+  for (const auto& [place, count] : totals.bank_conflicts) conflicts += count;
+  nb::dict result;
+  result["launches"] = totals.launches;
+  result["matrix_flops"] = totals.matrix_flops;
+  result["loaded_bytes"] = totals.tma_bytes + totals.cp_async_bytes + totals.plain_load_bytes;
+  result["tma_bytes"] = totals.tma_bytes;
+  result["tma_fill_bytes"] = totals.fill_bytes;
+  result["cp_async_bytes"] = totals.cp_async_bytes;
+  result["plain_load_bytes"] = totals.plain_load_bytes;
+  result["bank_conflicts"] = conflicts;
+  result["bank_conflicts_by_line"] = totals.bank_conflicts;
+  return result;
+}
+
+}  // namespace
+
+void bind_simulator(nb::module_ module) {
+  const Settings defaults;
+  module.def("handler", [] { return handler_capsule(kHandler); });
+  module.def("device", posed_device);
+  module.def(
+      "configure",
+      [](int architecture, int multiprocessors, uint64_t seed, int64_t last_blocks, bool guess) {
+        configure({architecture, multiprocessors, seed, last_blocks, guess});
+      },
+      "architecture"_a = defaults.architecture, "multiprocessors"_a = defaults.multiprocessors,
+      "seed"_a = defaults.seed, "last_blocks"_a = defaults.last_blocks,
+      "unconfirmed"_a = defaults.unconfirmed,
+      "For the whole process. Omitted arguments return to their defaults.");
+  module.def("counters", describe_counters);
+  module.def("reset_counters", reset_counters);
+  module.def(
+      "entry_point", [] { return reinterpret_cast<uintptr_t>(get_proc_address); },
+      "The address of the simulator's cuGetProcAddress.");
+  module.def("take_fault", take_fault, "Why this thread's last driver call failed.");
+}
 
 }  // namespace jaxconv
