@@ -160,6 +160,8 @@ void load(Decoder& d, Space space) {
       const Event event = warp.event(Event::kBulkLoad, barrier.agent, barrier.phase + 1);
       const SharedPlace place{&block, tile.offset};
       block.admit(event);
+      // The phase needs these bytes, so it also shows that the sender has passed its waits.
+      barrier.arrived.seen.advance(warp.waits, warp.knowledge.seen[warp.waits]);
       claim_chunks(warp, place, box, event, [](uint32_t, SharedPlace chunk) {
         std::memset(chunk.data(), kPoison, kChunkBytes);
       });

@@ -1,0 +1,91 @@
+"""Runs every probe on a Hopper GPU and writes OUTDIR/probes.json.xz.
+
+Committed next to this file, that record is what test_probes.py holds the simulator to.
+"""
+
+import argparse
+import json
+import lzma
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import probes_matrix
+import probes_scalar
+import probes_tma
+from cuda_api import Driver, DriverError
+
+RECORD = "probes.json.xz"
+GROUPS = [probes_tma.PROBES, probes_matrix.PROBES, probes_scalar.PROBES]
+PROBES = {name: p for group in [*GROUPS, probes_tma.RISKY_PROBES] for name, p in group.items()}
+
+
+def work(names, simulate):
+    """Prints a line for each probe. A fault ruins a GPU context, so the first one ends it."""
+    driver = Driver.simulator() if simulate else Driver.gpu()
+    if simulate:
+        sys.modules["jaxconv._native"].simulator.configure(unconfirmed=True)
+    print(json.dumps(driver.describe()), flush=True)
+    for name in names:
+        try:
+            result = PROBES[name](driver).ravel().tolist()
+        except DriverError as error:
+            result = str(error)
+        print(json.dumps(result), flush=True)
+        if isinstance(result, str) and not simulate:
+            return
+
+
+def supervise(names, options):
+    """Each result is a list of integers, or the text of a failure."""
+    results = {}
+    while names:
+        command = [sys.executable, __file__, *sys.argv[1:], "--worker", *names]
+        try:
+            output = subprocess.run(command, stdout=subprocess.PIPE, timeout=options.timeout).stdout
+        except subprocess.TimeoutExpired as expired:
+            return results | dict.fromkeys(names, "timed out") | parse(names, expired.stdout)
+        found = parse(names, output)
+        if "device" not in found:
+            sys.exit("the probes need a Hopper GPU and its driver")
+        results |= {names[0]: "crashed"} | found
+        names = [name for name in names if name not in results]
+    return results
+
+
+def parse(names, output):
+    lines = (output or b"").split(b"\n")[:-1]
+    return dict(zip(["device", *names], map(json.loads, lines), strict=False))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("outdir", type=Path)
+    parser.add_argument("--simulator", action="store_true", help="rehearse without a GPU")
+    parser.add_argument("--timeout", type=float, default=18, help="seconds for each process")
+    parser.add_argument("--worker", nargs="+", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.worker:
+        return work(options.worker, options.simulator)
+
+    batches = [*map(list, GROUPS), *([name] for name in probes_tma.RISKY_PROBES)]
+    results = {}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        work_list = [list(PROBES)] if options.simulator else batches
+        for found in pool.map(lambda names: supervise(names, options), work_list):
+            results |= found
+    record = {"device": results.pop("device", "unknown"), "results": results}
+    if (version := Path("/proc/driver/nvidia/version")).exists():
+        record["driver"] = version.read_text().splitlines()[0]
+    options.outdir.mkdir(parents=True, exist_ok=True)
+    (options.outdir / RECORD).write_bytes(lzma.compress(json.dumps(record).encode()))
+    print(f"{len(results)} probes on {record['device']}; these were refused or failed:")
+    for name, result in results.items():
+        if isinstance(result, str):
+            print(f"  {name}: {result}")
+
+
+if __name__ == "__main__":
+    main()
