@@ -62,7 +62,7 @@ def conv(
         if isinstance(padding, str):
             mode = _arguments.padding_mode(padding, ("SAME", "SAME_LOWER", "VALID"))
             pads = lax.padtype_to_pads(x.shape[1:-1], params._window, params.stride, mode)
-            params = dataclasses.replace(params, padding=pads)
+            params = dataclasses.replace(params, padding=tuple(pads))
     else:
         others = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
         _arguments.check_params("conv", params, w, [Operation.FORWARD], others)
@@ -118,8 +118,8 @@ def conv_transpose(
         _arguments.check_params("conv_transpose", params, w, allowed, others)
     _arguments.check_channels("conv_transpose", x, w, params.groups)
     extra = as_sizes("output_padding", output_padding, params.dimensionality, least=0)
-    pads = [(low, high - more) for (low, high), more in zip(params.padding, extra, strict=True)]
-    grown = dataclasses.replace(params, padding=pads)
+    less = [(low, high - more) for (low, high), more in zip(params.padding, extra, strict=True)]
+    grown = dataclasses.replace(params, padding=tuple(less))
     _check_cropping(params, _upsampled(grown, x.shape), x)
 
     bare = transposed(grown, x.shape, w.shape, x.dtype)

@@ -111,7 +111,8 @@ def padding_mode(padding: str, modes: Sequence[str]) -> str:
 
 def as_precision(precision: Any) -> tuple[lax.Precision, lax.Precision]:
     """Takes what lax takes. An algorithm counts as the precision that is at least as good."""
-    asked = jax.config.jax_default_matmul_precision if precision is None else precision
+    default = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    asked = default if precision is None else precision
     if isinstance(asked, str) and asked in lax.DotAlgorithmPreset.__members__:
         asked = lax.DotAlgorithmPreset[asked]
     if isinstance(asked, lax.DotAlgorithmPreset):

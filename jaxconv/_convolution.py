@@ -25,9 +25,9 @@ ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
 
 # Which tensors of the forward convolution are an operation's lhs, rhs and result.
 TENSORS = {
-    Operation.FORWARD: "xwy",
-    Operation.BACKWARD_DATA: "ywx",
-    Operation.BACKWARD_WEIGHT: "xyw",
+    Operation.FORWARD: ("x", "w", "y"),
+    Operation.BACKWARD_DATA: ("y", "w", "x"),
+    Operation.BACKWARD_WEIGHT: ("x", "y", "w"),
 }
 
 DEFAULT_PRECISION = (lax.Precision.DEFAULT, lax.Precision.DEFAULT)

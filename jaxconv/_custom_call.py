@@ -23,9 +23,7 @@ DISABLED_SAFETY_CHECKS = tuple(map(jax.export.DisabledSafetyCheck.custom_call, T
 
 def register_handlers() -> None:
     """Starts no backend: JAX queues a registration until its platform is first used."""
-    handlers = {}
-    if hasattr(_native.cpu, "handler"):
-        handlers["cpu"] = (_native.cpu.handler(), "cpu")
+    handlers: dict[str, tuple[Any, str]] = {"cpu": (_native.cpu.handler(), "cpu")}
     if _native.has_cuda:
         handlers["cuda"] = (_native.cuda.handlers(), "CUDA")
         if hasattr(_native.simulator, "handler"):
@@ -54,7 +52,7 @@ def emit(
     count: int,
     choice: Choice,
     operands: Sequence[mlir.ir.Value],
-) -> tuple[mlir.ir.Value, jax.core.ShapedArray]:
+) -> tuple[Any, jax.core.ShapedArray]:
     """Runs `count` instances, which the operands hold along their first axis."""
     workspace = jax.ShapeDtypeStruct((choice.workspace_bytes,), np.uint8)
     avals_in, avals_out = (

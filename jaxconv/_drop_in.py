@@ -140,7 +140,7 @@ def _run(
     if is_transposed:
         spans = zip(forward._window, forward.padding, strict=True)
         undone = [(window - 1 - low, window - 1 - high) for window, (low, high) in spans]
-        backward = dataclasses.replace(forward, stride=upsampling, padding=undone)
+        backward = dataclasses.replace(forward, stride=upsampling, padding=tuple(undone))
         convolution = _api.transposed(backward, x.shape, w.shape, x.dtype)
         w = _xla.transposed_weights(w, groups)
     else:

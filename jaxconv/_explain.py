@@ -70,7 +70,7 @@ def _is_committed(value: Any) -> bool:
 
 
 def _default_device() -> Any:
-    chosen = jax.config.jax_default_device
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
@@ -81,7 +81,7 @@ def _equations(f: Callable[..., Any], args: Sequence[Any]) -> Iterator[core.Jaxp
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, kinds)}
 
     def call(traced: dict[int, Any]) -> None:
-        f(*structure.unflatten([traced.get(i, leaf) for i, leaf in enumerate(leaves)]))
+        f(*jax.tree.unflatten(structure, [traced.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
     return _walk(jax.make_jaxpr(call)(arrays).jaxpr)
 
@@ -94,8 +94,12 @@ def _walk(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
             yield from _walk(inner)
 
 
+def _avals(equation: core.JaxprEqn) -> list[Any]:
+    return [variable.aval for variable in (*equation.invars, *equation.outvars)]
+
+
 def _instance(equation: core.JaxprEqn) -> Convolution:
-    meshes = [variable.aval.sharding.mesh for variable in equation.invars]
+    meshes = [aval.sharding.mesh for aval in _avals(equation)]
     devices = max(
         math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
         for mesh in meshes
@@ -105,7 +109,7 @@ def _instance(equation: core.JaxprEqn) -> Convolution:
 
 def _row(equation: core.JaxprEqn, target: Target) -> Row:
     if equation.primitive is lax_conv_p:
-        lhs, rhs, result = (v.aval for v in (*equation.invars, *equation.outvars))
+        lhs, rhs, result = _avals(equation)
         shapes = "{} * {} -> {}".format(*map(_arguments.shown, (lhs, rhs, result)))
         reason = _drop_in.unsupported(rhs.shape, equation.params)
         return Row("lax", shapes, "", "xla", reason=reason or "a call of lax, outside patch()")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxconv._convolution import TENSORS, Convolution, widened
-from jaxconv._params import Operation
+from jaxconv._params import Operation, is_symbolic
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,9 +21,8 @@ class Instances:
 
     @staticmethod
     def cut(whole: Convolution, devices: int) -> "Instances":
-        sizes = jax.tree.leaves(whole.shapes)
         # A sharding rule needs static shapes.
-        if devices == 1 or whole.is_empty or any(map(jax.export.is_symbolic_dim, sizes)):
+        if devices == 1 or whole.is_empty or is_symbolic(whole.shapes):
             return Instances(whole, 1)
         count = math.gcd(whole.x_shape[0], devices)
         if count > 1:

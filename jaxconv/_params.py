@@ -89,6 +89,11 @@ class ConvolutionParams:
         return tuple((k - 1) * d + 1 for k, d in zip(self.kernel_size, self.dilation, strict=True))
 
 
+def is_symbolic(sizes: Any) -> bool:
+    """Whether this size, or any in this nest of sizes, is known only when an export is called."""
+    return any(map(jax.export.is_symbolic_dim, jax.tree.leaves(sizes)))
+
+
 def is_sequence(value: Any) -> bool:
     if isinstance(value, (np.ndarray, jax.Array)):
         return value.ndim > 0
@@ -105,7 +110,7 @@ def as_integer(name: str, value: Any, least: int | None = None, whole: Any = Non
     """Reads one integer of the argument `name`, whose full value, if it has more, is `whole`."""
     if type(value) is int and (least is None or value >= least):
         return value
-    if jax.export.is_symbolic_dim(value):
+    if is_symbolic(value):
         return value
     shown = value if whole is None else whole
     if isinstance(value, jax.core.Tracer):

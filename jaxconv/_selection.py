@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxconv import _native
 from jaxconv._convolution import Convolution
+from jaxconv._params import is_symbolic
 from jaxconv._schemes import TilingScheme
 from jaxconv._tuning import cache
 
@@ -136,7 +137,7 @@ def refusal(convolution: Convolution, implementation: str) -> str | None:
     if implementation != "cpu" and dtype == "float32" and highest:
         return "the precision is above tf32, which is what the CUDA kernels multiply float32 in"
     for name, value in convolution.geometry().items():
-        if any(map(jax.export.is_symbolic_dim, jax.tree.leaves(value))):
+        if is_symbolic(value):
             return f"{name} is {value}, which depends on a symbolic size"
         if any(abs(size) > _MAX_SIZE for size in jax.tree.leaves(value)):
             return f"{name} is {value}, but the limit is 2^31 - 1"
@@ -238,11 +239,11 @@ def _plan_cuda(
 
 def _with_static_shapes(convolution: Convolution) -> Convolution:
     """A likely member of a symbolic family. Its workspace is only a budget, so any will do."""
-    if not any(map(jax.export.is_symbolic_dim, jax.tree.leaves(convolution.shapes))):
+    if not is_symbolic(convolution.shapes):
         return convolution
 
     def guess(size: int, least: int = 0) -> int:
-        return _GUESSED_SIZE + least if jax.export.is_symbolic_dim(size) else size
+        return _GUESSED_SIZE + least if is_symbolic(size) else size
 
     params = convolution.params
     *kernel, inputs, outputs = convolution.w_shape

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxconv._convolution import Convolution
-from jaxconv._params import Operation
+from jaxconv._params import Operation, is_symbolic
 
 # While this holds a Dispatch, patch() sends lax's convolutions to us. It is part of jit's cache
 # key, so nothing that was traced with one value is reused with another.
@@ -24,7 +24,7 @@ def convolve(convolution: Convolution, platform: str | None, *operands: jax.Arra
         rhs = lax.rev(_groups_to_inputs(rhs, convolution.params.groups), range(rhs.ndim - 2))
     # lax takes no symbolic padding, and on the CPU it gets some negative ones wrong.
     pads = jax.tree.leaves(arguments["padding"])
-    if any(jax.export.is_symbolic_dim(pad) or (platform == "cpu" and pad < 0) for pad in pads):
+    if is_symbolic(pads) or (platform == "cpu" and min(pads) < 0):
         lhs, arguments = _padded_beforehand(lhs, arguments)
     sums = lax.conv_general_dilated(
         lhs,

@@ -37,6 +37,7 @@ SIGNATURES = {
         "(*, kernel, tile, partition, stage, stages=1, swizzle=0, double_buffered=False, "
         "cluster=1, split_k=None)"
     ),
+    "autotune": "(f, *args)",
     "convs_saveable": "(primitive, *args, **params)",
     "explain": "(f, *args, device=None)",
     "patch": "(implementation=None)",

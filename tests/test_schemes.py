@@ -44,10 +44,7 @@ def pool(scheme, operation):
         shape = (1, *image, inputs * groups)
         one = layer(shape, kernel, outputs * groups, groups=groups, **geometry)
         pixels = np.prod(one.with_operation(operation).result.shape[:-1])
-        if operation == Operation.BACKWARD_WEIGHT:
-            batch = 3
-        else:
-            batch = max(2, int(rows // pixels) + 1)
+        batch = 3 if operation == Operation.BACKWARD_WEIGHT else max(2, int(rows // pixels) + 1)
         return layer((batch, *shape[1:]), kernel, outputs * groups, groups=groups, **geometry)
 
     def depthwise(image, kernel, channels=72, multiplier=1, **geometry):

@@ -113,11 +113,13 @@ def test_a_step_in_shard_map_reduces_only_the_weight_gradients(axis_type, shape)
         return lax.psum(network(x, w, bias), "data")
 
     with jax.set_mesh(mesh):
-        args = place(mesh, X, P(mesh.axis_names), W, P(), BIAS, P())
+        # On explicit axes, shard_map itself gathers an axis that it shares with another.
+        batch = mesh.axis_names if axis_type == AxisType.Auto else "data"
+        args = place(mesh, X, P(batch), W, P(), BIAS, P())
         got, collectives, calls = run(jax.grad(total, (0, 1, 2)), *args)
     assert_same_trees(got, expected_gradients())
     assert_only_weights_are_reduced(collectives)
-    assert {call[:2] for call in calls} == {(1, 2), (1, 3)}
+    assert {call[1] for call in calls} == {2, 3}
     assert len(calls) == 9
 
 
