@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -10,7 +10,9 @@ from jax.interpreters import mlir
 
 from jaxconv import _native
 from jaxconv._convolution import ACTIVATIONS, Convolution
-from jaxconv._selection import Choice
+
+if TYPE_CHECKING:
+    from jaxconv._selection import Choice
 
 TARGETS = {
     "cpu": "jaxconv_cpu_v1",
@@ -26,8 +28,7 @@ def register_handlers() -> None:
     handlers: dict[str, tuple[Any, str]] = {"cpu": (_native.cpu.handler(), "cpu")}
     if _native.has_cuda:
         handlers["cuda"] = (_native.cuda.handlers(), "CUDA")
-        if hasattr(_native.simulator, "handler"):
-            handlers["simulator"] = (_native.simulator.handler(), "cpu")
+        handlers["simulator"] = (_native.simulator.handler(), "cpu")
     for name, (handler, platform) in handlers.items():
         jax.ffi.register_ffi_target(TARGETS[name], handler, platform=platform)
         jax.ffi.register_ffi_target_as_batch_partitionable(TARGETS[name])
@@ -50,7 +51,7 @@ def emit(
     ctx: mlir.LoweringRuleContext,
     instance: Convolution,
     count: int,
-    choice: Choice,
+    choice: "Choice",
     operands: Sequence[mlir.ir.Value],
 ) -> tuple[Any, jax.core.ShapedArray]:
     """Runs `count` instances, which the operands hold along their first axis."""

@@ -83,8 +83,10 @@ def test_importing_is_silent_and_starts_nothing():
         import sys, jax, jaxconv
         jax.config.update("jax_num_cpu_devices", 3)
         assert len(jax.devices()) == 3
-        assert not {"flax", "matplotlib", "torch"} & set(sys.modules)
-        assert "bind" not in vars(jax.extend.core.primitives.conv_general_dilated_p)
+        assert not {"flax", "jax.extend", "matplotlib", "torch"} & set(sys.modules)
+        assert set(jaxconv.__all__) <= set(dir(jaxconv))
+        from jaxconv import *
+        assert "bind" not in vars(jax.lax.conv_general_dilated_p)
     """
     environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
