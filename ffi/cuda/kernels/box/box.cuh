@@ -1,0 +1,170 @@
+// Finding a tile, and copying its box.
+#pragma once
+
+#include "cuda/kernels/box/tiling.h"
+#include "cuda/kernels/portable/vector.cuh"
+
+namespace jaxconv::cuda {
+
+struct Corner {
+  uint32_t image, coordinate[kMaxRank];
+};
+
+struct Position {
+  int along[kMaxRank];
+};
+
+__device__ inline Position position_in_tile(const Tiling& tiling, int index) {
+  const int w = take_digit(index, tiling.axes[kWidth].positions);
+  const int h = take_digit(index, tiling.axes[kHeight].positions);
+  return {index, h, w};
+}
+
+// Where the window of a position starts, in bytes.
+__device__ inline int offset_in_box(const Tiling& tiling, const Box& box, Position position) {
+  int offset = 0;
+#pragma unroll
+  for (int i = 0; i < kMaxRank; ++i) {
+    offset += position.along[i] * tiling.axes[i].step * box.pitch[i];
+  }
+  return offset;
+}
+
+struct Tile {
+  Corner source, result;
+
+  __device__ Tile(const Tiling& tiling, int index) {
+#pragma unroll
+    for (int i = kMaxRank - 1; i >= 0; --i) {
+      const TileAxis& axis = tiling.axes[i];
+      const int lattice = take_digit(index, axis.lattices);
+      const uint32_t position = take_digit(index, axis.tiles) * axis.positions.value;
+      source.coordinate[i] = position * axis.step * axis.source_step + lattice + axis.origin;
+      result.coordinate[i] = position * axis.result_step.value + lattice;
+    }
+    source.image = result.image = index;
+  }
+};
+
+// One phase of one tile: its taps, and its place in the result.
+class TilePhase {
+ public:
+  __device__ TilePhase(const Tiling& tiling, const Tile& tile, int index) : tiling_(tiling) {
+    int phase[kMaxRank];
+#pragma unroll
+    for (int i = kMaxRank - 1; i >= 0; --i) phase[i] = take_digit(index, tiling.axes[i].phases);
+    first_pixel_ = tile.result.image;
+#pragma unroll
+    for (int i = 0; i < kMaxRank; ++i) {
+      const TileAxis& axis = tiling.axes[i];
+      const int first = tile.result.coordinate[i] + phase[i];
+      const int left = max(0, axis.result_size - first);
+      taps[i] = axis.phase[phase[i]];
+      positions[i] =
+          min(axis.positions.value, axis.result_step.divide(left + axis.result_step.value - 1));
+      first_pixel_ = first_pixel_ * axis.result_size + first;
+    }
+  }
+
+  __device__ bool holds(Position position) const {
+    return (position.along[kDepth] < positions[kDepth]) &
+           (position.along[kHeight] < positions[kHeight]) &
+           (position.along[kWidth] < positions[kWidth]);
+  }
+
+  __device__ uint32_t result_pixel(Position position) const {
+    uint32_t pixel = 0;
+#pragma unroll
+    for (int i = 0; i < kMaxRank; ++i) {
+      const TileAxis& axis = tiling_.axes[i];
+      pixel = pixel * axis.result_size + position.along[i] * axis.result_step.value;
+    }
+    return first_pixel_ + pixel;
+  }
+
+  // Where the first tap reads, in bytes from a position's offset_in_box.
+  __device__ int first_offset(const Box& box) const {
+    return taps[kDepth].offset * box.pitch[kDepth] + taps[kHeight].offset * box.pitch[kHeight] +
+           taps[kWidth].offset * box.pitch[kWidth];
+  }
+
+  // Calls body(offset in bytes, tap of the filter) for the first tap of each row of taps.
+  __device__ void for_each_tap_row(const Box& box, auto body) const {
+    const auto& [depth, height, width] = tiling_.axes;
+#pragma unroll 1
+    for (int d = 0; d < taps[kDepth].taps; ++d) {
+      const int plane = taps[kDepth].first_tap + d * depth.tap_step;
+      int tap = (plane * height.kernel + taps[kHeight].first_tap) * width.kernel +
+                taps[kWidth].first_tap;
+      int offset = first_offset(box) + d * depth.spacing * box.pitch[kDepth];
+#pragma unroll 1
+      for (int h = 0; h < taps[kHeight].taps; ++h) {
+        body(offset, tap);
+        offset += height.spacing * box.pitch[kHeight];
+        tap += height.tap_step * width.kernel;
+      }
+    }
+  }
+
+  TileAxis::Phase taps[kMaxRank];
+  int positions[kMaxRank];  // That lie within the result.
+
+ private:
+  const Tiling& tiling_;
+  uint32_t first_pixel_;
+};
+
+inline constexpr int kNoChannel = -1;
+
+// Starts to copy a box; what lies outside the tensor becomes zero. Element i of a pixel in the box
+// is channel `channel_of(i)` of the tensor, or zero for kNoChannel.
+template <Dtype kDtype>
+__device__ inline void copy_box(char* destination, const Box& box, const Source& source,
+                                const Corner& corner, auto channel_of) {
+  const auto [first_row, first_piece] = box.pieces_at_once.divmod(threadIdx.x);
+  if (first_row >= box.rows_at_once) return;
+#pragma unroll 1
+  for (int piece = first_piece; piece < box.pieces_in_row; piece += box.pieces_at_once.value) {
+    const int pixel = piece >> box.piece_bits;
+    const int byte = (piece - (pixel << box.piece_bits)) * source.copy_bytes;
+    const int channel = channel_of(uint32_t(byte) / size_of(kDtype));
+    const uint32_t w = corner.coordinate[kWidth] + pixel * box.step[kWidth];
+    const bool column_present = channel != kNoChannel && w < box.size[kWidth];
+    char* column = destination + pixel * box.pitch[kWidth] + byte;
+
+    auto piece_at = [&](int row) {
+      const auto [plane, line] = box.height.divmod(row);
+      const uint32_t d = corner.coordinate[kDepth] + plane * box.step[kDepth];
+      const uint32_t h = corner.coordinate[kHeight] + line * box.step[kHeight];
+      const uint32_t index =
+          ((corner.image * box.size[kDepth] + d) * box.size[kHeight] + h) * box.size[kWidth] + w;
+      const bool wanted = row < box.rows;
+      return Piece{
+          column + row * box.pitch[kHeight], address_in(source, index, channel * size_of(kDtype)),
+          bool(column_present & wanted & (d < box.size[kDepth]) & (h < box.size[kHeight])), wanted};
+    };
+    with_copy_bytes<kDtype>(source.copy_bytes, [&]<int kBytes>() {
+      constexpr int kBatch = kBytes == 2 ? 4 : 1;
+#pragma unroll 1
+      for (int row = first_row; row < box.rows; row += kBatch * box.rows_at_once) {
+        copy_pieces<kBytes, kBatch>([&](int i) { return piece_at(row + i * box.rows_at_once); });
+      }
+    });
+  }
+}
+
+// The channels from `first` on, of a tensor that has `channels`.
+struct Slice {
+  int first, channels;
+
+  __device__ int operator()(int i) const { return first + i < channels ? first + i : kNoChannel; }
+};
+
+// After this, every thread sees every copy that the block has started.
+__device__ inline void await_copies() {
+  ptx::cp_async_commit();
+  ptx::cp_async_wait<0>();
+  __syncthreads();
+}
+
+}  // namespace jaxconv::cuda
