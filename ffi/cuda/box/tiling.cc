@@ -108,12 +108,13 @@ Box laid_out(Box box, const std::array<int, kMaxRank>& extent, const BoxFormat& 
   box.bytes = round_up(extent[kDepth] * box.pitch[kDepth], kBankBytes);
 
   box.piece_bits = std::countr_zero(unsigned(format.pixel_bytes / format.copy_bytes));
-  box.rows = extent[kDepth] * extent[kHeight];
+  box.depth = extent[kDepth];
   box.pieces_in_row = extent[kWidth] << box.piece_bits;
   box.height = FastDivisor(extent[kHeight]);
+  box.width = FastDivisor(extent[kWidth]);
   // Whole quarter-warps, which cp.async serves one at a time, keep to one row.
   box.pieces_at_once = FastDivisor(std::min(round_up(box.pieces_in_row, 8), format.threads));
-  box.rows_at_once = format.threads / box.pieces_at_once.value;
+  box.rows_at_once = std::min(extent[kHeight], format.threads / box.pieces_at_once.value);
   return box;
 }
 
@@ -177,13 +178,24 @@ Box result_box(const Tiling& tiling, const BoxFormat& format) {
 double copy_instructions(const Box& box) {
   const double warps = ceil_div(box.rows_at_once * box.pieces_at_once.value, 32);
   const double passes = double(box.pieces_in_row) / box.pieces_at_once.value;
-  return warps * (30 * std::ceil(passes) + 18 * passes * ceil_div(box.rows, box.rows_at_once));
+  return warps *
+         (50 + box.depth * (20 + passes * (40 + 8 * ceil_div(box.height.value, box.rows_at_once))));
 }
 
 double copy_latency(const Box& box, int copy_bytes) {
-  const double copies = ceil_div(box.pieces_in_row, box.pieces_at_once.value) *
-                        ceil_div(box.rows, box.rows_at_once);  // Of one thread.
-  return copies * (copy_bytes == 2 ? 200 : 60);
+  const double columns = box.depth * ceil_div(box.pieces_in_row, box.pieces_at_once.value);
+  const int rows = ceil_div(box.height.value, box.rows_at_once);
+  return columns * (150 + (copy_bytes == 2 ? 800 * ceil_div(rows, 4) : 25 * rows));
+}
+
+int spread_over_tiles(Workload& workload, const Device& device, const Tiling& tiling) {
+  Grid& grid = workload.grid;
+  const int resident = resident_blocks(device, std::min(grid.shared_bytes, device.shared_bytes),
+                                       workload.most_resident);
+  const int copies =
+      std::clamp<int64_t>(resident * device.multiprocessors / grid.blocks, 1, tiling.tiles);
+  grid.blocks *= copies;
+  return copies;
 }
 
 double seconds_if_it_fits(const Request& request, const Workload& workload) {

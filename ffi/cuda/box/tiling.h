@@ -45,10 +45,14 @@ double copy_instructions(const Box& box);
 // From the first copy of a box to the arrival of the last.
 double copy_latency(const Box& box, int copy_bytes);
 
+// For blocks that stay and take tile after tile: repeats the grid, which covers one tile, until it
+// fills the GPU. Returns how many times.
+int spread_over_tiles(Workload& workload, const Device& device, const Tiling& tiling);
+
 // estimate_seconds, or infinity if the blocks need more shared memory than there is.
 double seconds_if_it_fits(const Request& request, const Workload& workload);
 
-// The plan of a kernel with a block for each tile. `describe(tiling)` gives its arguments and workload.
+// The plan of a kernel that does not split. `describe(tiling)` gives its arguments and workload.
 Plans plan_tiles(const Request& request, const Kernel& kernel, const TilingOptions& options,
                  auto describe) {
   require(request.split_k <= 1, "does not split its reduction, but split_k is ", request.split_k);
@@ -59,8 +63,8 @@ Plans plan_tiles(const Request& request, const Kernel& kernel, const TilingOptio
   return {make_plan(request, kernel, arguments, workload)};
 }
 
-// Plans for a reduction over tiles, which `describe(tiling, splits)` gives as arguments and workload.
-// `blocks` of them make up one part. Each split gets the tiling that suits it.
+// Plans for a reduction over tiles, which `describe(tiling, splits)` gives as arguments and
+// workload. `blocks` of them make up one part. Each split gets the tiling that suits it.
 Plans plan_split_tiles(const Request& request, const Kernel& kernel, const TilingOptions& options,
                        int64_t blocks, int most_resident, auto describe) {
   const int64_t slots = request.device.multiprocessors;

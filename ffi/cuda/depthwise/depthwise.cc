@@ -6,7 +6,6 @@ namespace jaxconv::cuda {
 namespace {
 
 constexpr int kMostPlanes = 16, kMostTaps = 1 << 12;
-constexpr double kIssuedPerCycle = 3.6;
 
 class DepthwisePlanner {
  public:
@@ -98,7 +97,8 @@ class DepthwisePlanner {
     // For one strip in every phase.
     const bool slides = width.step == 1 && width.spacing == 1;
     const double taps = a.planes * a.taps, rows = taps / width.kernel;
-    const double runs = slides ? rows * width.phases.value * ceil_div(width.phase[0].taps, 7) : taps;
+    const double runs =
+        slides ? rows * width.phases.value * ceil_div(width.phase[0].taps, 7) : taps;
     const double reads = runs * (strip - 1) + taps;
     const double instructions = taps * (strip * run_ + 2) + reads * read_instructions() + 8 * runs +
                                 tiling.phases * (100 + strip * (a.destination.aligned ? 9 : 80));
@@ -110,8 +110,8 @@ class DepthwisePlanner {
     const BlockCost cost{
         .issue = (warp_strips * instructions + staging + warps * (150 + 50 * tiling.phases)) /
                  kIssuedPerCycle,
-        .shared = warp_strips * (reads * read_cycles() * conflicts + 2 * taps +
-                                 4 * strip * tiling.phases) +
+        .shared = warp_strips *
+                      (reads * read_cycles() * conflicts + 2 * taps + 4 * strip * tiling.phases) +
                   a.planes * a.box.bytes / 64.,
         .latency = kFirstLoadCycles + a.planes * copy_latency(a.box, a.source.copy_bytes) +
                    1.5 * instructions * std::ceil(strips / layout_.teams())};

@@ -114,14 +114,15 @@ class GemmPlanner {
       return Source{.row_bytes = uint32_t(run * problem_.groups * element_bytes_),
                     .copy_bytes = copy_bytes(request_, run)};
     };
-    GemmArguments a{.gathered = source(channels),
-                    .dense = source(problem_.group_outputs()),
-                    .axes = {gemm_axis(problem_, 0), gemm_axis(problem_, 1), gemm_axis(problem_, 2)},
-                    .gathered_channels = FastDivisor(channels),
-                    .pixels = int(problem_.batch),
-                    .n = int(n),
-                    .n_tiles = FastDivisor(ceil_div(n, kernel_.scheme.stage.n)),
-                    .groups = FastDivisor(problem_.groups)};
+    GemmArguments a{
+        .gathered = source(channels),
+        .dense = source(problem_.group_outputs()),
+        .axes = {gemm_axis(problem_, 0), gemm_axis(problem_, 1), gemm_axis(problem_, 2)},
+        .gathered_channels = FastDivisor(channels),
+        .pixels = int(problem_.batch),
+        .n = int(n),
+        .n_tiles = FastDivisor(ceil_div(n, kernel_.scheme.stage.n)),
+        .groups = FastDivisor(problem_.groups)};
     for (int i = 0; i < kMaxRank; ++i) {
       a.pixels *= a.axes[i].positions.value;
       a.phases[i] = FastDivisor(live_phases(a.axes[i].window));
@@ -159,9 +160,9 @@ class GemmPlanner {
     const double sums = stage.m * stage.n / 32.;
     return {.tensor = steps * mmas * mma_cycles(request_.device),
             .issue = (steps * instructions + 8 * sums + 300 * warps) / 3,
-            .shared = steps * (4 * blocks_read + layout_.stage_bytes() / 128. + 2 * a_copies +
-                               b_copies) +
-                      3 * sums,
+            .shared =
+                steps * (4 * blocks_read + layout_.stage_bytes() / 128. + 2 * a_copies + b_copies) +
+                3 * sums,
             .latency = kFirstLoadCycles + 4 * sums +
                        steps * (200 + waited_copies / warps / 4 * kRegisterLoadCycles)};
   }

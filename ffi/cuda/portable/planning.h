@@ -24,9 +24,11 @@ struct BlockCost {
 // From a block's start until its first loads arrive, while memory is busy.
 inline constexpr double kFirstLoadCycles = 2500;
 
-inline constexpr double kMmaFlops = 2 * 16 * 8 * 16;  // In 16 bits; tf32 has half.
+// Instructions that a busy multiprocessor issues, of at most four.
+inline constexpr double kIssuedPerCycle = 3.4;
 
 // Of one mma instruction.
+constexpr double mma_flops(Dtype dtype) { return 2 * 16 * 8 * 32 / size_of(dtype); }
 double mma_cycles(const Device& device);
 
 // How many blocks fit a multiprocessor, if its registers hold `most`. Refuses if none does.

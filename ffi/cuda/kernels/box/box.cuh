@@ -30,6 +30,19 @@ __device__ inline int offset_in_box(const Tiling& tiling, const Box& box, Positi
   return offset;
 }
 
+// Which pixel of the tensor a pixel of a box is.
+__device__ inline Row row_in_tensor(const Box& box, const Corner& corner, Position pixel) {
+  uint32_t index = corner.image;
+  bool exists = true;
+#pragma unroll
+  for (int i = 0; i < kMaxRank; ++i) {
+    const uint32_t coordinate = corner.coordinate[i] + pixel.along[i] * box.step[i];
+    index = index * box.size[i] + coordinate;
+    exists &= coordinate < box.size[i];
+  }
+  return {int(index), exists};
+}
+
 struct Tile {
   Corner source, result;
 
@@ -82,6 +95,11 @@ class TilePhase {
     return first_pixel_ + pixel;
   }
 
+  __device__ Row result_row(int index) const {
+    const Position position = position_in_tile(tiling_, index);
+    return {int(result_pixel(position)), holds(position)};
+  }
+
   // Where the first tap reads, in bytes from a position's offset_in_box.
   __device__ int first_offset(const Box& box) const {
     return taps[kDepth].offset * box.pitch[kDepth] + taps[kHeight].offset * box.pitch[kHeight] +
@@ -94,8 +112,8 @@ class TilePhase {
 #pragma unroll 1
     for (int d = 0; d < taps[kDepth].taps; ++d) {
       const int plane = taps[kDepth].first_tap + d * depth.tap_step;
-      int tap = (plane * height.kernel + taps[kHeight].first_tap) * width.kernel +
-                taps[kWidth].first_tap;
+      int tap =
+          (plane * height.kernel + taps[kHeight].first_tap) * width.kernel + taps[kWidth].first_tap;
       int offset = first_offset(box) + d * depth.spacing * box.pitch[kDepth];
 #pragma unroll 1
       for (int h = 0; h < taps[kHeight].taps; ++h) {
@@ -116,40 +134,55 @@ class TilePhase {
 
 inline constexpr int kNoChannel = -1;
 
+// Copies one piece of every rows_at_once-th of `rows` rows. The first is row h of the tensor.
+template <int kBytes>
+__device__ inline void copy_column(char* destination, const Box& box, const char* source,
+                                   int64_t source_step, uint32_t h, uint32_t height, int rows) {
+  constexpr int kBatch = kBytes == 2 ? 4 : 2;
+  const int step = box.rows_at_once;
+#pragma unroll 1
+  for (; rows > 0; rows -= kBatch * step) {
+    copy_pieces<kBytes, kBatch>([&](int i) {
+      const bool wanted = i == 0 || i * step < rows;
+      const Piece piece{destination, source, bool(wanted & (h < height)), wanted};
+      destination += step * box.pitch[kHeight], source += source_step,
+          h += step * box.step[kHeight];
+      return piece;
+    });
+  }
+}
+
 // Starts to copy a box; what lies outside the tensor becomes zero. Element i of a pixel in the box
 // is channel `channel_of(i)` of the tensor, or zero for kNoChannel.
 template <Dtype kDtype>
 __device__ inline void copy_box(char* destination, const Box& box, const Source& source,
                                 const Corner& corner, auto channel_of) {
-  const auto [first_row, first_piece] = box.pieces_at_once.divmod(threadIdx.x);
-  if (first_row >= box.rows_at_once) return;
+  const auto [line, first_piece] = box.pieces_at_once.divmod(unhoisted(threadIdx.x));
+  if (line >= box.rows_at_once) return;
+  const uint32_t h = corner.coordinate[kHeight] + line * box.step[kHeight];
+  const int64_t line_bytes = int64_t(box.size[kWidth]) * source.row_bytes;
+  const int64_t source_step = line_bytes * (box.rows_at_once * box.step[kHeight]);
 #pragma unroll 1
-  for (int piece = first_piece; piece < box.pieces_in_row; piece += box.pieces_at_once.value) {
-    const int pixel = piece >> box.piece_bits;
-    const int byte = (piece - (pixel << box.piece_bits)) * source.copy_bytes;
-    const int channel = channel_of(uint32_t(byte) / size_of(kDtype));
-    const uint32_t w = corner.coordinate[kWidth] + pixel * box.step[kWidth];
-    const bool column_present = channel != kNoChannel && w < box.size[kWidth];
-    char* column = destination + pixel * box.pitch[kWidth] + byte;
-
-    auto piece_at = [&](int row) {
-      const auto [plane, line] = box.height.divmod(row);
-      const uint32_t d = corner.coordinate[kDepth] + plane * box.step[kDepth];
-      const uint32_t h = corner.coordinate[kHeight] + line * box.step[kHeight];
-      const uint32_t index =
-          ((corner.image * box.size[kDepth] + d) * box.size[kHeight] + h) * box.size[kWidth] + w;
-      const bool wanted = row < box.rows;
-      return Piece{
-          column + row * box.pitch[kHeight], address_in(source, index, channel * size_of(kDtype)),
-          bool(column_present & wanted & (d < box.size[kDepth]) & (h < box.size[kHeight])), wanted};
-    };
-    with_copy_bytes<kDtype>(source.copy_bytes, [&]<int kBytes>() {
-      constexpr int kBatch = kBytes == 2 ? 4 : 1;
+  for (int plane = 0; plane < box.depth; ++plane) {
+    const uint32_t d = corner.coordinate[kDepth] + plane * box.step[kDepth];
+    const int64_t lines = int64_t(corner.image * box.size[kDepth] + d) * box.size[kHeight] + int(h);
+    const char* from = source.data + lines * line_bytes;
+    char* to = destination + plane * box.pitch[kDepth] + line * box.pitch[kHeight];
 #pragma unroll 1
-      for (int row = first_row; row < box.rows; row += kBatch * box.rows_at_once) {
-        copy_pieces<kBytes, kBatch>([&](int i) { return piece_at(row + i * box.rows_at_once); });
-      }
-    });
+    for (int piece = first_piece; piece < box.pieces_in_row; piece += box.pieces_at_once.value) {
+      const int pixel = piece >> box.piece_bits;
+      const uint32_t byte = (piece - (pixel << box.piece_bits)) * source.copy_bytes;
+      const int channel = channel_of(byte / size_of(kDtype));
+      const uint32_t w = corner.coordinate[kWidth] + pixel * box.step[kWidth];
+      const bool present =
+          (channel != kNoChannel) & (d < box.size[kDepth]) & (w < box.size[kWidth]);
+      with_copy_bytes<kDtype>(source.copy_bytes, [&]<int kBytes>() {
+        copy_column<kBytes>(
+            to + pixel * box.pitch[kWidth] + byte, box,
+            row_address(from + uint32_t(channel) * size_of(kDtype), w, source.row_bytes),
+            source_step, h, present ? box.size[kHeight] : 0, box.height.value - line);
+      });
+    }
   }
 }
 
@@ -165,6 +198,21 @@ __device__ inline void await_copies() {
   ptx::cp_async_commit();
   ptx::cp_async_wait<0>();
   __syncthreads();
+}
+
+// Takes a block through every `step`-th tile from `first`, with the next one's copies under way.
+// Both load(tile, stage) and use(tile, stage) get the one of two stages that the tile is in.
+__device__ inline void stream_tiles(const Tiling& tiling, int first, int step, char* stages,
+                                    int stage_bytes, auto load, auto use) {
+  int offset = 0;
+#pragma unroll 1
+  for (uint32_t index = first;; index += step) {
+    if (index < tiling.tiles) load(Tile(tiling, index), stages + offset);
+    offset = stage_bytes - offset;
+    if (index != first) use(Tile(tiling, index - step), stages + offset);
+    if (index >= tiling.tiles) return;
+    await_copies();
+  }
 }
 
 }  // namespace jaxconv::cuda

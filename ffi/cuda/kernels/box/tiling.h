@@ -44,12 +44,13 @@ struct Tiling {
 struct Box {
   uint32_t size[kMaxRank], step[kMaxRank];  // In the tensor.
   int pitch[kMaxRank];                      // In bytes.
-  int bytes;
+  FastDivisor height, width;
+  int depth, bytes;
 
   // How a block's threads share the copy: each keeps to one piece of the box's rows.
   int piece_bits;  // A pixel has 2^piece_bits pieces.
-  int rows, pieces_in_row, rows_at_once;
-  FastDivisor height, pieces_at_once;
+  int pieces_in_row, rows_at_once;
+  FastDivisor pieces_at_once;
 };
 
 }  // namespace jaxconv::cuda

@@ -23,8 +23,6 @@ struct Depthwise {
     const Slice slice{slice_index * kSlice, a.destination.channels};
 #pragma unroll 1
     for (int plane = 0; plane < a.planes; ++plane) stage(a, tile, slice, plane);
-    const int channel = slice.first + lane_channel();
-    const Writer<kDtype, kRun> writer(a.destination, 0, channel, slice.channels - channel);
     await_copies();
 
 #pragma unroll 1
@@ -39,9 +37,10 @@ struct Depthwise {
         add_taps(sums, a, phase, start);
         const int first = phase.result_pixel(start);
         const int count = phase.positions[kWidth] - start.along[kWidth];
-        writer.write(sums, [&](int i) {
-          return Row{first + i * a.tiling.axes[kWidth].result_step.value, i < count};
-        });
+        const int step = unhoisted(a.tiling.axes[kWidth].result_step.value);
+        const int channel = unhoisted(slice.first) + lane_channel();
+        Writer<kDtype, kRun>(a.destination, 0, channel, slice.channels - channel)
+            .write(sums, [&](int i) { return Row{first + i * step, i < count}; });
       }
     }
   }
@@ -75,7 +74,8 @@ struct Depthwise {
                                   const TilePhase& phase, Position start) {
     const TileAxis& width = a.tiling.axes[kWidth];
     const bool slides = width.step == 1 && width.spacing == 1;
-    const int first_pixel = offset_in_box(a.tiling, a.box, start) + lane_channel() * size_of(kDtype);
+    const int first_pixel =
+        offset_in_box(a.tiling, a.box, start) + lane_channel() * size_of(kDtype);
 #pragma unroll 1
     for (int plane = 0; plane < a.planes; ++plane) {
 #pragma unroll 1
@@ -85,10 +85,11 @@ struct Depthwise {
                               done * width.tap_step * kTapBytes;
         taps = slides ? run_of_taps(phase.taps[kWidth].taps - done) : 1;
         with_run_of(taps, [&]<int kTaps>() {
-          const int pixel_step = kTaps == 1 ? width.step * kPixelBytes : kPixelBytes;
+          const int pixel_step = kTaps == 1 ? unhoisted(width.step * kPixelBytes) : kPixelBytes;
+          const int weight_step = unhoisted(width.tap_step * kTapBytes);
           phase.for_each_tap_row(a.box, [&](int offset, int tap) {
             add_run<kTaps>(sums, pixels + offset, pixel_step, weights + tap * kTapBytes,
-                           width.tap_step * kTapBytes);
+                           weight_step);
           });
         });
       }
@@ -100,7 +101,8 @@ struct Depthwise {
                                  const char* weights, int weight_step) {
     float taps[kTaps][kRun];
 #pragma unroll
-    for (int t = 0; t < kTaps; ++t) load_vector<Dtype::kFloat32>(taps[t], weights + t * weight_step);
+    for (int t = 0; t < kTaps; ++t)
+      load_vector<Dtype::kFloat32>(taps[t], weights + t * weight_step);
 #pragma unroll
     for (int i = 0; i < kStrip + kTaps - 1; ++i) {
       float pixel[kRun];

@@ -84,8 +84,9 @@ struct DepthwiseWeight {
                        w * kPixelBytes + lane_bytes;
       // Not a position more: a zero of dy would still let a NaN of x through.
       const int count = min(a.strip_positions, phase.positions[kWidth] - w);
-      with_run_of(a.run_taps,
-                  [&]<int kTaps>() { add_strip<kTaps>(sums, a.tiling.axes[kWidth], x, dy, count); });
+      with_run_of(a.run_taps, [&]<int kTaps>() {
+        add_strip<kTaps>(sums, a.tiling.axes[kWidth], x, dy, count);
+      });
     }
   }
 

@@ -168,7 +168,10 @@ struct PortableGemm {
         const float* row = sum_at(first + i * kRowStep, column);
         load_vector<Dtype::kFloat32>(sums[i], reinterpret_cast<const char*>(row));
       }
-      writer.write(sums, [&](int i) { const int row = result_rows()[first + i * kRowStep]; return Row{row, row != kNoRow}; });
+      writer.write(sums, [&](int i) {
+        const int row = result_rows()[first + i * kRowStep];
+        return Row{row, row != kNoRow};
+      });
     }
   }
 };

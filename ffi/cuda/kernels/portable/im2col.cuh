@@ -1,4 +1,5 @@
-// The im2col matrix, which is never stored: a row for each pixel, a column for each tap and channel.
+// The im2col matrix, which is never stored: a row for each pixel, a column for each tap and
+// channel.
 //
 // Coordinates wrap around in 32 bits. A Problem's lie between -2^31 and 2^32, so none that is
 // outside the tensor wraps into it, whatever the padding.

@@ -87,7 +87,7 @@ class GemmLoader {
     const Column column =
         im2col_.column((kPixelsInK ? block_.m : k_) + ACopy::column(source.copy_bytes));
     const uint32_t byte = channel_byte(a_.gathered_channels.value, column.channel);
-    ACopy::start(tile, source.copy_bytes, rows, [&](int row) -> ACopy::Row {
+    ACopy::start(tile, source.copy_bytes, rows, [&](int row) -> ACopy::RowStart {
       const Pixel pixel = pixels()[row];
       return {address_in(source, pixel.index + column.shift.index, byte),
               im2col_.inside(pixel, column)};
@@ -100,7 +100,7 @@ class GemmLoader {
     const uint32_t first_row = uint32_t(column.tap) * a_.n + block_.n;
     const uint32_t byte = channel_byte(a_.gathered_channels.value, column.channel);
     const int rows = column.present ? a_.n - block_.n : 0;
-    BCopy::start(tile, a_.dense.copy_bytes, rows, [&](int row) -> BCopy::Row {
+    BCopy::start(tile, a_.dense.copy_bytes, rows, [&](int row) -> BCopy::RowStart {
       return {address_in(a_.dense, first_row + row, byte)};
     });
   }
@@ -108,7 +108,7 @@ class GemmLoader {
   __device__ void copy_b(char* tile) const {
     const int n = block_.n + BCopy::column(a_.dense.copy_bytes);
     const int rows = n < a_.n ? (kPixelsInK ? a_.pixels : im2col_.columns()) - k_ : 0;
-    BCopy::start(tile, a_.dense.copy_bytes, rows, [&](int row) -> BCopy::Row {
+    BCopy::start(tile, a_.dense.copy_bytes, rows, [&](int row) -> BCopy::RowStart {
       return {address_in(a_.dense, k_ + row, channel_byte(a_.n, n))};
     });
   }

@@ -7,6 +7,11 @@
 
 namespace jaxconv::cuda {
 
+struct Row {
+  int index;
+  bool exists;
+};
+
 struct Source {
   const char* data;
   uint32_t row_bytes;

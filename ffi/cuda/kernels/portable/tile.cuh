@@ -32,7 +32,7 @@ template <class Tile, int kThreads, Dtype kDtype>
 struct TileCopy {
   static_assert(Tile::kRowBytes / size_of(kDtype) <= kThreads);
 
-  struct Row {
+  struct RowStart {
     const char* source;
     bool present = true;
   };
@@ -54,9 +54,11 @@ struct TileCopy {
       for (int done = 0; done < kPieces; done += kBatch) {
         copy_pieces<kBytes, kBatch>([&](int i) {
           const int rows = (done + i) * kStep;
-          const Row row = row_at(first_row + rows);
-          const uint32_t offset = Tile::moved(Tile::offset(first_row + rows % 8, byte), rows & ~7, 0);
-          return Piece{tile + offset, row.source, bool(row.present & (rows < present_rows - first_row))};
+          const RowStart row = row_at(first_row + rows);
+          const uint32_t offset =
+              Tile::moved(Tile::offset(first_row + rows % 8, byte), rows & ~7, 0);
+          return Piece{tile + offset, row.source,
+                       bool(row.present & (rows < present_rows - first_row))};
         });
       }
     });
@@ -122,8 +124,10 @@ struct Accumulator {
   float sums[kRowBlocks][kColumnBlocks][2][4] = {};
 
   __device__ void add(Fragments<kRowBlocks, kColumnBlocks> operands) {
-    round(operands.a);
-    round(operands.b);
+#pragma unroll
+    for (auto& block : operands.a) ptx::round_operands<kDtype>(block);
+#pragma unroll
+    for (auto& block : operands.b) ptx::round_operands<kDtype>(block);
 #pragma unroll
     for (int m = 0; m < kRowBlocks; ++m) {
 #pragma unroll
@@ -132,15 +136,6 @@ struct Accumulator {
         ptx::mma<kDtype>(sums[m][n][0], operands.a[m], b[0], b[1]);
         ptx::mma<kDtype>(sums[m][n][1], operands.a[m], b[2], b[3]);
       }
-    }
-  }
-
- private:
-  template <int kBlocks>
-  __device__ static void round(uint32_t (&blocks)[kBlocks][4]) {
-#pragma unroll
-    for (int i = 0; i < 4 * kBlocks; ++i) {
-      blocks[i / 4][i % 4] = ptx::mma_operand<kDtype>(blocks[i / 4][i % 4]);
     }
   }
 };

@@ -7,6 +7,12 @@
 
 namespace jaxconv::cuda {
 
+// Keeps the compiler from working out multiples of `value` ahead of a loop, in a register each.
+__device__ inline int unhoisted(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // One instruction, where the compiler would reorder the sum into three.
 template <class Byte>
 __device__ inline Byte* row_address(Byte* first_row, uint32_t row, uint32_t row_bytes) {
@@ -84,10 +90,13 @@ __device__ inline void copy_pieces(auto piece_at) {
     uint16_t values[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      values[i] = pieces[i].present ? __ldg(reinterpret_cast<const uint16_t*>(pieces[i].source)) : 0;
+      values[i] =
+          pieces[i].present ? __ldg(reinterpret_cast<const uint16_t*>(pieces[i].source)) : 0;
     }
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) { if (pieces[i].wanted) *reinterpret_cast<uint16_t*>(pieces[i].destination) = values[i]; }
+    for (int i = 0; i < kCount; ++i) {
+      if (pieces[i].wanted) *reinterpret_cast<uint16_t*>(pieces[i].destination) = values[i];
+    }
   }
 }
 

@@ -5,11 +5,6 @@
 
 namespace jaxconv::cuda {
 
-struct Row {
-  int index;
-  bool exists;
-};
-
 // Finishes kRun neighbouring channels, of which the first `count` exist, in any number of rows.
 // kDtype is the operands' type.
 template <Dtype kDtype, int kRun>
@@ -36,16 +31,17 @@ class Writer {
     if (!to_.aligned) return write_elements(sums, row_of);
 
     if (to_.epilogue.residual) {
-      for_each_row(static_cast<const char*>(to_.epilogue.residual), sums, row_of, [&]<Dtype kResult>(auto& row, const char* address) {
-        float residual[kRun];
-        load_vector<kResult>(residual, address);
-        add(row, residual);
-      });
+      for_each_row(static_cast<const char*>(to_.epilogue.residual), sums, row_of,
+                   [&]<Dtype kResult>(auto& row, const char* address) {
+                     float residual[kRun];
+                     load_vector<kResult>(residual, address);
+                     add(row, residual);
+                   });
     }
     activate(to_.epilogue.activation, reinterpret_cast<float (&)[kRows * kRun]>(sums));
-    for_each_row(static_cast<char*>(to_.epilogue.result), sums, row_of, [&]<Dtype kResult>(auto& row, char* address) {
-      store_vector<kResult>(address, row);
-    });
+    for_each_row(
+        static_cast<char*>(to_.epilogue.result), sums, row_of,
+        [&]<Dtype kResult>(auto& row, char* address) { store_vector<kResult>(address, row); });
   }
 
  private:
@@ -56,7 +52,8 @@ class Writer {
 
   // Gives `body` the result's type, and each row with its address in `tensor`.
   template <int kRows>
-  __device__ void for_each_row(auto* tensor, float (&sums)[kRows][kRun], auto row_of, auto body) const {
+  __device__ void for_each_row(auto* tensor, float (&sums)[kRows][kRun], auto row_of,
+                               auto body) const {
     auto visit = [&]<Dtype kResult>() {
       const uint32_t row_bytes = to_.channels * size_of(kResult);
 #pragma unroll

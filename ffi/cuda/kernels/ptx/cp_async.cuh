@@ -8,8 +8,8 @@ namespace jaxconv::cuda::ptx {
 // Writes zeros, and reads nothing, unless `present`.
 template <int kBytes>
 __device__ inline void cp_async(char* destination, const char* source, bool present) {
-#define JAXCONV_CP_ASYNC(cache)                                             \
-  asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %3, 0; cp.async." cache \
+#define JAXCONV_CP_ASYNC(cache)                                                               \
+  asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %3, 0; cp.async." cache              \
                ".shared.global [%0], [%1], %2, absent; }" ::"r"(shared_address(destination)), \
                "l"(source), "n"(kBytes), "r"(uint32_t(present)))
   if constexpr (kBytes == 16) {

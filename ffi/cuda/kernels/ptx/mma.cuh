@@ -23,12 +23,19 @@ __device__ inline uint32_t mma_operand(uint32_t word) {
 }
 
 template <Dtype kDtype>
+__device__ inline void round_operands(uint32_t (&words)[4]) {
+#pragma unroll
+  for (uint32_t& word : words) word = mma_operand<kDtype>(word);
+}
+
+template <Dtype kDtype>
 __device__ inline void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define JAXCONV_MMA(shape, type)                                           \
-  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 "      \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"    \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])         \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#define JAXCONV_MMA(shape, type)                                                 \
+  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type           \
+               ".f32 "                                                           \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])      \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (kDtype == Dtype::kBfloat16) JAXCONV_MMA("m16n8k16", "bf16");
   if constexpr (kDtype == Dtype::kFloat16) JAXCONV_MMA("m16n8k16", "f16");
   if constexpr (kDtype == Dtype::kFloat32) JAXCONV_MMA("m16n8k8", "tf32");

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "cuda/kernels/box/box.cuh"
+#include "cuda/kernels/box/weights.cuh"
+#include "cuda/kernels/grouped/arguments.h"
+
+namespace jaxconv::cuda {
+
+__device__ inline char* zeros() { return ptx::shared_memory(); }
+
+// They are there after the next barrier.
+__device__ inline void write_zeros() {
+  if (threadIdx.x < kGroupedZeroBytes / 4) reinterpret_cast<int*>(zeros())[threadIdx.x] = 0;
+}
+
+struct GroupedTap {
+  int offset = kAbsent;  // In bytes, from the start of a position's window.
+  int number = kAbsent;  // In the filter.
+};
+
+// Tap `index` of a phase, if it has so many.
+__device__ inline GroupedTap tap_of_phase(const GroupedArguments& a, int phase_index, int index) {
+  const TilePhase phase(a.tiling, Tile(a.tiling, 0), phase_index);
+  const TileAxis& width = a.tiling.axes[kWidth];
+  GroupedTap found;
+  phase.for_each_tap_row(a.box, [&](int offset, int tap) {
+    if (0 <= index && index < phase.taps[kWidth].taps) {
+      found = {offset + index * width.spacing * a.box.pitch[kWidth], tap + index * width.tap_step};
+    }
+    index -= phase.taps[kWidth].taps;
+  });
+  return found;
+}
+
+}  // namespace jaxconv::cuda
