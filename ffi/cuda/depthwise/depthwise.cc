@@ -1,4 +1,6 @@
 // Plans for the depthwise kernels.
+#include <cmath>
+
 #include "cuda/box/tiling.h"
 #include "cuda/kernels/depthwise/arguments.h"
 

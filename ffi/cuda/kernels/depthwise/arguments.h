@@ -16,7 +16,7 @@ struct DepthwiseLayout {
   constexpr int teams() const { return scheme.stage.m / scheme.partition.m; }  // Of such lanes.
   constexpr int threads() const { return lanes() * teams(); }
   constexpr int blocks_per_multiprocessor() const {
-    return (scheme.partition.m > 8 ? 384 : scheme.partition.m > 1 ? 512 : 768) / threads();
+    return (scheme.partition.m > 8 ? 384 : scheme.partition.m > 1 ? 512 : 640) / threads();
   }
 };
 
