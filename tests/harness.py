@@ -106,6 +106,8 @@ def assert_same(got, want, context=""):
     assert got.shape == np.shape(want), context
     with np.errstate(over="ignore", invalid="ignore"):
         want = np.asarray(want).astype(got.dtype)
+    if got.tobytes() == want.tobytes():
+        return
     wide = np.complex128 if np.iscomplexobj(got) else np.float64
     np.testing.assert_array_equal(got.astype(wide), want.astype(wide), err_msg=str(context))
 

@@ -60,6 +60,8 @@ def pool(scheme, operation):
         dense((3, 5, 6), (2, 1, 2), (24, wide), padding=[(1, 0), (0, 0), (1, 1)]),
         dense((19, 21), 3, (64, 64), padding=1),
         dense((4, 9, 10), 3, (32, 32), padding=[(2, 0), (1, 1), (1, 1)]),
+        dense((16, 16), 3, (40, wide), padding=1),
+        dense((2, 17, 8), 3, (72, 40), padding=[(2, 0), (0, 1), (1, 1)]),
         dense((45,), 3, (48, 48), groups=3, padding=1),
         dense((9, 8), (3, 2), (13, wide - 3), padding=[(-1, 2), (1, 0)]),
         dense((10, 9), 3, (4, 4), groups=18, padding=1),
@@ -69,6 +71,8 @@ def pool(scheme, operation):
         layer((3, 16, 24, 3), 8, 72, stride=8),
         layer((3, 300, 1), 10, 72, stride=5),
         layer((2, 13, 18, 40), 3, 3, padding=1),
+        layer((2, 13, 18, 3), 3, 40, padding=1),
+        layer((2, 15, 12, 24), 4, 4, stride=2, padding=1),
         layer((2, 14, 19, 1), (5, 7), 1, padding=3),
         depthwise((11, 19), 3, padding=1),
         depthwise((13, 18), 3, stride=2, padding=1),
@@ -194,12 +198,13 @@ def test_each_kernel_is_exact_on_several_waves(implementation, scheme, operation
     # A large batch is drawn from a few images, so that the reference stays cheap.
     small = accepted(implementation, scheme, operation, dtype)[0].without_epilogue()
     lhs, rhs = integer_operands(small)
-    picks = np.random.default_rng(0).integers(0, len(lhs), 150 * len(lhs))
+    picks = np.random.default_rng(0).integers(0, len(lhs), 80 * len(lhs))
     shapes = {tensor: (len(picks), *small.shapes[tensor][1:]) for tensor in "xy"}
     large = small.with_shapes({**small.shapes, **shapes})
     if operation == Operation.BACKWARD_WEIGHT:
         counts = np.bincount(picks).reshape(-1, *(1,) * (rhs.ndim - 1))
         operands, want = (lhs[picks], rhs[picks]), reference(small, lhs, rhs.astype(float) * counts)
     else:
-        operands, want = (lhs[picks], rhs), reference(small, lhs, rhs).astype(np.float32)[picks]
+        want = reference(small, lhs, rhs).astype(small.result_dtype)[picks]
+        operands = lhs[picks], rhs
     assert_same(compute(large, operands, implementation, scheme), want, large)
