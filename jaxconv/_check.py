@@ -23,9 +23,10 @@ from jaxconv._tuning.contest import cores
 from jaxconv._tuning.isolation import StepError, isolated, step
 from jaxconv._tuning.timing import on_gpu
 
-# x, w and the geometry. Sizes are ragged, and between them these reach every kernel.
+# x, w and the geometry. Most sizes are ragged, and between them these reach every kernel.
 _SHAPES: tuple[tuple[tuple[int, ...], tuple[int, ...], dict[str, Any]], ...] = (
     ((2, 19, 21, 64), (3, 3, 64, 64), {"padding": 1}),
+    ((3, 32, 16, 72), (3, 3, 72, 40), {"padding": 1}),
     ((3, 9, 11, 136), (3, 3, 136, 200), {"padding": 1, "stride": 2}),
     ((1, 5, 9, 10, 32), (3, 3, 3, 32, 32), {"padding": ((2, 0), 1, 1)}),
     ((2, 300, 80), (5, 80, 96), {"padding": 3, "dilation": 2}),

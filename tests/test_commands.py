@@ -35,6 +35,7 @@ def in_process(monkeypatch):
     monkeypatch.setattr(_check, "isolated", lambda work: work(()))
 
 
+@pytest.mark.slow
 def test_check_passes_and_describes_the_machine(without_gpu):
     command = [sys.executable, "-P", "-m", "jaxconv", "check"]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
@@ -132,6 +133,12 @@ def test_the_report_takes_the_faster_lax_and_owns_up_to_failures():
 def test_bench_refuses_bad_input_clearly(without_gpu, capsys, arguments, message):
     assert main(["bench", *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_bench_does_not_blame_us_where_lax_is_wrong(without_gpu):
+    shape = ["--x", "2,11,4", "--w", "3,4,8", "--padding", "4:1", "--input-dilation", "2"]
+    assert main(["bench", *shape, "--operation", "backward_data"]) == 0
 
 
 def test_names_select_layers_kinds_and_models():

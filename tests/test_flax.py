@@ -28,7 +28,7 @@ CASES = [
     ("Conv", (2, *IMAGES), {"kernel_size": (1, 1), "dtype": jnp.bfloat16}, True),
     ("Conv", (1, *IMAGES), {"kernel_size": (2, 3, 3), "padding": "valid"}, True),
     ("Conv", SIGNALS, {"kernel_size": 3, "padding": "CAUSAL", "kernel_dilation": (2,)}, True),
-    ("Conv", SIGNALS, {"kernel_size": 3, "padding": [(4, 1)], "input_dilation": 2}, True),
+    ("Conv", SIGNALS, {"kernel_size": 3, "padding": [(2, 1)], "input_dilation": 2}, True),
     ("Conv", SIGNALS, {"kernel_size": 3, "padding": 1, "input_dilation": 2, "strides": 3}, False),
     ("ConvTranspose", IMAGES, {"kernel_size": (3, 4), "strides": (2, 3)}, True),
     ("ConvTranspose", IMAGES, {"kernel_size": (3, 3), "padding": "VALID", "mask": MASK}, True),
@@ -97,7 +97,10 @@ def test_results_and_gradients_are_flaxs(make, ours, theirs, name, shape, option
 @both_apis
 @pytest.mark.parametrize("name", ["Conv", "ConvTranspose"])
 def test_parameters_start_as_flaxs(make, ours, theirs, name):
-    options = {"kernel_size": (3, 2), "bias_init": nn.initializers.normal(1.0)}
+    def from_key(key, shape, dtype):  # Shows which key it got, and compiles quickly.
+        return jnp.full(shape, jax.random.key_data(key)[0] % 2**20, dtype)
+
+    options = {"kernel_size": (3, 2), "kernel_init": from_key, "bias_init": from_key}
     got, want = (make(module, name, integers(IMAGES), **options)[1] for module in (ours, theirs))
     assert jax.tree.structure(got) == jax.tree.structure(want)
     assert_same_trees(got, want)

@@ -114,6 +114,7 @@ def hazardous(done):
             yield name, str(error)
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_hang_costs_one_step():
     assert list(isolated(hazardous)) == [
         ("before", "fine"),

@@ -45,6 +45,12 @@ class Layer:
     def transposed(self) -> bool:
         return max(self.lhs_dilation) > 1
 
+    @property
+    def overpadded(self) -> bool:
+        """Whether some window holds nothing but padding."""
+        axes = zip(self.padding, self.w[:-2], self.rhs_dilation, strict=True)
+        return any(max(pair) > (size - 1) * step for pair, size, step in axes)
+
     @functools.cached_property
     def y(self) -> Shape:
         operands = (jax.ShapeDtypeStruct(shape, "float32") for shape in (self.x, self.w))

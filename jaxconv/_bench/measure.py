@@ -78,6 +78,9 @@ def _layer_contest(
     ours = functools.partial(jaxconv.conv_general_dilated, implementation=request.implementation)
     peer = layer.function(operation, lax.conv_general_dilated)
     entrants = {"lax": Entrant(peer), "jaxconv": Entrant(layer.function(operation, ours))}
+    if not on_gpu() and layer.overpadded:  # lax on a CPU gets this input gradient wrong.
+        sound = functools.partial(jaxconv.conv_general_dilated, implementation="xla")
+        entrants = {"reference": Entrant(layer.function(operation, sound)), **entrants}
     if on_gpu() and layer.rank == 3:  # XLA transposes these to channels-first unless told not to.
         entrants["lax_nhwc"] = Entrant(peer, {"xla_gpu_force_conv_nhwc": True})
     if request.implementation == "cpu" and importlib.util.find_spec("torch"):
