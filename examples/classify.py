@@ -85,11 +85,11 @@ def load_image(path: Path) -> jax.Array:
 
 
 def run(model: ResNet50, variables: Any, x: jax.Array) -> tuple[np.ndarray, float]:
-    """The logits, and the median time in milliseconds."""
+    """The logits, and the best time in milliseconds."""
     apply = functools.partial(jax.jit(model.apply), variables, x)
     logits = np.asarray(apply()[0])
     seconds = timeit.repeat(lambda: apply().block_until_ready(), number=1, repeat=15)
-    return logits, float(np.median(seconds)) * 1e3
+    return logits, min(seconds) * 1e3
 
 
 def main() -> None:

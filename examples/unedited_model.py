@@ -29,13 +29,13 @@ def gradient(variables: Any, images: jax.Array) -> jax.Array:
 
 
 def measure(variables: Any, images: jax.Array) -> tuple[np.ndarray, float]:
-    """The gradient as one vector, and the median time in milliseconds."""
+    """The gradient as one vector, and the best time in milliseconds."""
 
     def step() -> Any:
         return jax.block_until_ready(gradient(variables, images))
 
     vector = np.asarray(ravel_pytree(step())[0])
-    return vector, float(np.median(timeit.repeat(step, number=1, repeat=7))) * 1e3
+    return vector, min(timeit.repeat(step, number=1, repeat=7)) * 1e3
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ def main() -> None:
         f = jax.jit(functools.partial(front_end, implementation=implementation))
         results.append(np.asarray(f(*inputs)))
         timer = timeit.Timer(functools.partial(lambda f: f(*inputs).block_until_ready(), f))
-        print(f"{name} {np.median(timer.repeat(15, number=1)) * 1e3:.2f} ms")
+        print(f"{name} {min(timer.repeat(15, number=1)) * 1e3:.2f} ms")
     print(f"Largest difference from lax: {np.abs(results[0] - results[1]).max():.1e}")
 
 
