@@ -53,7 +53,7 @@ def convolutions_in(f: Callable[..., Any], *args: Any) -> list[Convolution]:
 def _target(device: Any, args: Sequence[Any]) -> Target:
     if device is None:
         arrays = [a for a in jax.tree.leaves(args) if _is_committed(a)]
-        local = next(iter(arrays[0].devices())) if arrays else _default_device()
+        local = next(iter(arrays[0].devices())) if arrays else default_device()
         is_cuda = local.platform == "gpu" and "cuda" in local.client.platform_version.lower()
         return Target("cuda" if is_cuda else "cpu" if local.platform == "cpu" else None)
     targets = {"cpu": Target("cpu"), "h100": Target("cuda", pose_as_h100=True)}
@@ -69,7 +69,7 @@ def _is_committed(value: Any) -> bool:
     return is_concrete and value.committed
 
 
-def _default_device() -> Any:
+def default_device() -> Any:
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxconv._explain import convolutions_in
+from jaxconv._explain import convolutions_in, default_device
 from jaxconv._table import Table
 from jaxconv._tuning import cache
 
@@ -42,7 +42,7 @@ def autotune(f: Callable[..., Any], *args: Any) -> Sequence[Row]:
     from jaxconv._tuning.timing import on_gpu
 
     implementation = "cuda" if on_gpu() else "cpu"
-    device_kind = jax.local_devices()[0].device_kind
+    device_kind = default_device().device_kind
     convolutions = {
         cache.key_of(convolution.problem_arguments()): (convolution, ours)
         for convolution in dict.fromkeys(convolutions_in(f, *args))

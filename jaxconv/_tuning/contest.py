@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxconv._explain import default_device
 from jaxconv._tuning.isolation import StepError, describe, step
 from jaxconv._tuning.timing import Call, on_gpu, time_rivals
 
@@ -94,6 +95,17 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def submit(threads: ThreadPoolExecutor, work: Callable[..., Any], *args: Any) -> Future[Any]:
+    """Runs `work` in another thread, but for this thread's default device."""
+    device = default_device()
+
+    def on_device() -> Any:
+        with jax.default_device(device):
+            return work(*args)
+
+    return threads.submit(on_device)
+
+
 def tolerance_for(dtype: Any) -> float:
     """A few roundings of the result; float32 is allowed those of tf32 operands."""
     return 2.0**-6 if jnp.dtype(dtype) == jnp.bfloat16 else 2.0**-8
@@ -137,8 +149,10 @@ class _Heat:
         self.results = {name: Result() for name in contest.entrants}
         self.calls: dict[str, Call] = {}
         shapes = jax.tree.map(lambda s: jax.ShapeDtypeStruct(s.shape, s.dtype), contest.inputs)
-        self._programs = {n: threads.submit(e.compile, shapes) for n, e in contest.entrants.items()}
-        self._compare: Future[Any] = threads.submit(self._compile_comparison, shapes)
+        self._programs = {
+            n: submit(threads, e.compile, shapes) for n, e in contest.entrants.items()
+        }
+        self._compare = submit(threads, self._compile_comparison, shapes)
         self._turns = itertools.count()
 
     def _compile_comparison(self, shapes: Sequence[Any]) -> Any:
@@ -204,7 +218,7 @@ def _time(heats: Sequence[_Heat]) -> None:
 
 def _batches(contests: Iterable[Contest]) -> Iterator[list[Contest]]:
     """As many contests at a time as a GPU holds with ease; one at a time on a CPU."""
-    room = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0) / 4
+    room = (default_device().memory_stats() or {}).get("bytes_limit", 0) / 4
     batch: list[Contest] = []
     for contest in contests:
         needed = sum(c.input_bytes * c.input_sets for c in [*batch, contest])

@@ -15,6 +15,8 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxconv._explain import default_device
+
 Call = Callable[[], Any]
 
 _DEVICE_ROUNDS = 11
@@ -40,7 +42,7 @@ class Event:
 
 
 def on_gpu() -> bool:
-    return jax.default_backend() == "gpu"
+    return default_device().platform == "gpu"
 
 
 def time_rivals(groups: Sequence[Sequence[Call]]) -> list[list[Timing]]:
