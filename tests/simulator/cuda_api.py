@@ -131,7 +131,7 @@ class Driver:
         swizzle=0,
         dtype=UINT16,
     ):
-        """The innermost axis comes first. With `corners` it is im2col: box is (channels, pixels)."""
+        """Innermost axis first. With `corners` it is im2col, and `box` is (channels, pixels)."""
         if strides is None:
             strides = np.cumprod(sizes[:-1]) * (2 if dtype == UINT16 else 4)
         room = np.zeros(256, np.uint8)

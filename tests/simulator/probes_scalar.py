@@ -5,9 +5,9 @@ from functools import partial
 import numpy as np
 from ptx_text import kernel, per_thread
 
-_AWKWARD = """0 1 2 7 1f 20 21 ff 7fff 8000 ffff 7fffffff 80000000 ffffffff fffffff9 3f800000 bfc00000
-40200000 3f808000 3f818000 3f801000 3f803000 7f800000 ff800000 7fc00000 7f7fffff 00400000 477ff000
-33000001 4f000000 cf000001 12345678"""
+_AWKWARD = """0 1 2 7 1f 20 21 ff 7fff 8000 ffff 7fffffff 80000000 ffffffff fffffff9 3f800000
+bfc00000 40200000 3f808000 3f818000 3f801000 3f803000 7f800000 ff800000 7fc00000 7f7fffff 00400000
+477ff000 33000001 4f000000 cf000001 12345678"""
 
 # They read %r0 to %r2, or %h0 and %h1, or %d0 and %d1, and write %r3.
 _TERNARY = """mad.lo.s32 mad.hi.u32 mad.hi.s32 prmt.b32 shf.l.wrap.b32 shf.r.clamp.b32 fma.rn.f32

@@ -35,7 +35,8 @@ def _load_kernel(rank, im2col):
         @%first mbarrier.init.shared.b64 {barrier}, 1;
         fence.proxy.async; bar.sync 0;
         @%first mbarrier.arrive.expect_tx.shared.b64 _, {barrier}, %r9;
-        @%first cp.async.bulk.tensor.{rank}d.shared::cluster.global{mode}.mbarrier::complete_tx::bytes
+        @%first
+        cp.async.bulk.tensor.{rank}d.shared::cluster.global{mode}.mbarrier::complete_tx::bytes
             [%r8], {tensor}, {barrier}{offsets};
         mov.u32 %r10, 0;
         POLL: mbarrier.test_wait.parity.shared.b64 %p0, {barrier}, 0;
