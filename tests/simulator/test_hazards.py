@@ -147,7 +147,10 @@ LOCAL_MAP = ".local .align 64 .b8 copy[128]; mov.u64 %map, copy; cvta.local.u64 
 
 # A kernel, the message that it earns, and pairs of a right text and a wrong one.
 FAULTS = {
-    "stage_read_before_its_barrier": (Pipeline, "race.*wgmma", wait(FULL, "%r1"), ""),
+    "stage_read_before_its_barrier": (
+        *(Pipeline, "wgmma conflicts with the TMA load|TMA load conflicts with the wgmma"),
+        *(wait(FULL, "%r1"), "", WGMMA_WAIT, WGMMA_WAIT + wait(FULL, "%r1")),
+    ),
     "stage_refilled_without_waiting": (Pipeline, "race|too many", wait(EMPTY, "%r2"), ""),
     "stage_released_before_wgmma_ends": (
         *(Pipeline, "TMA load conflicts with the wgmma"),
@@ -192,7 +195,7 @@ FAULTS = {
     "one_warp_releases_for_all": (
         *(Pipeline, "can miss a phase|deadlock"),
         *(f"[{EMPTY}], 4;", f"[{EMPTY}], 1;", RELEASE, RELEASE.replace("%p2", "%first")),
-        *("wgmma.mma_async", "// "),
+        *("wgmma.mma_async", "@%p1 wgmma.mma_async"),  # It would keep the warps in step.
     ),
     "no_proxy_fence_after_loads": (
         *(Multicast, "missing fence.proxy.async between the load", "fence.proxy.async;", ""),
