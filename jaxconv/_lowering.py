@@ -25,8 +25,9 @@ def lower(
     convolution: Convolution,
     dispatch: Dispatch,
 ) -> Sequence[mlir.ir.Value]:
-    instances = Instances.cut(convolution, _device_count(ctx.module_context.axis_context))
-    target = Target(platform, ctx.module_context.lowering_parameters.for_export)
+    module = ctx.module_context
+    instances = Instances.cut(convolution, _device_count(module.axis_context))
+    target = Target(platform, module.lowering_parameters.for_export, platforms=(*module.platforms,))
     choice = choose(instances.one, dispatch, target)
     # Python shows warnings, but not debug records, without being configured.
     level = logging.DEBUG if os.environ.get("JAXCONV_LOG", "0") in ("", "0") else logging.WARNING

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,12 @@ Sizes = tuple[int, ...]
 Pairs = tuple[tuple[int, int], ...]
 SizesLike = int | Sequence[int]
 PairsLike = int | Sequence[int | Sequence[int]]
+
+_INSTEAD_OF_FRACTIONS = {
+    "stride": "Convert it with int(), or use conv_transpose for a fractional stride.",
+    "window_strides": "Convert them with int(), or use lhs_dilation for a fractional stride.",
+    "padding": 'Pass "SAME", "VALID", or (low, high) for each axis.',
+}
 
 
 class Operation(enum.IntEnum):
@@ -97,7 +103,7 @@ def is_symbolic(sizes: Any) -> bool:
 def is_sequence(value: Any) -> bool:
     if isinstance(value, (np.ndarray, jax.Array)):
         return value.ndim > 0
-    return isinstance(value, Sequence) and not isinstance(value, (str, bytes))
+    return isinstance(value, (Sequence, Iterator)) and not isinstance(value, (str, bytes))
 
 
 def entries(sequence: Any) -> list[Any]:
@@ -123,10 +129,10 @@ def as_integer(name: str, value: Any, least: int | None = None, whole: Any = Non
     except TypeError:
         integer = None
     if integer is None or isinstance(value, bool):
-        advice = " For a fractional stride, use conv_transpose." * ("stride" in name)
-        raise TypeError(f"{name} takes integers only, but is {shown!r}.{advice}")
+        advice = _INSTEAD_OF_FRACTIONS.get(name, "Convert it with int().")
+        raise TypeError(f"{name} takes integers only, but is {shown!r}. {advice}")
     if least is not None and integer < least:
-        raise ValueError(f"{name} must be at least {least}, but is {shown!r}.")
+        raise ValueError(f"{name} must be at least {least}, but is {shown!r}. Use {least} or more.")
     return integer
 
 
@@ -154,10 +160,11 @@ def as_pairs(name: str, value: Any, rank: int) -> Pairs:
 def _per_axis(name: str, value: Any, rank: int) -> Sequence[Any]:
     if not is_sequence(value):
         return (value,) * rank
-    if len(value) != rank:
+    values = entries(value)
+    if len(values) != rank:
         entry = "(low, high) pair" if name == "padding" else "integer"
         raise ValueError(
             f"{name} is {value!r}, but the convolution has {rank} spatial "
             f"{'axis' if rank == 1 else 'axes'}. Pass one integer, or one {entry} for each axis."
         )
-    return entries(value)
+    return values

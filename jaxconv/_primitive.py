@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from jaxconv import _batching, _lowering
 from jaxconv._convolution import TENSORS, Convolution, widened
 from jaxconv._schemes import TilingScheme
-from jaxconv._selection import Dispatch, refusal, refused
+from jaxconv._selection import KERNEL_DTYPES, Dispatch, refusal, refused
 
 conv_p = Primitive("jaxconv")
 
@@ -110,17 +110,18 @@ def _transpose(
         return [None] * len(operands)
 
     *factors, result = TENSORS[convolution.operation]
-    known = {
-        **dict(zip(factors, operands, strict=False)),
-        result: cotangent.astype(convolution.dtype),
-    }
+    known = {**dict(zip(factors, operands, strict=False)), result: cotangent}
+    # The kernels multiply in the operands' type; lax multiplies in the cotangent's.
+    for_kernels = dispatch.implementation != "xla" and convolution.dtype.name in KERNEL_DTYPES
+    dtype = convolution.dtype if for_kernels else convolution.result_dtype
     # A tiling is chosen for one operation's matrices, not for its transposes'.
     dispatch = dataclasses.replace(dispatch, tiling=None)
 
     def pull_back(tensor: str) -> jax.Array:
         operation = next(o for o, tensors in TENSORS.items() if tensors[2] == tensor)
-        lhs, rhs, _ = TENSORS[operation]
-        return _bind(dispatch, convolution.with_operation(operation), known[lhs], known[rhs])
+        arrays = (known[name].astype(dtype) for name in TENSORS[operation][:2])
+        transposed = convolution.replace(dtype=dtype).with_operation(operation)
+        return _bind(dispatch, transposed, *arrays).astype(convolution.dtype)
 
     found = [pull_back(t) if wanted else None for t, wanted in zip(factors, linear, strict=False)]
     if convolution.bias_dtype is not None:

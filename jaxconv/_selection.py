@@ -75,6 +75,8 @@ class Target:
     platform: str | None  # "cpu", "cuda", or None for any other.
     for_export: bool = False
     pose_as_h100: bool = False
+    # All that an export is for. lax.platform_dependent lowers each branch for each of them.
+    platforms: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,6 +155,7 @@ def _choose_freely(convolution: Convolution, dispatch: Dispatch, target: Target)
         raise _Declined(reason)
     if convolution.is_empty:
         return _NOTHING_TO_MULTIPLY
+    convolution = _with_static_shapes(convolution)
     if target.platform == "cpu":
         _consult(convolution, "cpu")
         return _plan_cpu(convolution)
@@ -172,7 +175,7 @@ def _choose_named(
 ) -> Choice:
     if reason := refusal(convolution, name):
         raise _Declined(reason)
-    if target.platform != _PLATFORMS[name]:
+    if _PLATFORMS[name] not in (target.platform, *target.platforms):
         advice = (
             'without an NVIDIA GPU and JAX\'s CUDA plugin, use implementation="simulator"'
             if name == "cuda"

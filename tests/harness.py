@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxconv import ConvolutionParams, Operation, conv_general_dilated
+from jaxconv import ConvolutionParams, Operation, _native, conv_general_dilated
 from jaxconv._convolution import Convolution
 from jaxconv._custom_call import TARGETS
 from jaxconv._primitive import run
@@ -19,6 +19,7 @@ FLOAT32 = np.dtype("float32")
 
 every_operation = pytest.mark.parametrize("operation", Operation, ids=lambda o: o.name.lower())
 every_dtype = pytest.mark.parametrize("dtype", DTYPES)
+needs_cuda_build = pytest.mark.skipif(not _native.has_cuda, reason="this build is CPU-only")
 on_cuda_kernels = pytest.mark.parametrize("implementation", ["simulator", "cuda"], indirect=True)
 
 

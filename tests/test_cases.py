@@ -13,6 +13,7 @@ from harness import (
     check_drop_in,
     general_reference,
     integers,
+    needs_cuda_build,
     number_of,
     run_only,
 )
@@ -85,11 +86,9 @@ def test_shrunk_layers_are_exact(implementation, layer):
     )
 
 
-@pytest.mark.parametrize("device", ["cpu", "h100"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("h100", marks=needs_cuda_build)])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_full_size_layers_have_a_kernel_for_all_three_operations(request, device, dtype):
-    if device == "h100":
-        request.getfixturevalue("simulator")  # Skips where CUDA is not built in.
+def test_full_size_layers_have_a_kernel_for_all_three_operations(device, dtype):
     implementation = "cuda" if device == "h100" else "cpu"
     for layer in LAYERS:
         spatial = "DHW"[5 - len(layer["x"]) :]

@@ -81,6 +81,24 @@ def test_other_types_go_to_xla_unless_an_implementation_is_named(dtype, preferre
             ours(lhs, rhs, implementation="cpu")
 
 
+@pytest.mark.parametrize(("dtype", "implementation"), [("float8_e5m2", None), ("bfloat16", "xla")])
+def test_in_xla_a_wide_cotangent_is_not_rounded(dtype, implementation):
+    lhs, rhs = LHS.astype(jnp.dtype(dtype)), RHS.astype(jnp.dtype(dtype))
+
+    def gradients(conv, **options):
+        f = functools.partial(conv, **PLAIN, preferred_element_type=jnp.float32, **options)
+        y, pull_back = jax.vjp(f, lhs, rhs)
+        return pull_back(1 + y / 512)
+
+    got = gradients(jaxconv.conv_general_dilated, implementation=implementation)
+    assert_same_trees(got, gradients(lax.conv_general_dilated))
+
+
+def test_padding_may_be_any_iterable():
+    got = jaxconv.conv_general_dilated(LHS, RHS, range(1, 3), zip((1, 2), (0, 3), strict=True))
+    assert_same(got, lax.conv_general_dilated(LHS, RHS, (1, 2), [(1, 0), (2, 3)]))
+
+
 def test_complex_gradients_are_laxs():
     lhs, rhs = LHS + 1j * LHS[::-1], RHS - 1j * RHS[::-1]
 

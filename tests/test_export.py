@@ -67,7 +67,7 @@ def test_one_program_can_hold_the_kernels_of_two_platforms(simulator):
         return jax.lax.platform_dependent(x, w, **branches)
 
     program = exported(f, "n, 9, 8, 8", "3, 3, 8, 8", platforms=["cpu", "cuda"])
-    assert sorted(targets(program)) == ["jaxconv_cpu_v1", "jaxconv_cuda_v1"]
+    assert set(targets(program)) == {"jaxconv_cpu_v1", "jaxconv_cuda_v1"}
     assert_same(program.call(X, W), jaxconv.conv(X, W))
 
 

@@ -10,7 +10,7 @@ import sys
 import jax
 import numpy as np
 import pytest
-from harness import FLOAT32, assert_same, integer_operands, layer
+from harness import FLOAT32, assert_same, integer_operands, layer, needs_cuda_build
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -129,7 +129,12 @@ def test_any_workspace_is_enough(implementation, operation, workspace_bytes):
     assert_same(call.run(implementation), reference(convolution, *integer_operands(convolution)))
 
 
-needs_cuda_build = pytest.mark.skipif(not _native.has_cuda, reason="this build is CPU-only")
+# It has a version, and every other function fails.
+MOCK_DRIVER = """
+int cuDriverGetVersion(int* version) { *version = VERSION; return 0; }
+int cuInit(unsigned flags) { return 999; }
+int cuGetProcAddress_v2(const char* name, void** function) { *function = cuInit; return 0; }
+"""
 
 
 @needs_cuda_build
@@ -141,10 +146,18 @@ def test_a_missing_driver_gets_advice():
 
 @needs_cuda_build
 @pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler for a mock driver")
-def test_an_old_driver_gets_advice_and_xla(tmp_path):
-    source = "int cuDriverGetVersion(int* version) { *version = 12040; return 0; }"
-    build = ["cc", "-shared", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
-    subprocess.run(build, input=source, text=True, check=True)
+@pytest.mark.parametrize(
+    ("version", "advice"),
+    [
+        (12040, "supports CUDA 12.4, but the kernels need 13.0. Install NVIDIA driver"),
+        (13000, "failed with an unknown error. Run `jaxconv check`"),
+    ],
+    ids=["old", "failing"],
+)
+def test_a_bad_driver_gets_advice_and_xla(tmp_path, version, advice):
+    library = tmp_path / "libcuda.so.1"
+    build = ["cc", "-shared", "-fPIC", f"-DVERSION={version}", "-xc", "-", "-o", library]
+    subprocess.run(build, input=MOCK_DRIVER, text=True, check=True)
     program = """if True:
         import jax, jaxconv
         x = jax.ShapeDtypeStruct((8, 8, 8), "bfloat16")
@@ -155,4 +168,4 @@ def test_an_old_driver_gets_advice_and_xla(tmp_path):
     command = [sys.executable, "-c", program]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
     assert "stablehlo.convolution" in done.stdout
-    assert "supports CUDA 12.4, but the kernels need 13.0. Install NVIDIA driver" in done.stderr
+    assert advice in done.stderr

@@ -1,6 +1,7 @@
 """Every compiled kernel, in each operation and dtype that it serves, on shapes that it accepts."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
@@ -22,18 +23,18 @@ from jaxconv import Operation, _native
 from jaxconv._reference import reference
 from jaxconv._schemes import families
 
-every_kernel = pytest.mark.parametrize(
-    ("scheme", "operation", "dtype"),
-    [
-        pytest.param(scheme, Operation[name.upper()], dtype, id=f"{scheme.name}-{name}-{dtype}")
-        for family in families()
-        for scheme in family.schemes
-        for name in family.operations
-        for dtype in family.dtypes
-    ],
-)
+KERNELS = [
+    pytest.param(scheme, Operation[name.upper()], dtype, id=f"{scheme.name}-{name}-{dtype}")
+    for family in families()
+    for scheme in family.schemes
+    for name in family.operations
+    for dtype in family.dtypes
+]
+kernels = functools.partial(pytest.mark.parametrize, ("scheme", "operation", "dtype"))
+every_kernel = kernels(KERNELS)
 
 
+@functools.cache
 def pool(scheme, operation):
     """Shapes of every kind. The dense ones overhang this scheme's tile on all three axes."""
     rows, columns = scheme.stage[0] * scheme.cluster, scheme.stage[1]
@@ -142,25 +143,31 @@ def test_each_kernel_is_exact_on_more_shapes_in_the_simulator(simulator, scheme,
     check_kernel("simulator", scheme, operation, dtype, slice(1, 3))
 
 
-def first_of_each(*, by):
-    """One (scheme, operation, dtype) for each value of `by`, spread over the rest."""
-    ordered = sorted(every_kernel.args[1], key=lambda row: number_of(row.id))
-    return list({by(*row.values): row for row in ordered}.values())
+def each_family(where=lambda *_: True):
+    """One kernel of each family for each operation and width of type."""
+    rows = {
+        (row.values[0].kernel, row.values[1], row.values[2] == "float32"): row
+        for row in sorted(KERNELS, key=lambda row: number_of(row.id))
+    }
+    return kernels([row for row in rows.values() if where(*row.values)])
 
 
-each_family = pytest.mark.parametrize(
-    every_kernel.args[0],
-    first_of_each(by=lambda scheme, operation, dtype: (scheme.kernel, operation, dtype[-2:])),
-)
+def in_three_parts(scheme):
+    return dataclasses.replace(scheme, split_k=3)
 
 
-@each_family
+def splits(scheme, operation, dtype):
+    shapes = (variant(shape, operation, dtype) for shape in pool(scheme, operation))
+    tiling = in_three_parts(scheme)
+    return _native.has_cuda and any(plans(s, _native.cuda.h100(), tiling) for s in shapes)
+
+
+@each_family(where=splits)
 @on_cuda_kernels
-def test_split_sums_are_exact_where_a_kernel_splits(implementation, scheme, operation, dtype):
-    tiling = dataclasses.replace(scheme, split_k=3)
+def test_split_sums_are_exact(implementation, scheme, operation, dtype):
+    tiling = in_three_parts(scheme)
     convolutions = accepted(implementation, tiling, operation, dtype)
-    if not convolutions:
-        pytest.skip("this kernel does not split its sums")
+    assert convolutions
     for convolution in convolutions[: 1 if implementation == "simulator" else None]:
         check_exact(convolution, implementation, tiling)
 
@@ -183,7 +190,7 @@ def test_a_long_sum_with_few_tiles_is_split(implementation, operation):
     check_exact(with_some_epilogue(convolution, 2), implementation, tiling)
 
 
-@each_family
+@each_family()
 @on_cuda_kernels
 def test_each_family_is_close_on_random_data(implementation, scheme, operation, dtype):
     convolution = accepted(implementation, scheme, operation, dtype)[-1]

@@ -6,7 +6,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import pytest
-from harness import custom_calls, integers
+from harness import custom_calls, integers, needs_cuda_build
 from jax import lax
 
 import jaxconv
@@ -16,7 +16,6 @@ from jaxconv._tuning import cache
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
 X, W = integers((2, 16, 16, 64)), integers((3, 3, 64, 64))
-needs_cuda_build = pytest.mark.skipif(not _native.has_cuda, reason="this build is CPU-only")
 
 
 def lowered_for(platform, **options):
@@ -59,7 +58,6 @@ def test_by_default_only_hopper_gets_our_kernels(pose, architecture, runs):
 
 
 def test_an_unsupported_gpu_falls_back_quietly_or_raises(pose):
-    pose(90)
     turing = _native.cuda.Device(75, 40, 64 << 10, 4 << 20, 1.5e9, 3e11)
     pose(turing)
     with warnings.catch_warnings(action="error"):

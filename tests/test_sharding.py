@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import assert_same, assert_same_trees, custom_calls, integers
+from harness import assert_same, assert_same_trees, custom_calls, integers, needs_cuda_build
 from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -200,9 +200,8 @@ def test_the_parts_of_a_weight_gradient_are_added_before_rounding():
     assert run(f, *place(mesh_of(AxisType.Auto), x, P("data"), w, P()))[0].item() == 2
 
 
+@needs_cuda_build
 def test_the_simulator_runs_several_instances():
-    if not jaxconv._native.has_cuda:
-        pytest.skip("this build has no CUDA kernels")
     # Two instances on each device, so the handler steps through its buffers.
     args = place(mesh_of(AxisType.Auto, (2, 2)), X, P("data"), W, P(), BIAS, P())
     got, collectives, calls = run(functools.partial(step, implementation="simulator"), *args)

@@ -84,6 +84,20 @@ HUGE = {
 }
 
 
+def with_huge_batch(small):
+    """Its last two images lie wholly past element 2^31 of x."""
+    batch = 2**31 // math.prod(small.x_shape[1:]) + 3
+    return small.with_shapes({**small.shapes, **{t: (batch, *small.shapes[t][1:]) for t in "xy"}})
+
+
+def after_zeros(tail, shape):
+    """An array that ends with `tail`. Pages that are never written cost no memory."""
+    pages = mmap.mmap(-1, tail.itemsize * math.prod(shape), flags=mmap.MAP_PRIVATE)
+    array = np.frombuffer(pages, tail.dtype).reshape(shape)
+    array[-len(tail) :] = tail
+    return array
+
+
 @pytest.mark.huge
 @pytest.mark.parametrize("implementation", ["cpu", "cuda"], indirect=True)
 @every_operation
@@ -91,8 +105,8 @@ HUGE = {
 def test_tensors_past_two_billion_elements_are_right(implementation, name, operation):
     # The first and the last image hold the data, and those between are zero.
     small = HUGE[name].with_operation(operation)
-    batch = 2**31 // math.prod(small.x_shape[1:]) + 2
-    huge = small.with_shapes({**small.shapes, **{t: (batch, *small.shapes[t][1:]) for t in "xy"}})
+    huge = with_huge_batch(small)
+    batch = huge.x_shape[0]
     to_weights = operation == Operation.BACKWARD_WEIGHT
 
     def spread(ends):
@@ -108,31 +122,28 @@ def test_tensors_past_two_billion_elements_are_right(implementation, name, opera
     assert_same(f(*operands), reference(small, *operands))
 
 
+@pytest.mark.huge
+@pytest.mark.parametrize("operation", list(Operation)[:2], ids=["forward", "backward_data"])
+@pytest.mark.parametrize("name", HUGE)
+def test_the_last_tiles_past_two_billion_elements_are_right(simulator, name, operation):
+    # With this many multiprocessors, a block of a persistent kernel has few tiles too.
+    simulator.configure(multiprocessors=1 << 20, last_blocks=16)
+    small = HUGE[name].with_operation(operation)
+    huge = with_huge_batch(small)
+    lhs, w = integer_operands(small)
+    got = compute(huge, [after_zeros(lhs, huge.operands[0].shape), w], "simulator")[-2:]
+    written = ~np.isnan(got)  # The simulator starts a result as NaN.
+    assert written.any()
+    assert_same(got[written], reference(small, lhs, w)[written])
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "operation", [Operation.FORWARD, Operation.BACKWARD_WEIGHT], ids=["forward", "weights"]
-)
 @pytest.mark.parametrize(("channels", "groups", "stride"), [(64, 1, 8), (63, 1, 16), (64, 64, 16)])
-def test_the_simulator_reads_past_two_billion_elements(
-    simulator, operation, channels, groups, stride
-):
-    # The strides leave few tiles, and pages that are never written cost no memory.
-    image = (64, 64, 64, channels)
-    batch = 2**31 // math.prod(image) + 2
-    outputs = 8 if groups == 1 else channels
-    huge, last = (
-        variant(
-            layer((n, *image), 1, outputs, stride=stride, groups=groups), operation, "bfloat16"
-        ).replace(result_dtype=FLOAT32)
-        for n in (batch, 1)
-    )
-    pages = mmap.mmap(-1, 2 * math.prod(huge.x_shape), flags=mmap.MAP_PRIVATE)
-    x = np.frombuffer(pages, jnp.bfloat16).reshape(huge.x_shape)
-    x[-1] = integers(image, x.dtype)
-    rhs = integers(huge.operands[1].shape, x.dtype)
-    got = compute(huge, [x, rhs], "simulator")
-    if operation == Operation.FORWARD:
-        assert_same(got[-1:], reference(last, x[-1:], rhs))
-        assert not got[:-1].any()
-    else:
-        assert_same(got, reference(last, x[-1:], rhs[-1:]))
+def test_a_weight_gradient_reads_past_two_billion_elements(simulator, channels, groups, stride):
+    # The strides leave few enough pixels to run all of them.
+    small = layer((1, 64, 64, 64, channels), 1, max(8, groups), stride=stride, groups=groups)
+    small = variant(small, Operation.BACKWARD_WEIGHT, "bfloat16").replace(result_dtype=FLOAT32)
+    huge = with_huge_batch(small)
+    x, dy = integers(small.x_shape, small.dtype), integers(huge.y_shape, small.dtype)
+    got = compute(huge, [after_zeros(x, huge.x_shape), dy], "simulator")
+    assert_same(got, reference(small, x, dy[-1:]))
