@@ -47,7 +47,10 @@ std::set<int64_t> tile_sizes(int64_t positions, int granule, int most) {
   return sizes;
 }
 
-std::vector<Cut> cuts_of(const Axis& of, const TilingOptions& options, bool is_width) {
+std::vector<Cut> cuts_of(const std::array<Axis, kMaxRank>& axes, int index,
+                         const TilingOptions& options) {
+  const Axis& of = axes[index];
+  const bool is_width = index == kWidth;
   const Window window(options.gather, of);
   require(window.phases <= kMaxTilePhases, "takes backward strides up to ", kMaxTilePhases,
           ", not ", of.stride);
@@ -67,6 +70,9 @@ std::vector<Cut> cuts_of(const Axis& of, const TilingOptions& options, bool is_w
                 .result_step = FastDivisor(window.phases * lattice_step),
                 .lattices = FastDivisor(std::min<int64_t>(lattice_step, window.result_size)),
                 .phases = FastDivisor(window.phases)};
+  axis.result_pitch = axis.result_step.value;
+  for (int i = index + 1; i < kMaxRank; ++i)
+    axis.result_pitch *= Window(options.gather, axes[i]).result_size;
   for (int i = 0; i < window.phases; ++i) {
     const Phase phase = window.phase(i);
     if (phase.taps) axis.origin = std::min<int>(axis.origin, phase.origin);
@@ -128,9 +134,9 @@ CountedTiling best_tiling(const Problem& problem, const TilingOptions& options,
   if (problem.rank < kMaxRank) {
     axes[kWidth - problem.rank] = {.input = problem.batch, .output = problem.batch};
   }
-  const auto depths = cuts_of(axes[kDepth], options, false);
-  const auto heights = cuts_of(axes[kHeight], options, false);
-  const auto widths = cuts_of(axes[kWidth], options, true);
+  const auto depths = cuts_of(axes, kDepth, options);
+  const auto heights = cuts_of(axes, kHeight, options);
+  const auto widths = cuts_of(axes, kWidth, options);
 
   CountedTiling best;
   double least = INFINITY;
@@ -141,7 +147,7 @@ CountedTiling best_tiling(const Problem& problem, const TilingOptions& options,
       positions *= axis->positions.value, box_pixels *= axis->extent, phases *= axis->phases.value;
     }
     if (positions > options.most_positions || box_pixels > kMaxBoxPixels || tiles > INT_MAX) return;
-    const CountedTiling tiling{{{d.axis, h.axis, w.axis}, int(tiles), int(phases)},
+    const CountedTiling tiling{{{d.axis, h.axis, w.axis}, int(tiles), int(phases), int(positions)},
                                images * d.source_pixels * h.source_pixels * w.source_pixels};
     if (const double time = seconds(tiling); time < least) least = time, best = tiling;
   };
@@ -161,7 +167,12 @@ Box source_box(const Tiling& tiling, const BoxFormat& format) {
     const TileAxis& axis = tiling.axes[i];
     box.size[i] = axis.source_size, box.step[i] = axis.source_step, extent[i] = axis.extent;
   }
-  return laid_out(box, extent, format);
+  return with_windows(laid_out(box, extent, format), tiling);
+}
+
+Box with_windows(Box box, const Tiling& tiling) {
+  for (int i = 0; i < kMaxRank; ++i) box.window_pitch[i] = tiling.axes[i].step * box.pitch[i];
+  return box;
 }
 
 Box result_box(const Tiling& tiling, const BoxFormat& format) {

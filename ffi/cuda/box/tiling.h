@@ -39,6 +39,9 @@ struct BoxFormat {
 Box source_box(const Tiling& tiling, const BoxFormat& format);
 Box result_box(const Tiling& tiling, const BoxFormat& format);
 
+// Makes a box's window_pitch follow its pitch.
+Box with_windows(Box box, const Tiling& tiling);
+
 // Of a whole block.
 double copy_instructions(const Box& box);
 

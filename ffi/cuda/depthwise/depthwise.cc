@@ -104,7 +104,7 @@ class DepthwisePlanner {
     const double reads = runs * (strip - 1) + taps;
     const double instructions = taps * (strip * run_ + 2) + reads * read_instructions() + 8 * runs +
                                 tiling.phases * (100 + strip * (a.destination.aligned ? 9 : 80));
-    const double strips = tiling.positions() / strip;
+    const double strips = tiling.positions / strip;
     const double warp_strips = std::ceil(strips / teams_in_warp());
     const double conflicts = slice_ * element_bytes_ < 128 && height.positions.value == 1 ? 2 : 1;
     const double warps = layout_.threads() / 32;

@@ -77,15 +77,14 @@ class GroupedPlanner {
     // With these pitches, the four taps of two neighbouring pixels of a 3x3 filter share no bank.
     a.box = source_box(tiling, {bytes, bytes + 16, a.source.copy_bytes, layout_.threads(), 1, 64});
     a.steps = FastDivisor(std::ranges::max(phase_steps));
-    a.tile_offset = round_up(
-        kGroupedZeroBytes + tiling.phases * a.steps.value * (layout_.weight_step_bytes() + 32),
-        128);
+    a.tile_offset =
+        round_up(tiling.phases * a.steps.value * (layout_.weight_step_bytes() + 32), 128);
     Workload w{.grid = {a.slices.value, layout_.threads(), a.tile_offset + 2 * a.box.bytes},
                .most_resident = layout_.blocks_per_multiprocessor()};
     a.tile_step = spread_over_tiles(w, request_.device, tiling);
 
     const int across = bytes / element_bytes_ / kernel_.scheme.partition.n;
-    const int partitions = ceil_div(tiling.positions(), rows) * across,
+    const int partitions = ceil_div(tiling.positions, rows) * across,
               warps = layout_.threads() / 32;
     const double tiles = ceil_div(tiling.tiles, a.tile_step);
     const double mmas = steps * rows / 4 * element_bytes_;  // Of one partition, in all phases.
@@ -119,7 +118,7 @@ class GroupedPlanner {
     const int64_t blocks = int64_t(a.slices.value) * a.tap_blocks.value;
     const int stage_bytes = a.box.bytes + a.dy_box.bytes, warps = layout_.threads() / 32;
     const double tiles = ceil_div(tiling.tiles, splits);
-    const double steps = ceil_div(tiling.positions() * element_bytes_, 32);
+    const double steps = ceil_div(tiling.positions * element_bytes_, 32);
     const double mmas = steps * kernel_.scheme.stage.m / 16;  // Of one warp.
     const double instructions = mmas * (element_bytes_ == 2 ? 9 : 30) + 100;
     const double copying = copy_instructions(a.box) + copy_instructions(a.dy_box);

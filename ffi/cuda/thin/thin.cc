@@ -93,6 +93,7 @@ class ThinPlanner {
     a.pixels = a.pieces = source_box(in_pieces, format);
     a.pixels.size[kWidth] = tiling.axes[kWidth].source_size;
     a.pixels.pitch[kWidth] = pixel_bytes();
+    a.pixels = with_windows(a.pixels, tiling);
     return a;
   }
 
@@ -120,8 +121,8 @@ class ThinPlanner {
     a.tile_step = spread_over_tiles(w, request_.device, tiling);
 
     const double tiles = ceil_div(tiling.tiles, a.tile_step);
-    const double partitions = ceil_div(tiling.positions(), rows_);
-    const double rounds = ceil_div(tiling.positions(), kernel_.scheme.stage.m);
+    const double partitions = ceil_div(tiling.positions, rows_);
+    const double rounds = ceil_div(tiling.positions, kernel_.scheme.stage.m);
     const double instructions = a.k_steps * (mmas() + 2.6 * gathers() + 25) +
                                 rows_ * (a.destination.aligned ? 11 : 40) + 100;
     const double setup = 10. * a.k_steps * columns_;
@@ -157,6 +158,7 @@ class ThinPlanner {
     a.pixels = source_box(tiling, {4, 4, 4, layout_.threads()});
     a.pixels.pitch[kHeight] = 4 * width.extent;
     a.pixels.pitch[kDepth] = 4 * width.extent * height.extent;
+    a.pixels = with_windows(a.pixels, tiling);
     a.pixels.bytes = 4 * (partitions * rows_ + 4);  // The four lanes of a row use other banks.
     Workload w = workload(1, a.tile_offset + a.terms * a.pixels.bytes);
     a.tile_step = spread_over_tiles(w, request_.device, tiling);
@@ -166,7 +168,7 @@ class ThinPlanner {
     const double loads =
         a.k_steps / steps_at_once * (a.k_steps > steps_at_once ? a.term_blocks.value : 1);
     const double multiplying = 100 + steps * (mmas() + 14) + 40 * loads + 70 * a.term_blocks.value;
-    const double batches = ceil_div(tiling.positions(), 32);
+    const double batches = ceil_div(tiling.positions, 32);
     const double runs = ceil_div(a.thin_channels.value, 4);
     const double adding = batches * runs * (200 * tiling.phases + 14 * problem_.taps());
     const double rounds = ceil_div(partitions, layout_.warps());
@@ -198,7 +200,7 @@ class ThinPlanner {
     w.splits = splits;
 
     const double tiles = ceil_div(tiling.tiles, splits);
-    const int steps = tiling.positions() / step_ * a.term_warps.value;  // Of all the warps.
+    const int steps = tiling.positions / step_ * a.term_warps.value;  // Of all the warps.
     const double rounds = ceil_div(steps, layout_.warps());
     const double instructions = mmas() + 2.6 * gathers() + 50;
     const double copying = copy_instructions(a.pieces) + copy_instructions(a.wide_box);

@@ -21,11 +21,11 @@ __device__ inline Position position_in_tile(const Tiling& tiling, int index) {
 }
 
 // Where the window of a position starts, in bytes.
-__device__ inline int offset_in_box(const Tiling& tiling, const Box& box, Position position) {
+__device__ inline int offset_in_box(const Box& box, Position position) {
   int offset = 0;
 #pragma unroll
   for (int i = 0; i < kMaxRank; ++i) {
-    offset += position.along[i] * tiling.axes[i].step * box.pitch[i];
+    offset += position.along[i] * box.window_pitch[i];
   }
   return offset;
 }
@@ -86,18 +86,10 @@ class TilePhase {
   }
 
   __device__ uint32_t result_pixel(Position position) const {
-    uint32_t pixel = 0;
+    uint32_t pixel = first_pixel_;
 #pragma unroll
-    for (int i = 0; i < kMaxRank; ++i) {
-      const TileAxis& axis = tiling_.axes[i];
-      pixel = pixel * axis.result_size + position.along[i] * axis.result_step.value;
-    }
-    return first_pixel_ + pixel;
-  }
-
-  __device__ Row result_row(int index) const {
-    const Position position = position_in_tile(tiling_, index);
-    return {int(result_pixel(position)), holds(position)};
+    for (int i = 0; i < kMaxRank; ++i) pixel += position.along[i] * tiling_.axes[i].result_pitch;
+    return pixel;
   }
 
   // Where the first tap reads, in bytes from a position's offset_in_box.
@@ -138,15 +130,15 @@ inline constexpr int kNoChannel = -1;
 template <int kBytes>
 __device__ inline void copy_column(char* destination, const Box& box, const char* source,
                                    int64_t source_step, uint32_t h, uint32_t height, int rows) {
-  constexpr int kBatch = kBytes == 2 ? 4 : 2;
-  const int step = box.rows_at_once;
+  constexpr int kBatch = 4;
+  const int step = box.rows_at_once, destination_step = unhoisted(step * box.pitch[kHeight]);
+  const uint32_t h_step = unhoisted(step * box.step[kHeight]);
 #pragma unroll 1
-  for (; rows > 0; rows -= kBatch * step) {
+  while (rows > 0) {
     copy_pieces<kBytes, kBatch>([&](int i) {
-      const bool wanted = i == 0 || i * step < rows;
-      const Piece piece{destination, source, bool(wanted & (h < height)), wanted};
-      destination += step * box.pitch[kHeight], source += source_step,
-          h += step * box.step[kHeight];
+      const bool wanted = i == 0 || rows > 0;
+      const Piece piece{destination, source, (kBytes > 2 || wanted) && h < height, wanted};
+      destination += destination_step, source += source_step, h += h_step, rows -= step;
       return piece;
     });
   }

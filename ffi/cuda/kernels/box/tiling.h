@@ -23,6 +23,7 @@ struct TileAxis {
   int step, spacing, tap_step, kernel;
   int origin, source_step;  // Of the first box, and from one pixel of a box to the next.
   int source_size, result_size;
+  uint32_t result_pitch;  // In pixels, from one position to the next.
   FastDivisor result_step, lattices, phases, tiles;
   FastDivisor positions;  // Of each phase in a tile.
   int extent;             // Of the box.
@@ -31,19 +32,14 @@ struct TileAxis {
 
 struct Tiling {
   TileAxis axes[kMaxRank];
-  int tiles;
-  int phases;
-
-  JAXCONV_HOST_DEVICE constexpr int positions() const {
-    return axes[kDepth].positions.value * axes[kHeight].positions.value *
-           axes[kWidth].positions.value;
-  }
+  int tiles, phases, positions;  // Of all the axes together.
 };
 
 // A box of a tensor's pixels, as it lies in shared memory.
 struct Box {
   uint32_t size[kMaxRank], step[kMaxRank];  // In the tensor.
   int pitch[kMaxRank];                      // In bytes.
+  int window_pitch[kMaxRank];               // From one position's window to the next.
   FastDivisor height, width;
   int depth, bytes;
 

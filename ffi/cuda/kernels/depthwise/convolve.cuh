@@ -74,8 +74,7 @@ struct Depthwise {
                                   const TilePhase& phase, Position start) {
     const TileAxis& width = a.tiling.axes[kWidth];
     const bool slides = width.step == 1 && width.spacing == 1;
-    const int first_pixel =
-        offset_in_box(a.tiling, a.box, start) + lane_channel() * size_of(kDtype);
+    const int first_pixel = offset_in_box(a.box, start) + lane_channel() * size_of(kDtype);
 #pragma unroll 1
     for (int plane = 0; plane < a.planes; ++plane) {
 #pragma unroll 1

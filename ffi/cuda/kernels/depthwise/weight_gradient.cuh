@@ -79,7 +79,7 @@ struct DepthwiseWeight {
       const Position start = strip_start(a.tiling, a.strips, a.strip_positions, strip);
       if (!phase.holds(start)) continue;
       const auto [d, h, w] = start.along;
-      const char* x = x_box() + offset_in_box(a.tiling, a.x_box, start) + run_offset + lane_bytes;
+      const char* x = x_box() + offset_in_box(a.x_box, start) + run_offset + lane_bytes;
       const char* dy = dy_box(a) + d * a.dy_box.pitch[kDepth] + h * a.dy_box.pitch[kHeight] +
                        w * kPixelBytes + lane_bytes;
       // Not a position more: a zero of dy would still let a NaN of x through.

@@ -9,7 +9,7 @@
 namespace jaxconv::cuda {
 
 inline constexpr int kOctet = 8;
-// Shared memory starts with zeros, which are read in place of taps and positions that do not exist.
+// In backward-weight, shared memory starts with zeros, for the positions past the edge to read.
 inline constexpr int kGroupedZeroBytes = 128;
 
 struct GroupedLayout {

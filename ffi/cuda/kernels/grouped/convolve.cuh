@@ -7,8 +7,10 @@
 // have sums of their own, which are added only if they are one group. So groups never meet.
 #pragma once
 
+#include "cuda/kernels/box/rows.cuh"
 #include "cuda/kernels/grouped/taps.cuh"
 #include "cuda/kernels/portable/writer.cuh"
+#include "cuda/kernels/ptx/warp.cuh"
 
 namespace jaxconv::cuda {
 
@@ -22,7 +24,6 @@ struct Grouped {
   __device__ static void run(const Arguments& a) {
     const auto [first_tile, slice_index] = a.slices.divmod(blockIdx.x);
     const Slice slice{slice_index * kSlice, a.destination.channels};
-    write_zeros();
     stage_weights(a, slice);
     stream_tiles(
         a.tiling, first_tile, a.tile_step, ptx::shared_memory() + a.tile_offset, a.box.bytes,
@@ -40,10 +41,11 @@ struct Grouped {
   static constexpr int kPairsInStep = kLayout.weight_step_bytes() / kFragmentPairBytes;
   static_assert(kScheme.partition.n == kOctets * kOctet);
 
+  using Rows = LaneRows<kRows / 8>;
   using Sums = float[kRows / 16][kOctets][2][4];
 
   __device__ static int all_steps(const Arguments& a) { return a.tiling.phases * a.steps.value; }
-  __device__ static char* weights() { return zeros() + kGroupedZeroBytes; }
+  __device__ static char* weights() { return ptx::shared_memory(); }
   __device__ static GroupedTap* taps(const Arguments& a) {
     return reinterpret_cast<GroupedTap*>(weights() + all_steps(a) * kLayout.weight_step_bytes());
   }
@@ -59,9 +61,8 @@ struct Grouped {
         weights(), all_steps(a) * kPairsInStep, a.rhs.data, [&](int pair, int word, int element) {
           const int tap = taps(a)[pair / kPairsInStep * 4 + ptx::mma_slot()].number;
           const int from = slice((pair % kPairsInStep * 16 + word * 4) / size_of(kDtype) + element);
-          const int to = from / kOctet * kOctet + ptx::mma_row();
-          if (tap == kAbsent || from == kNoChannel || (from ^ to) >= a.group_channels)
-            return kAbsent;
+          if (tap == kAbsent || from == kNoChannel) return kAbsent;
+          const int to = (from & -a.group_channels) + (ptx::mma_row() & (a.group_channels - 1));
           const int row = (a.transposed ? to : from) & (a.group_channels - 1);
           return (tap * a.group_channels + row) * slice.channels + (a.transposed ? from : to);
         });
@@ -69,89 +70,96 @@ struct Grouped {
 
   __device__ static void convolve(const Arguments& a, const Tile& tile, Slice slice,
                                   const char* box) {
-    constexpr int kStride = kThreads / 32 / kWarpsAcross * kRows;
-    const int first_octet = threadIdx.x / 32 % kWarpsAcross * kOctets;
-    int first = threadIdx.x / 32 / kWarpsAcross * kRows;
-#pragma unroll 1
-    for (int index = 0; index < a.tiling.phases; ++index) {
-#pragma unroll 1
-      for (; first < a.tiling.positions(); first += kStride) {
-        Sums sums = {};
-        multiply(sums, a, box, index, first, first_octet);
-        float runs[kRows / 8][kOctet];
-        collect(runs, sums, a.group_channels);
-        const int channel = unhoisted(slice.first) + (first_octet + ptx::mma_slot()) * kOctet;
-        const TilePhase phase(a.tiling, tile, index);
-        Writer<kDtype, kOctet>(a.destination, 0, channel, slice.channels - channel)
-            .write(runs, [&](int i) { return phase.result_row(first + 8 * i + ptx::mma_row()); });
-      }
-      first -= round_up(a.tiling.positions(), kRows);
-    }
+    const int warp = ptx::warp_index(), first_octet = warp % kWarpsAcross * kOctets;
+    share_positions(a.tiling, kRows, warp / kWarpsAcross, kThreads / 32 / kWarpsAcross,
+                    [&](int phase, int first) {
+                      const Rows rows(a.tiling, TilePhase(a.tiling, tile, phase), a.box,
+                                      box + first_octet * kLoads * 16, first);
+                      Sums sums = {};
+                      multiply(sums, a, rows, phase, first_octet);
+                      float runs[kRows / 8][kOctet];
+                      collect(runs, sums, a.group_channels);
+                      const int channel =
+                          unhoisted(slice.first) + (first_octet + ptx::mma_slot()) * kOctet;
+                      Writer<kDtype, kOctet>(a.destination, 0, channel, slice.channels - channel)
+                          .write(runs, rows);
+                    });
   }
 
-  __device__ static void multiply(Sums& sums, const Arguments& a, const char* box, int phase,
-                                  int first, int first_octet) {
-    const char* windows[kRows / 8];
-#pragma unroll
-    for (int i = 0; i < kRows / 8; ++i) {
-      const int row = min(first + 8 * i + ptx::mma_row(), a.tiling.positions() - 1);
-      windows[i] = box + offset_in_box(a.tiling, a.box, position_in_tile(a.tiling, row)) +
-                   first_octet * kLoads * 16;
-    }
+  __device__ static void multiply(Sums& sums, const Arguments& a, const Rows& rows, int phase,
+                                  int first_octet) {
 #pragma unroll 1
     for (int step = phase * a.steps.value; step < (phase + 1) * a.steps.value; ++step) {
-      if (taps(a)[4 * step].offset == kAbsent) break;
-      const int offset = taps(a)[4 * step + ptx::mma_slot()].offset;
-      const char* pixels[kRows / 8];
+      const GroupedTap* four = taps(a) + 4 * step;
+      const int offset = four[ptx::mma_slot()].offset;
+      const char* pairs =
+          weights() + (step * kPairsInStep + first_octet * kLoads) * kFragmentPairBytes;
+      if (four[3].offset != kAbsent) {
+        add_step(sums, rows, pairs, offset, ~0u);
+      } else if (four[0].offset != kAbsent) {
+        // Lanes without a tap join in the first one's reads, which is free, and mask them.
+        const bool absent = offset == kAbsent;
+        add_step(sums, rows, pairs, absent ? four[0].offset : offset, unhoisted(absent ? 0 : ~0));
+      }
+    }
+  }
+
+  __device__ static void add_step(Sums& sums, const Rows& rows, const char* pairs, int offset,
+                                  uint32_t mask) {
 #pragma unroll
-      for (int i = 0; i < kRows / 8; ++i)
-        pixels[i] = offset == kAbsent ? zeros() : windows[i] + offset;
+    for (int load = 0; load < kOctets * kLoads; ++load) {
+      const Words<4> b = read_fragment_pair(pairs, load);
 #pragma unroll
-      for (int load = 0; load < kOctets * kLoads; ++load) {
-        const Words<4> b =
-            read_fragment_pair(weights(), step * kPairsInStep + first_octet * kLoads + load);
+      for (int m = 0; m < kRows / 16; ++m) {
+        const Words<4> upper = load_words<4>(rows.windows[2 * m] + offset + 16 * load);
+        const Words<4> lower = load_words<4>(rows.windows[2 * m + 1] + offset + 16 * load);
 #pragma unroll
-        for (int m = 0; m < kRows / 16; ++m) {
-          const Words<4> upper = load_words<4>(pixels[2 * m] + 16 * load);
-          const Words<4> lower = load_words<4>(pixels[2 * m + 1] + 16 * load);
-#pragma unroll
-          for (int i = 0; i < 4; i += 2) {
-            uint32_t fragment[] = {upper.word[i], lower.word[i], upper.word[i + 1],
-                                   lower.word[i + 1]};
-            ptx::round_operands<kDtype>(fragment);
-            const int half = (4 * load + i) / (2 * kLoads);
-            ptx::mma<kDtype>(sums[m][half / 2][half % 2], fragment, b.word[i], b.word[i + 1]);
-          }
+        for (int i = 0; i < 4; i += 2) {
+          uint32_t fragment[] = {upper.word[i] & mask, lower.word[i] & mask,
+                                 upper.word[i + 1] & mask, lower.word[i + 1] & mask};
+          ptx::round_operands<kDtype>(fragment);
+          const int half = (4 * load + i) / (2 * kLoads);
+          ptx::mma<kDtype>(sums[m][half / 2][half % 2], fragment, b.word[i], b.word[i + 1]);
         }
       }
     }
   }
 
-  // A lane has two channels of each of four octets. It trades them for one whole octet.
+  // A lane has two channels of each of four octets, and trades them for one whole octet. A group
+  // of 4 fills the eight columns twice, so there a choice takes the place of the first trade.
   __device__ static void collect(float (&runs)[kRows / 8][kOctet], const Sums& sums,
                                  int group_channels) {
-    const bool one_group = group_channels == kOctet;
+    auto sum = [&](int row, int octet, int half, int c) {
+      return sums[row / 2][octet][half][row % 2 * 2 + c % 2];
+    };
+    if (group_channels == kOctet) {
 #pragma unroll
-    for (int i = 0; i < kRows / 8; ++i) {
-      auto& run = runs[i];
-#pragma unroll
-      for (int c = 0; c < kOctet; ++c) {
-        const auto& [low, high] = sums[i / 2][c / 2];
-        const int own = i % 2 * 2 + c % 2;
-        run[c] = one_group || ptx::mma_slot() < 2 ? low[own] : high[own];
-        if (one_group) run[c] += high[own];
+      for (int i = 0; i < kRows; ++i) {
+        const int row = i / kOctet, c = i % kOctet;
+        runs[row][c] = sum(row, c / 2, 0, c) + sum(row, c / 2, 1, c);
       }
+      trade<2>(runs);
+    } else {
 #pragma unroll
-      for (int distance = 1; distance <= 2; distance *= 2) {
-        const bool is_upper = ptx::mma_slot() & distance;
-#pragma unroll
-        for (int c = 0; c < kOctet; ++c) {
-          if (c & 2 * distance) continue;
-          float &low = run[c], &high = run[c + 2 * distance];
-          const float traded = __shfl_xor_sync(~0u, is_upper ? low : high, distance);
-          low = is_upper ? traded : low, high = is_upper ? high : traded;
-        }
+      for (int i = 0; i < kRows; ++i) {
+        const int row = i / kOctet, c = i % kOctet, octet = c / 2 % 2;
+        runs[row][c] =
+            ptx::mma_slot() < 2 ? sum(row, octet, c / 4, c) : sum(row, octet + 2, c / 4, c);
       }
+    }
+    trade<1>(runs);
+  }
+
+  // Swaps one bit of the lane's number with that bit of the number of a pair of channels.
+  template <int kBit>
+  __device__ static void trade(float (&runs)[kRows / 8][kOctet]) {
+    const bool is_set = ptx::mma_slot() & kBit;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      if (i & 2 * kBit) continue;
+      float &low = runs[i / kOctet][i % kOctet], &high = runs[i / kOctet][i % kOctet + 2 * kBit];
+      const float traded = __shfl_xor_sync(~0u, is_set ? low : high, kBit);
+      low = is_set ? traded : low, high = is_set ? high : traded;
     }
   }
 };

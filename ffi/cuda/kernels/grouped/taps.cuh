@@ -6,13 +6,6 @@
 
 namespace jaxconv::cuda {
 
-__device__ inline char* zeros() { return ptx::shared_memory(); }
-
-// They are there after the next barrier.
-__device__ inline void write_zeros() {
-  if (threadIdx.x < kGroupedZeroBytes / 4) reinterpret_cast<int*>(zeros())[threadIdx.x] = 0;
-}
-
 struct GroupedTap {
   int offset = kAbsent;  // In bytes, from the start of a position's window.
   int number = kAbsent;  // In the filter.

@@ -23,7 +23,7 @@ struct GroupedWeight {
     int part = blockIdx.x;
     const Slice slice{take_digit(part, a.slices) * kScheme.stage.n, a.destination.channels};
     const int first_tap = take_digit(part, a.tap_blocks) * kTaps;
-    write_zeros();
+    if (threadIdx.x < kGroupedZeroBytes / 4) reinterpret_cast<int*>(zeros())[threadIdx.x] = 0;
 
     // Taps past the last read the last. Their sums are dropped.
     int* table = reinterpret_cast<int*>(zeros() + kGroupedZeroBytes);
@@ -58,6 +58,7 @@ struct GroupedWeight {
   using Offsets = int[kPairs][2];
   using Sums = float[kPairs][4];
 
+  __device__ static char* zeros() { return ptx::shared_memory(); }
   __device__ static int octet() { return threadIdx.x / 32; }
   // For ldmatrix, a lane names one position of one tap of each pair.
   __device__ static int lane_tap() { return threadIdx.x / 8 % 2; }
@@ -68,14 +69,14 @@ struct GroupedWeight {
     // Where one position has a tap, or dy in the place of the tap after the last.
     auto pixels_of = [&](int index) {
       const Position position = position_in_tile(a.tiling, index);
-      const char* window = stage + offset_in_box(a.tiling, a.box, position);
+      const char* window = stage + offset_in_box(a.box, position);
       const char* dy = stage + a.box.bytes + index * kPitch;
       return [=, exists = phase.holds(position)](int offset, bool is_dy) -> const char* {
         return !exists ? zeros() : is_dy ? dy : window + offset;
       };
     };
 #pragma unroll 2
-    for (int first = 0; first < a.tiling.positions(); first += kStep) {
+    for (int first = 0; first < a.tiling.positions; first += kStep) {
       uint32_t fragments[kPairs][4];
       if constexpr (kByLdmatrix) {
         const auto pixel = pixels_of(first + lane_position());

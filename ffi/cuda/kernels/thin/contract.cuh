@@ -4,6 +4,7 @@
 //   wide --> registers --mma--> a box of products for each term --add up, epilogue--> thin
 #pragma once
 
+#include "cuda/kernels/box/rows.cuh"
 #include "cuda/kernels/portable/writer.cuh"
 #include "cuda/kernels/thin/terms.cuh"
 
@@ -127,32 +128,26 @@ struct Contract {
   // A warp takes 32 positions of one phase at a time.
   __device__ static void add_up(const Arguments& a, const Tile& tile) {
     const int channels = a.thin_channels.value;
-    int first = threadIdx.x / 32 * 32;
+    share_positions(a.tiling, 32, threadIdx.x / 32, kLayout.warps(), [&](int index, int first) {
+      const TilePhase phase(a.tiling, tile, index);
+      const Position position = position_in_tile(a.tiling, first + threadIdx.x % 32);
+      const Row row{int(phase.result_pixel(position)), phase.holds(position)};
 #pragma unroll 1
-    for (int index = 0; index < a.tiling.phases; ++index) {
-#pragma unroll 1
-      for (; first < a.tiling.positions(); first += kThreads) {
-        const TilePhase phase(a.tiling, tile, index);
-        const int position = first + threadIdx.x % 32;
-        const Row row = phase.result_row(position);
-#pragma unroll 1
-        for (int channel = 0; row.exists && channel < channels; channel += kRun) {
-          float sums[1][kRun] = {};
-          add_taps(sums[0], a, phase, position_in_tile(a.tiling, position), channel);
-          Writer<kDtype, kRun>(a.destination, 0, channel, channels - channel).write(sums, [&](int) {
-            return row;
-          });
-        }
+      for (int channel = 0; row.exists && channel < channels; channel += kRun) {
+        float sums[1][kRun] = {};
+        add_taps(sums[0], a, phase, position, channel);
+        Writer<kDtype, kRun>(a.destination, 0, channel, channels - channel).write(sums, [&](int) {
+          return row;
+        });
       }
-      first -= round_up(a.tiling.positions(), 32);
-    }
+    });
   }
 
   __device__ static void add_taps(float (&sums)[kRun], const Arguments& a, const TilePhase& phase,
                                   Position position, int channel) {
     const TileAxis& width = a.tiling.axes[kWidth];
     const int tap_bytes = a.thin_channels.value * a.pixels.bytes;
-    const char* window = products(a, channel) + offset_in_box(a.tiling, a.pixels, position);
+    const char* window = products(a, channel) + offset_in_box(a.pixels, position);
     phase.for_each_tap_row(a.pixels, [&](int offset, int tap) {
       const char* product = window + offset + tap * tap_bytes;
 #pragma unroll 1

@@ -61,11 +61,11 @@ struct Correlate {
     const char* thin = first_pixel(stage + a.wide_box.bytes, a, tile);
     const int window_step = a.tiling.axes[kWidth].step * a.pixels.pitch[kWidth];
 #pragma unroll 1
-    for (int first = worker * kStep; first < a.tiling.positions(); first += workers(a) * kStep) {
+    for (int first = worker * kStep; first < a.tiling.positions; first += workers(a) * kStep) {
       const Position start = position_in_tile(a.tiling, first);
       const int count = phase.holds(start) ? phase.positions[kWidth] - start.along[kWidth] : 0;
       const Gather<kDtype> gather([&](int k) { return k < count ? k * window_step : kAbsent; });
-      const char* window = thin + offset_in_box(a.tiling, a.pixels, start);
+      const char* window = thin + offset_in_box(a.pixels, start);
       Fragments<kRows / 16, kSlice / 16> operands;
 #pragma unroll
       for (int n = 0; n < kSlice / 16; ++n) {
@@ -146,7 +146,7 @@ struct Correlate {
     for (uint32_t index = part; index < a.tiling.tiles && !isnan(sum); index += a.tile_step) {
       const Tile tile(a.tiling, index);
 #pragma unroll 1
-      for (int i = 0; i < a.tiling.positions() && !isnan(sum); ++i) {
+      for (int i = 0; i < a.tiling.positions && !isnan(sum); ++i) {
         Position position = position_in_tile(a.tiling, i);
         const Row x = row_in_tensor(a.wide_box, tile.result, position);
 #pragma unroll

@@ -4,6 +4,7 @@
 //   thin --cp.async--> box --gather--> registers --mma--> sums --epilogue--> wide
 #pragma once
 
+#include "cuda/kernels/box/rows.cuh"
 #include "cuda/kernels/portable/writer.cuh"
 #include "cuda/kernels/thin/terms.cuh"
 
@@ -24,13 +25,14 @@ struct Expand {
         a.tiling, first_tile, a.tile_step, ptx::shared_memory() + a.tile_offset, a.pieces.bytes,
         [&](const Tile& tile, char* box) { copy_thin_box<kDtype>(box, a, tile); },
         [&](const Tile& tile, const char* box) {
+          const TilePhase phase(a.tiling, tile, 0);
 #pragma unroll 1
-          for (int first = threadIdx.x / 32 * kRows; first < a.tiling.positions();
+          for (int first = threadIdx.x / 32 * kRows; first < a.tiling.positions;
                first += kScheme.stage.m) {
+            const Rows rows(a.tiling, phase, a.pixels, first_pixel(box, a, tile), unhoisted(first));
             Sums sums = {};
-            multiply(sums, a, first_pixel(box, a, tile), first);
-            finish(sums, a, TilePhase(a.tiling, tile, 0), unhoisted(first),
-                   unhoisted(first_channel));
+            multiply(sums, a, rows);
+            finish(sums, a, rows, unhoisted(first_channel));
           }
         });
   }
@@ -38,6 +40,7 @@ struct Expand {
  private:
   static constexpr int kRows = kScheme.partition.m, kSlice = kScheme.stage.n, kPairs = kSlice / 16;
   static constexpr int kStep = Gather<kDtype>::kStep, kInWord = Gather<kDtype>::kInWord;
+  using Rows = LaneRows<kRows / 8>;
   using Sums = float[kRows / 16][2 * kPairs][4];
 
   // The weights' columns are shuffled so that each lane's sums are runs of 16 bytes of the result.
@@ -70,29 +73,22 @@ struct Expand {
         });
   }
 
-  __device__ static void multiply(Sums& sums, const Arguments& a, const char* box, int first) {
-    const char* windows[kRows / 8];
-#pragma unroll
-    for (int i = 0; i < kRows / 8; ++i) {
-      const int row = min(first + 8 * i + ptx::mma_row(), a.tiling.positions() - 1);
-      windows[i] = box + offset_in_box(a.tiling, a.pixels, position_in_tile(a.tiling, row));
-    }
+  __device__ static void multiply(Sums& sums, const Arguments& a, const Rows& rows) {
 #pragma unroll 1
     for (int step = 0; step < a.k_steps; ++step) {
       const Gather<kDtype> gather([&](int k) { return offsets(a)[step * kStep + k]; });
       uint32_t fragments[kRows / 16][4];
 #pragma unroll
       for (int m = 0; m < kRows / 16; ++m) {
-        gather.read(fragments[m], windows[2 * m], windows[2 * m + 1]);
+        gather.read(fragments[m], rows.windows[2 * m], rows.windows[2 * m + 1]);
       }
       multiply_by_pairs<kDtype, kRows / 16, kPairs>(
           sums, fragments, ptx::shared_memory() + step * kLayout.weight_step_bytes());
     }
   }
 
-  __device__ static void finish(const Sums& sums, const Arguments& a, const TilePhase& phase,
-                                int first, int first_channel) {
-    auto row_of = [&](int i) { return phase.result_row(first + 8 * i + ptx::mma_row()); };
+  __device__ static void finish(const Sums& sums, const Arguments& a, const Rows& rows,
+                                int first_channel) {
 #pragma unroll
     for (int fragment = 0; fragment < 2 * kPairs; fragment += kFragmentsInRun) {
       float runs[kRows / 8][kRun];
@@ -103,8 +99,7 @@ struct Expand {
           runs[i][c] = sums[i / 2][fragment + c / 2][i % 2 * 2 + c % 2];
       }
       const int channel = first_channel + channel_of(fragment, 2 * ptx::mma_slot());
-      Writer<kDtype, kRun>(a.destination, 0, channel, a.wide_channels - channel)
-          .write(runs, row_of);
+      Writer<kDtype, kRun>(a.destination, 0, channel, a.wide_channels - channel).write(runs, rows);
     }
   }
 };
