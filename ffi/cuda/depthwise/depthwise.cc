@@ -9,14 +9,10 @@ namespace {
 
 constexpr int kMostPlanes = 16, kMostTaps = 1 << 12;
 
-class DepthwisePlanner {
+class DepthwisePlanner : PointerPlanner<DepthwiseLayout> {
  public:
   DepthwisePlanner(const Request& request, const Kernel& kernel)
-      : request_(request),
-        problem_(request.problem),
-        kernel_(kernel),
-        layout_{kernel.scheme},
-        element_bytes_(size_of(problem_.dtype)),
+      : PointerPlanner(request, kernel),
         slice_(kernel.scheme.stage.n),
         run_(kernel.scheme.partition.n),
         multiplier_(problem_.group_outputs()),
@@ -167,11 +163,7 @@ class DepthwisePlanner {
              .splits = splits}};
   }
 
-  const Request& request_;
-  const Problem& problem_;
-  const Kernel& kernel_;
-  const DepthwiseLayout layout_;
-  const int element_bytes_, slice_, run_, multiplier_;
+  const int slice_, run_, multiplier_;
   const int64_t slices_;
 };
 

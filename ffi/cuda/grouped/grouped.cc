@@ -9,17 +9,12 @@ namespace {
 
 constexpr int kMostTaps = 128, kMostPhases = 64;
 
-class GroupedPlanner {
+class GroupedPlanner : PointerPlanner<GroupedLayout> {
  public:
   using Described = std::pair<GroupedArguments, Workload>;
 
   GroupedPlanner(const Request& request, const Kernel& kernel)
-      : request_(request),
-        problem_(request.problem),
-        kernel_(kernel),
-        layout_{kernel.scheme},
-        element_bytes_(size_of(problem_.dtype)),
-        channels_(problem_.input_channels) {
+      : PointerPlanner(request, kernel), channels_(problem_.input_channels) {
     const int64_t group = problem_.group_inputs();
     require((group == 4 || group == kOctet) && problem_.group_outputs() == group,
             "takes groups from 4 to 4 or from 8 to 8 channels, not from ", group, " to ",
@@ -99,7 +94,7 @@ class GroupedPlanner {
                                                    2.5 * rounds * instructions)};
     w.issued_flops = mma_flops(problem_.dtype) * mmas * partitions * tiling.tiles * a.slices.value;
     w.loaded_bytes = tiling.source_pixels * a.source.row_bytes +
-                     double(a.tile_step) * problem_.w_elements() * element_bytes_;
+                     double(a.tile_step) * a.taps * kOctet * a.source.row_bytes;
     return {a, w};
   }
 
@@ -139,11 +134,6 @@ class GroupedPlanner {
              .splits = splits}};
   }
 
-  const Request& request_;
-  const Problem& problem_;
-  const Kernel& kernel_;
-  const GroupedLayout layout_;
-  const int element_bytes_;
   const int64_t channels_;
   GroupedArguments common_;
 };

@@ -59,14 +59,10 @@ std::vector<PhaseKind> phase_kinds(const GemmArguments& a) {
   return kinds;
 }
 
-class GemmPlanner {
+class GemmPlanner : PointerPlanner<GemmLayout> {
  public:
   GemmPlanner(const Request& request, const Kernel& kernel)
-      : request_(request),
-        problem_(request.problem),
-        kernel_(kernel),
-        layout_{kernel.scheme},
-        element_bytes_(size_of(problem_.dtype)),
+      : PointerPlanner(request, kernel),
         step_k_(layout_.k_bytes() / element_bytes_),
         pixels_in_k_(problem_.operation == Operation::kBackwardWeight),
         a_(arguments()) {
@@ -167,11 +163,6 @@ class GemmPlanner {
                        steps * (200 + waited_copies / warps / 4 * kRegisterLoadCycles)};
   }
 
-  const Request& request_;
-  const Problem& problem_;
-  const Kernel& kernel_;
-  const GemmLayout layout_;
-  const int element_bytes_;
   const int64_t step_k_;
   const bool pixels_in_k_;
   const GemmArguments a_;

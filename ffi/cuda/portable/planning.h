@@ -34,6 +34,20 @@ double mma_cycles(const Device& device);
 // How many blocks fit a multiprocessor, if its registers hold `most`. Refuses if none does.
 int resident_blocks(const Device& device, int shared_bytes, int most);
 
+// What every planner starts from.
+template <class Layout>
+class PointerPlanner {
+ protected:
+  PointerPlanner(const Request& request, const Kernel& kernel)
+      : request_(request), problem_(request.problem), kernel_(kernel), layout_{kernel.scheme} {}
+
+  const Request& request_;
+  const Problem& problem_;
+  const Kernel& kernel_;
+  const Layout layout_;
+  const int element_bytes_ = size_of(problem_.dtype);
+};
+
 // A plan of one kernel, followed by the reduction if it is split. Its arguments have a
 // `destination`, and `bind(lhs, rhs)` for the operands.
 template <class Arguments>

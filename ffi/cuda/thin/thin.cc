@@ -11,16 +11,12 @@ bool is_strided(const Problem& problem) {
   return std::ranges::any_of(problem.axes, [](const Axis& axis) { return axis.stride > 1; });
 }
 
-class ThinPlanner {
+class ThinPlanner : PointerPlanner<ThinLayout> {
  public:
   using Described = std::pair<ThinArguments, Workload>;
 
   ThinPlanner(const Request& request, const Kernel& kernel, bool x_is_thin)
-      : request_(request),
-        problem_(request.problem),
-        kernel_(kernel),
-        layout_{kernel.scheme},
-        element_bytes_(size_of(problem_.dtype)),
+      : PointerPlanner(request, kernel),
         step_(32 / element_bytes_),
         rows_(kernel.scheme.partition.m),
         columns_(kernel.scheme.stage.n) {
@@ -219,11 +215,7 @@ class ThinPlanner {
     return {a, w};
   }
 
-  const Request& request_;
-  const Problem& problem_;
-  const Kernel& kernel_;
-  const ThinLayout layout_;
-  const int element_bytes_, step_, rows_, columns_;
+  const int step_, rows_, columns_;
   ThinArguments common_;
 };
 
