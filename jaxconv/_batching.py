@@ -38,21 +38,25 @@ class _Fold:
 
     def undo(self, array: jax.Array, shape: Sequence[int], size: int) -> tuple[jax.Array, int]:
         """The array with its mapped axis apart, and where that axis is."""
-        mapped_shape = (*shape[: self.axis], size, *shape[self.axis :])
-        if self.outer > 1:
-            parts = array.reshape(self._parts(shape, size))
-            array = parts.swapaxes(self.axis, self.axis + 1)
-        return array.reshape(mapped_shape), self.axis
+        if self.outer == 1:
+            return array.reshape(*shape[: self.axis], size, *shape[self.axis :]), self.axis
+        if self.outer == shape[self.axis]:
+            after = self.axis + 1
+            return array.reshape(*shape[:after], size, *shape[after:]), after
+        parts = array.reshape(self._parts(shape, size)).swapaxes(self.axis, self.axis + 1)
+        return parts.reshape(*shape[: self.axis], size, *shape[self.axis :]), self.axis
 
     def _parts(self, shape: Sequence[int], *between: int) -> tuple[int, ...]:
         inner = shape[self.axis] // self.outer
         return (*shape[: self.axis], self.outer, *between, inner, *shape[self.axis + 1 :])
 
 
-def _folds(convolution: Convolution, mapped: set[str]) -> dict[str, _Fold]:
+def _folds(convolution: Convolution, mapped: set[str], lhs_axis: int | None) -> dict[str, _Fold]:
     channels, groups = convolution.params.dimensionality + 1, convolution.params.groups
     if "w" not in mapped:
-        return {"x": _Fold(0), "y": _Fold(0)}
+        # An axis that follows the batch stays there, which needs no copy and keeps its sharding.
+        follows = lhs_axis == 1 and not convolution.is_empty
+        return dict.fromkeys("xy", _Fold(0, convolution.x_shape[0] if follows else 1))
     if "x" not in mapped:
         return {"w": _Fold(channels, groups), "y": _Fold(channels, groups)}
     if "y" not in mapped:
@@ -85,7 +89,7 @@ def batch(
         finish = jax.vmap(convolution.finish, (axis, bias_axis, residual_axis))
         return finish(sums, bias, residual), 0
 
-    folds = _folds(convolution, mapped | {result})
+    folds = _folds(convolution, mapped | {result}, axes[0])
     folded = [
         folds[tensor].apply(array, axis, size) if tensor in mapped else array
         for tensor, array, axis in zip(factors, operands, axes, strict=False)

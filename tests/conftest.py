@@ -4,6 +4,7 @@ import os
 
 # Several workers may share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads would spin against XLA's.
 os.environ.pop("JAXCONV_IMPLEMENTATION", None)
 
 import jax

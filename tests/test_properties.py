@@ -8,6 +8,7 @@ import dataclasses
 import math
 
 import hypothesis
+import jax
 import jax.numpy as jnp
 from harness import (
     DTYPES,
@@ -28,8 +29,8 @@ from jaxconv import Operation, TilingScheme, _native
 from jaxconv._primitive import run
 from jaxconv._reference import error_bound, reference
 
-CASES = {"cpu": 200, "simulator": 30, "cuda": 30}
-MOST_PRODUCTS = {"cpu": 3_000_000, "simulator": 300_000, "cuda": 30_000_000}
+CASES = {"cpu": 200, "simulator": 30, "cuda": 30, "xla": 10}
+MOST_PRODUCTS = {"cpu": 3_000_000, "simulator": 300_000, "cuda": 30_000_000, "xla": 300_000}
 
 
 def pytest_generate_tests(metafunc):
@@ -158,7 +159,7 @@ def check_layouts(data, forward, implementation):
     )
 
 
-def test_drawn_convolutions_match_the_reference(implementation, part):
+def for_drawn_convolutions(implementation, part, check):
     checked = []
 
     @hypothesis.seed(number_of(implementation, part))
@@ -170,7 +171,19 @@ def test_drawn_convolutions_match_the_reference(implementation, part):
         report_multiple_bugs=False,
     )
     @hypothesis.given(forward_convolutions(MOST_PRODUCTS[implementation]), st.data())
-    def check(forward, data):
+    def draw_and_check(forward, data):
+        # Hypothesis follows each draw with several near copies, which would count as cases.
+        hypothesis.assume(not checked or forward.w_shape != checked[-1].w_shape)
+        check(data, forward, implementation)
+        checked.append(forward)
+
+    draw_and_check()
+    assert len(checked) >= CASES[implementation]
+    jax.clear_caches()  # No program is used twice.
+
+
+def test_drawn_convolutions_match_the_reference(implementation, part):
+    def check(data, *case):
         if implementation == "simulator":
             _native.simulator.configure(
                 architecture=data.draw(st.sampled_from([90, 90, 90, 80, 89]), "architecture"),
@@ -179,8 +192,10 @@ def test_drawn_convolutions_match_the_reference(implementation, part):
             )
         # Transposes need a compiler run of their own, so they are the rarer kind.
         through_drop_in = data.draw(st.sampled_from([False] * 7 + [True]), "through the drop-in")
-        (check_layouts if through_drop_in else check_operations)(data, forward, implementation)
-        checked.append(forward)
+        (check_layouts if through_drop_in else check_operations)(data, *case)
 
-    check()
-    assert len(checked) >= CASES[implementation]
+    for_drawn_convolutions(implementation, part, check)
+
+
+def test_the_fallback_matches_the_reference(on_cpu, part):
+    for_drawn_convolutions("xla", part, check_layouts)

@@ -153,6 +153,7 @@ def test_explain_answers_for_an_h100_from_shapes_alone():
     assert "split_k" in rows["backward_weight"].tiling
 
 
+@needs_cuda_build
 def test_explain_finds_every_convolution_and_gives_each_reason():
     def model(arrays, repeats):
         x, w = arrays

@@ -142,6 +142,14 @@ def test_eager_calls_keep_the_batch_sharded(axis_type):
 
 
 @both_axis_types
+def test_vmap_over_the_axis_after_the_batch_needs_no_collective(axis_type):
+    frames, f = integers((4, 3, *X.shape[1:])), jax.vmap(jaxconv.conv, (1, None), 1)
+    got, collectives, calls = run(f, *place(mesh_of(axis_type), frames, P("data"), W, P()))
+    assert_same(got, on_one_device(f, frames, W))
+    assert (calls, collectives) == ([(1, 3, *X.shape[1:])], {})
+
+
+@both_axis_types
 def test_per_example_gradients_need_no_collective(axis_type):
     f = jax.vmap(jax.grad(lambda x, w, bias: network(x[None], w, bias), 1), (0, None, None))
     got, collectives, calls = run(f, *place(mesh_of(axis_type), X, P("data"), W, P(), BIAS, P()))

@@ -163,7 +163,7 @@ def check_vmap(convolution, axes, implementation="cpu", size=3):
 @every_operation
 @pytest.mark.parametrize("groups", [1, 2])
 @pytest.mark.parametrize(
-    "axes", [(0, None), (3, None), (None, 0), (None, 2), (0, 0), (1, 3)], ids=str
+    "axes", [(0, None), (1, None), (3, None), (None, 0), (None, 2), (0, 0), (1, 3)], ids=str
 )
 def test_vmap_on_any_axis_is_one_call(axes, groups, operation):
     convolution = layer((2, 7, 4), 3, 6, stride=2, padding=1, groups=groups)
