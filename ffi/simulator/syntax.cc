@@ -1,6 +1,7 @@
 #include "simulator/syntax.h"
 
 #include <algorithm>
+#include <bit>
 #include <charconv>
 
 #include "simulator/fault.h"
@@ -116,6 +117,10 @@ class Parser : Tokens {
     const bool negative = accept("-");
     std::string_view digits = next();
     if (digits.ends_with('U')) digits.remove_suffix(1);
+    if (digits.find('.') != digits.npos) {
+      const float value = std::stof(std::string(digits));
+      return std::bit_cast<uint32_t>(negative ? -value : value);
+    }
     int base = 10;
     if (digits.size() > 1 && digits[0] == '0') {  // 0f and 0d give the bits of a float.
       base = is_digit(digits[1]) ? 8 : (digits[1] | 32) == 'b' ? 2 : 16;

@@ -47,6 +47,7 @@ STATEMENTS = {
     "bfe.u32": f"{_SMALL} bfe.u32 %r3, %r0, %r1, %r2;",
     "bfi.b32": f"{_SMALL} bfi.b32 %r3, %r0, 0x5a5a5a5a, %r1, %r2;",
     "lop3.b32": "lop3.b32 %r3, %r0, %r1, %r2, 0xd8;",
+    "decimal_literal": "add.f32 %r3, %r0, -1.5;",
     "cvt.f32.f16": "cvt.f32.f16 %r3, %h0;",
     "vote.ballot": "setp.lt.s32 %p0, %r0, %r1; vote.sync.ballot.b32 %r3, !%p0, -1;",
     "redux.min": "redux.sync.min.s32 %r3, %r0, -1;",

@@ -263,7 +263,7 @@ def test_a_race_names_both_sides(driver):
     assert warps == {0, 1}
 
 
-def test_an_unmasked_address_leaks_the_cluster_rank_into_a_descriptor(driver):
+def test_shared_addresses_hold_the_cluster_rank_as_on_hopper(driver):
     ptx = kernel(
         """mov.u32 %r0, %ctaid.x; mad.wide.u32 %out, %r0, 4, %out; st.global.u32 [%out], %tile;""",
         "out",
