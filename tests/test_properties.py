@@ -94,73 +94,112 @@ def with_epilogue(draw, convolution, activations):
     )
 
 
-def draw_tiling(data, convolution, implementation):
-    if implementation == "cpu":
-        return None
+@dataclasses.dataclass
+class Operations:
+    """The three operations of one convolution, each with an epilogue and a tiling."""
+
+    calls: list
+    data: str
+    plan_numbers: list
+
+    def check(self, implementation):
+        tilings = [
+            None if implementation == "cpu" else nth_tiling(call, number, implementation)
+            for call, number in zip(self.calls, self.plan_numbers, strict=True)
+        ]
+        make = random_operands if self.data == "random" else integer_operands
+        operands = list(map(make, self.calls))
+        if self.data == "poisoned":
+            operands = [[poisoned(lhs), *others] for lhs, *others in operands]
+
+        def all_three(operands):
+            return [
+                run(call, *arrays, implementation=implementation, tiling=tiling)
+                for call, arrays, tiling in zip(self.calls, operands, tilings, strict=True)
+            ]
+
+        results = run_only(implementation, all_three, operands, calls=3)
+        for call, arrays, tiling, got in zip(self.calls, operands, tilings, results, strict=True):
+            want = reference(call, *arrays)
+            if self.data == "random":
+                bound = error_bound(call, *arrays, tf32=implementation != "cpu")
+                assert (abs(got.astype(float) - want) <= bound).all(), (call, tiling)
+            else:
+                assert_same(got, want, (call, tiling))
+
+
+def nth_tiling(convolution, number, implementation):
     device = _native.cuda.local_device() if implementation == "cuda" else _native.simulator.device()
     plans = _native.cuda.plans(convolution.problem(), device)
-    plan = data.draw(st.sampled_from(plans), "plan")
+    plan = plans[number % len(plans)]
     scheme = next(s for s in TilingScheme.compiled() if s.name == plan["scheme"])
     return dataclasses.replace(scheme, split_k=plan["split_k"])
 
 
-def check_operations(data, forward, implementation):
-    kind = data.draw(st.sampled_from(["integers", "poisoned", "random"]), "data")
-    activations = [None, "relu", "silu", "gelu"][: 4 if kind == "random" else 2]
-    calls = [data.draw(with_epilogue(forward.with_operation(o), activations)) for o in Operation]
-    tilings = [draw_tiling(data, call, implementation) for call in calls]
-    operands = list(map(random_operands if kind == "random" else integer_operands, calls))
-    if kind == "poisoned":
-        operands = [[poisoned(lhs), *others] for lhs, *others in operands]
-
-    def all_three(operands):
-        return [
-            run(call, *arrays, implementation=implementation, tiling=tiling)
-            for call, arrays, tiling in zip(calls, operands, tilings, strict=True)
-        ]
-
-    results = run_only(implementation, all_three, operands, calls=3)
-    for call, arrays, got in zip(calls, operands, results, strict=True):
-        want = reference(call, *arrays)
-        if kind == "random":
-            bound = error_bound(call, *arrays, tf32=implementation != "cpu")
-            assert (abs(got.astype(float) - want) <= bound).all(), call
-        else:
-            assert_same(got, want, call)
+@st.composite
+def operations(draw, forward):
+    data = draw(st.sampled_from(["integers", "poisoned", "random"]))
+    activations = [None, "relu", "silu", "gelu"][: 4 if data == "random" else 2]
+    calls = [draw(with_epilogue(forward.with_operation(o), activations)) for o in Operation]
+    return Operations(calls, data, [draw(st.integers(0, 200)) for _ in calls])
 
 
-def check_layouts(data, forward, implementation):
-    """Through the drop-in, with its axes in any order and its input dilated."""
+@dataclasses.dataclass
+class DropIn:
+    """A call of conv_general_dilated, and its gradients."""
+
+    shapes: list
+    dtype: object
+    arguments: dict
+
+    def check(self, implementation):
+        check_drop_in(*self.shapes, self.dtype, implementation, **self.arguments)
+
+
+@st.composite
+def drop_ins(draw, forward):
+    """With its axes in any order, and its input dilated."""
     params = forward.params
-    rank, groups = params.dimensionality, params.groups
     batch, *image, channels = forward.x_shape
-    upsampling = [data.draw(st.sampled_from([1, 1, 2, 3]), "lhs_dilation") for _ in image]
+    upsampling = [draw(st.sampled_from([1, 1, 2, 3])) for _ in image]
     image = [-(-(size - 1) // step) + 1 for size, step in zip(image, upsampling, strict=True)]
-    grouping = data.draw(st.sampled_from(["feature_group_count"] * 3 + ["batch_group_count"]))
+    grouping = draw(st.sampled_from(["feature_group_count"] * 3 + ["batch_group_count"]))
     if grouping == "batch_group_count":
-        batch, channels = batch * groups, channels // groups
-    specs = [tuple(data.draw(st.permutations(range(rank + 2)), "spec")) for _ in range(3)]
+        batch, channels = batch * params.groups, channels // params.groups
+    specs = [tuple(draw(st.permutations(range(len(image) + 2)))) for _ in range(3)]
     sizes = (batch, channels, *image), (*forward.w_shape[:-3:-1], *params.kernel_size)
-    lhs_shape, rhs_shape = (
+    shapes = [
         [size for _, size in sorted(zip(spec, canonical, strict=True))]
         for spec, canonical in zip(specs, sizes, strict=False)
-    )
-    check_drop_in(
-        lhs_shape,
-        rhs_shape,
-        forward.dtype,
-        implementation,
-        window_strides=params.stride,
-        padding=params.padding,
-        lhs_dilation=upsampling,
-        rhs_dilation=params.dilation,
-        dimension_numbers=lax.ConvDimensionNumbers(*specs),
-        **{grouping: groups},
-    )
+    ]
+    arguments = {
+        "window_strides": params.stride,
+        "padding": params.padding,
+        "lhs_dilation": upsampling,
+        "rhs_dilation": params.dilation,
+        "dimension_numbers": lax.ConvDimensionNumbers(*specs),
+        grouping: params.groups,
+    }
+    return DropIn(shapes, forward.dtype, arguments)
 
 
-def for_drawn_convolutions(implementation, part, check):
-    checked = []
+@st.composite
+def cases(draw, implementation, kinds):
+    forward = draw(forward_convolutions(MOST_PRODUCTS[implementation]))
+    return forward.w_shape, draw(draw(st.sampled_from(kinds))(forward))
+
+
+GPUS = st.fixed_dictionaries(
+    {
+        "architecture": st.sampled_from([90, 90, 90, 80, 89]),
+        "multiprocessors": st.sampled_from([2, 4, 132]),
+        "seed": st.integers(0, 1000),
+    }
+)
+
+
+def check_drawn_cases(implementation, part, kinds):
+    started, passed = [], []
 
     @hypothesis.seed(number_of(implementation, part))
     @hypothesis.settings(
@@ -170,32 +209,26 @@ def for_drawn_convolutions(implementation, part, check):
         suppress_health_check=list(hypothesis.HealthCheck),
         report_multiple_bugs=False,
     )
-    @hypothesis.given(forward_convolutions(MOST_PRODUCTS[implementation]), st.data())
-    def draw_and_check(forward, data):
-        # Hypothesis follows each draw with several near copies, which would count as cases.
-        hypothesis.assume(not checked or forward.w_shape != checked[-1].w_shape)
-        check(data, forward, implementation)
-        checked.append(forward)
+    @hypothesis.given(cases(implementation, kinds), GPUS)
+    def check(drawn, gpu):
+        w_shape, case = drawn
+        # Hypothesis follows each draw with near copies. They count only while it shrinks a failure.
+        hypothesis.assume(started != passed or passed[-1:] != [w_shape])
+        started.append(w_shape)
+        if implementation == "simulator":
+            _native.simulator.configure(**gpu)
+        case.check(implementation)
+        passed.append(w_shape)
 
-    draw_and_check()
-    assert len(checked) >= CASES[implementation]
+    check()
+    assert len(passed) >= CASES[implementation]
     jax.clear_caches()  # No program is used twice.
 
 
 def test_drawn_convolutions_match_the_reference(implementation, part):
-    def check(data, *case):
-        if implementation == "simulator":
-            _native.simulator.configure(
-                architecture=data.draw(st.sampled_from([90, 90, 90, 80, 89]), "architecture"),
-                multiprocessors=data.draw(st.sampled_from([2, 4, 132]), "multiprocessors"),
-                seed=data.draw(st.integers(0, 1000), "schedule"),
-            )
-        # Transposes need a compiler run of their own, so they are the rarer kind.
-        through_drop_in = data.draw(st.sampled_from([False] * 7 + [True]), "through the drop-in")
-        (check_layouts if through_drop_in else check_operations)(data, *case)
-
-    for_drawn_convolutions(implementation, part, check)
+    # XLA has to compile a drop-in's transposes, so those are the rarer kind.
+    check_drawn_cases(implementation, part, [operations] * 7 + [drop_ins])
 
 
 def test_the_fallback_matches_the_reference(on_cpu, part):
-    for_drawn_convolutions("xla", part, check_layouts)
+    check_drawn_cases("xla", part, [drop_ins])
