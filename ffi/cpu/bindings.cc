@@ -18,10 +18,11 @@ using namespace cpu;
 nb::dict describe_plan(const Problem& problem) {
   const Plan plan = plan_for(problem);
   nb::dict row;
-  row["kernel"] = plan.kernel_name();
+  row["kernel"] = plan.kernel.name;
   row["blocking"] = plan.describe_blocking();
   row["isa"] = plan.isa.name;
   row["workspace_bytes"] = plan.workspace_bytes();
+  row["tasks"] = plan.count_tasks();
   row["threads"] = plan.threads;
   return row;
 }
@@ -32,19 +33,22 @@ nb::list instruction_set_names() {
   return names;
 }
 
+nb::list kernel_names() {
+  nb::list names;
+  for (const Kernel& kernel : kKernels) names.append(kernel.name);
+  return names;
+}
+
 void configure_for_tests(std::string_view isa, std::string_view kernel, int64_t l1_bytes,
                          int64_t l2_bytes, int64_t cores, int64_t wake_cycles) {
-  Settings settings{detect_machine()};
+  Settings settings{detect_machine(), std::string(kernel)};
   if (!isa.empty()) settings.machine.isa = choose_instruction_set(isa);
   if (l1_bytes > 0) settings.machine.l1_bytes = l1_bytes;
   if (l2_bytes > 0) settings.machine.l2_bytes = l2_bytes;
   if (cores > 0) settings.machine.cores = cores;
   if (wake_cycles > 0) settings.machine.wake_cycles = wake_cycles;
-  for (Lanes lanes : {Lanes::kOutputs, Lanes::kSum, Lanes::kChannels, Lanes::kPixels}) {
-    if (kernel == name_of(lanes)) settings.lanes = lanes;
-  }
-  require(kernel.empty() || settings.lanes, "kernel is '", kernel,
-          "', but must be outer, dot, channels or pixels");
+  require(kernel.empty() || std::ranges::count(kKernels, kernel, &Kernel::name),
+          "no CPU kernel is called '", kernel, "'; kernels() lists them");
   configure(settings);
 }
 
@@ -67,6 +71,7 @@ double fma_peak(std::string_view dtype) {
 void bind_cpu(nb::module_ module) {
   module.def("handler", [] { return handler_capsule(jaxconv_cpu); });
   module.def("plan", describe_plan, "problem"_a);
+  module.def("kernels", kernel_names);
   module.def("instruction_sets", instruction_set_names,
              "Those that this processor runs, the widest first.");
   module.def(

@@ -17,6 +17,10 @@ constexpr double kTranspose = 6;      // Likewise.
 constexpr double kNewRow = 12;        // For a copy to start somewhere else in memory.
 constexpr double kNewBlock = 600;     // To work out a block's geometry.
 
+// Pixels at the edge of an image are done apart from their neighbours, which should still be in
+// the cache by then. Charging each pixel of a block this many floats sees to that.
+constexpr int64_t kListedPixel = 128;
+
 // The size of the fewest equal blocks, of at most `limit` if the granule allows, that cover `size`.
 int64_t even_block(int64_t size, int64_t limit, int64_t granule = 1) {
   const int64_t blocks = ceil_div(size, std::max(limit / granule * granule, granule));
@@ -26,7 +30,7 @@ int64_t even_block(int64_t size, int64_t limit, int64_t granule = 1) {
 struct Estimate {
   double tasks;
   double task_cycles;
-  double cache_share;  // A block fits if this is at most one.
+  double cache_share = 0;  // A block fits if this is at most one.
 
   double cycles() const { return tasks * task_cycles; }
   // Threads never start and run in step, so a fraction of a task is lost even in full rounds.
@@ -44,8 +48,9 @@ std::array<int64_t*, 9> axes_of(Block& block) {
 class Search {
  public:
   // Blocks are multiples of the granule, or whole axes.
-  Search(const Block& whole, const Block& granule)
-      : whole_(whole), granule_(granule), block_(whole) {}
+  Search(const Block& whole, const Block& granule, const Block& start)
+      : whole_(whole), granule_(granule), block_(start) {}
+  Search(const Block& whole, const Block& granule) : Search(whole, granule, whole) {}
 
   // Takes the cuts that free the most cache for the least time, until the block fits.
   void fit(auto estimate) {
@@ -65,7 +70,16 @@ class Search {
     }
   }
 
-  void keep_whole(Point Block::* axes) { granule_.*axes = whole_.*axes; }
+  // Returns the cycles of one core. The taps stay as the cache has them.
+  double fit_and_spread(auto estimate, const Machine& machine, int64_t threads) {
+    fit(estimate);
+    const double cycles = estimate(block_).cycles();
+    threads = machine.threads_worth_waking(cycles, threads);
+    granule_.taps = whole_.taps;
+    spread([&](const Block& block) { return estimate(block).cycles_on(threads); });
+    return cycles;
+  }
+
   const Block& block() const { return block_; }
 
  private:
@@ -108,8 +122,20 @@ double multiply_add_cycles(Lanes lanes, int64_t vectors) {
 
 // For one pixel of one plane, when the lanes hold channels of several groups.
 double spread_cycles(const Channels& channels, int lanes) {
-  const bool one_load = ceil_div(lanes, channels.outputs) * channels.inputs <= lanes;
-  return one_load ? kCopy : lanes;
+  const int64_t groups = std::min(channels.groups, ceil_div(lanes, channels.outputs));
+  return (groups - 1) * channels.inputs < lanes ? kCopy : lanes;
+}
+
+// Fewer than eight sums cannot keep the multipliers busy, and more than a row needs are wasted.
+double stencil_cycles(int width) { return std::max(width + 0.5, 8.5) * kMultiplyAdd; }
+
+int stencil_width(int64_t vectors) {
+  const auto cycles = [=](int width) { return ceil_div(vectors, width) * stencil_cycles(width); };
+  int best = 1;
+  for (int width = 2; width <= kMaxStencilWidth; ++width) {
+    if (cycles(width) < cycles(best)) best = width;
+  }
+  return best;
 }
 
 }  // namespace
@@ -118,15 +144,17 @@ double block_direct(Plan& plan, const Machine& machine, int64_t threads) {
   const Channels channels(plan.problem);
   const Axes axes = largest_phase(plan.problem);
   const int lanes = plan.isa.variant->lanes;
-  const bool dot = plan.lanes == Lanes::kSum;
-  const int64_t pixels = plan.problem.batch * volume(sizes(axes, &Axis::output));
+  const bool dot = plan.kernel.lanes == Lanes::kSum;
+  // The lane that a term of a dot product falls in depends on which pixels share its tile.
+  if (dot) threads = machine.cores;
+  const int64_t pixels = most_pixels(plan.problem);
   const int64_t taps = volume(sizes(axes, &Axis::kernel));
   const int64_t inputs = plan.pairs ? channels.inputs / 2 : channels.inputs;
 
   // The rows of a tile take up to half of the first cache.
   const int64_t max_depth = machine.l1_bytes / 2 / (kTileRows * sizeof(float));
   Block whole{.pixels = {1, 1, pixels}, .outputs = channels.outputs};
-  whole.inputs = even_block(inputs, max_depth, lanes);
+  whole.inputs = even_block(inputs, 3 * max_depth / 2 + lanes, lanes);
   whole.taps[2] = even_block(taps, max_depth / whole.inputs);
   const double depth = whole.taps[2] * whole.inputs;
   const double chunks = ceil_div(taps, whole.taps[2]) * ceil_div(inputs, whole.inputs);
@@ -136,41 +164,69 @@ double block_direct(Plan& plan, const Machine& machine, int64_t threads) {
 
   const auto estimate = [&](const Block& block) -> Estimate {
     const int64_t vectors = ceil_div(block.outputs, lanes), rows = block.pixels[2];
-    const double each = multiply_add_cycles(plan.lanes, dot ? block.outputs : vectors);
+    const double each = multiply_add_cycles(plan.kernel.lanes, dot ? block.outputs : vectors);
     const double multiply =
         dot ? block.outputs * (steps * (std::ceil(depth / steps / lanes) * each + 0.5) + 4)
             : vectors * (depth * each + steps * 0.3 + 2);
     const double read = depth / lanes + kNewRow;
     const double packed = depth * (dot ? block.outputs : vectors * lanes);
-    const double pack = packed / lanes * kTranspose + depth * kNewRow + kNewBlock;
-    // Sums that wait for the next chunk pass through the cache, but need not stay in it.
-    const double waiting = rows * (8.0 + (chunks > 1 ? vectors * lanes : 0));
+    // A thread packs again only when it moves to other weights.
+    const double repeats = chunks * copies > 1 || block.outputs < channels.outputs
+                               ? 1
+                               : std::min(1.0, double(threads) * rows / pixels);
+    const double pack = repeats * (packed / lanes * kTranspose + depth * kNewRow) + kNewBlock;
     return {copies * ceil_div(pixels, rows) * ceil_div(channels.outputs, block.outputs),
-            chunks * (round_up(rows, kTileRows) * (multiply + read) + pack),
-            (2 * packed + waiting / 4) * sizeof(float) / machine.l2_bytes};
+            chunks * (round_up(rows, kTileRows) * (multiply + read) + pack)};
   };
 
-  Block granule = whole;
+  // The weights take up to half of the second cache. The sums that wait for the next chunk pass
+  // through it, but need not stay there.
+  const int64_t l2_floats = machine.l2_bytes / sizeof(float);
+  Block granule = whole, fitting = whole;
   granule.pixels[2] = kTileRows;
-  granule.outputs = dot ? 4 : lanes * plan.isa.variant->panel_vectors;
-  Search search(whole, granule);
-  search.fit(estimate);
-  // The lane that a term of a dot product falls in depends on which pixels share its tile.
-  const double cycles = estimate(search.block()).cycles();
-  threads = machine.threads_worth_waking(cycles, dot ? machine.cores : threads);
-  search.spread([&](const Block& block) { return estimate(block).cycles_on(threads); });
+  granule.outputs = dot ? kDotColumns : lanes * plan.isa.variant->panel_vectors;
+  fitting.outputs = even_block(channels.outputs, l2_floats / 2 / depth, granule.outputs);
+  const int64_t waiting = chunks > 1 ? round_up(fitting.outputs, lanes) : 0;
+  fitting.pixels[2] = even_block(pixels, l2_floats / std::max(waiting, kListedPixel), kTileRows);
+
+  Search search(whole, granule, fitting);
+  const double cycles = search.fit_and_spread(estimate, machine, threads);
   plan.block = search.block();
   return cycles;
 }
 
-double block_stencil(Plan& plan, const Machine& machine, int64_t threads) {
+double block_depthwise(Plan& plan, const Machine& machine) {
+  const int lanes = plan.isa.variant->lanes, panel = lanes * kDepthwiseVectors;
+  const int64_t taps = volume(sizes(largest_phase(plan.problem), &Axis::kernel));
+  const Block whole{.pixels = {1, 1, most_pixels(plan.problem)},
+                    .taps = {1, 1, taps},
+                    .outputs = plan.problem.groups};
+  // Every multiply-add has a load of its own, and 16-bit types a conversion too.
+  const double each = plan.problem.dtype == Dtype::kFloat32 ? 1 : 1.5;
+
+  const auto estimate = [&](const Block& block) -> Estimate {
+    const double vectors = round_up(block.outputs, panel) / lanes, pixels = block.pixels[2];
+    const double floats = taps * vectors * lanes * 4 + pixels * (block.outputs / 4 + kListedPixel);
+    return {
+        double(count_phases(plan.problem)) * ceil_div(whole.pixels[2], block.pixels[2]) *
+            ceil_div(whole.outputs, block.outputs),
+        pixels * (vectors * (taps * each + kCopy) + kNewRow) + taps * vectors * kCopy + kNewBlock,
+        floats * sizeof(float) / machine.l2_bytes};
+  };
+  Search search(whole, {.pixels = {1, 1, kTileRows}, .taps = whole.taps, .outputs = panel});
+  const double cycles = search.fit_and_spread(estimate, machine, machine.cores);
+  plan.block = search.block();
+  return cycles;
+}
+
+double block_stencil(Plan& plan, const Machine& machine) {
   const Channels channels(plan.problem);
   const Axes axes = largest_phase(plan.problem);
   const int lanes = plan.isa.variant->lanes;
-  const bool by_pixel = plan.lanes == Lanes::kPixels;
+  const bool by_pixel = plan.kernel.lanes == Lanes::kPixels;
   const int64_t pixel_lanes = by_pixel ? lanes : 1, channel_lanes = by_pixel ? 1 : lanes;
 
-  plan.stencil_width = even_block(ceil_div(axes[2].output, pixel_lanes), kMaxStencilWidth);
+  plan.stencil_width = stencil_width(ceil_div(axes[2].output, pixel_lanes));
   Block whole{.pixels = sizes(axes, &Axis::output),
               .taps = sizes(axes, &Axis::kernel),
               .inputs = channels.inputs,
@@ -187,26 +243,23 @@ double block_stencil(Plan& plan, const Machine& machine, int64_t threads) {
     const double terms = volume(block.taps) * channels.inputs;
     const double groups = std::min(channels.groups, ceil_div(block.outputs, channels.outputs) + 1);
     const double planes = (by_pixel ? groups : units) * channels.inputs;
-    const double copy = by_pixel ? std::ceil(planes / lanes) * kTranspose
+    const double copy = by_pixel ? std::ceil(planes / lanes) * kTranspose + 2
                                  : planes * spread_cycles(channels, lanes) + kNewRow;
-    const double each = kMultiplyAdd * std::max(1.1, 8.0 / plan.stencil_width);
+    const double each = stencil_cycles(plan.stencil_width) / plan.stencil_width;
     const double multiply = units * pixels / pixel_lanes * (terms * each + 1);
-    const double write = pixels * (by_pixel ? units * 2 : units * kCopy + kNewRow);
+    const double write = pixels * (by_pixel ? units * (channels.all_outputs() > 1 ? 3 : 0.5)
+                                            : units * kCopy + kNewRow);
     const double floats =
         (planes * slots + units * pixels) * channel_lanes + units * terms * lanes + 2 * slots;
     return {
         copies * count_blocks(whole.pixels, block.pixels) * ceil_div(whole.outputs, block.outputs),
         count_blocks(whole.taps, block.taps) * (slots * copy + multiply + kNewBlock) + write,
-        2 * floats * sizeof(float) / machine.l2_bytes};
+        floats * sizeof(float) / machine.l2_bytes};
   };
 
   Search search(whole, granule);
-  search.fit(estimate);
-  const double cycles = estimate(search.block()).cycles();
   // The order of the taps follows from the patch, and so from the block.
-  threads = machine.threads_worth_waking(cycles, machine.cores);
-  search.keep_whole(&Block::taps);
-  search.spread([&](const Block& block) { return estimate(block).cycles_on(threads); });
+  const double cycles = search.fit_and_spread(estimate, machine, machine.cores);
   plan.block = search.block();
   return cycles;
 }
@@ -215,9 +268,9 @@ double block_weight_gradient(Plan& plan, const Machine& machine) {
   const Problem& problem = plan.problem;
   const Channels channels(problem);
   const int lanes = plan.isa.variant->lanes;
-  const bool dot = plan.lanes == Lanes::kSum, by_group = plan.by_group();
-  const Block whole{.images = problem.batch,
-                    .pixels = sizes(problem.axes, &Axis::output),
+  const bool dot = plan.kernel.lanes == Lanes::kSum, by_group = plan.by_group();
+  const Block whole{.images = plan.summed().images,
+                    .pixels = plan.summed().pixels,
                     .taps = sizes(problem.axes, &Axis::kernel),
                     .inputs = channels.inputs,
                     .outputs = by_group ? channels.outputs : channels.all_outputs()};
@@ -231,7 +284,7 @@ double block_weight_gradient(Plan& plan, const Machine& machine) {
     const double steps = block.pixels[0] * block.pixels[1];
     const double rows = round_up(volume(block.taps) * block.inputs, kTileRows);
     const int64_t vectors = ceil_div(block.outputs, lanes);
-    const double each = multiply_add_cycles(plan.lanes, dot ? block.outputs : vectors);
+    const double each = multiply_add_cycles(plan.kernel.lanes, dot ? block.outputs : vectors);
     const double multiply =
         dot ? block.outputs * (steps * (std::ceil(pixels / steps / lanes) * each + 0.5) + 4)
             : vectors * (pixels * each + steps * (by_group ? 0.3 : 1) + 4);
@@ -245,14 +298,14 @@ double block_weight_gradient(Plan& plan, const Machine& machine) {
     const double operands =
         slots * (block.inputs * (by_group ? 1 : columns) + 2) + pixels * (columns + 2);
     // The sums pass through the cache, but need not stay in it.
-    double share = (1.4 * operands + rows * (vectors * lanes + 8) / 4) / machine.l2_bytes;
+    double share = (operands + rows * (vectors * lanes + 8) / 4) / machine.l2_bytes;
     return {double(by_group ? channels.groups : 1) * count_blocks(whole.taps, block.taps) *
                 ceil_div(whole.inputs, block.inputs) * ceil_div(whole.outputs, block.outputs),
             boxes(block) * box + rows * (vectors * kCopy + kNewRow), share * sizeof(float)};
   };
 
   Search search(whole, {.inputs = by_group ? lanes : 1,
-                        .outputs = dot        ? 4
+                        .outputs = dot        ? kDotColumns
                                    : by_group ? lanes * plan.isa.variant->panel_vectors
                                               : 16});
   search.fit(estimate);

@@ -19,6 +19,7 @@ struct Range {
 
   int64_t size() const { return end - begin; }
   bool empty() const { return end <= begin; }
+  Range operator+(int64_t shift) const { return {begin + shift, end + shift}; }
   auto operator<=>(const Range&) const = default;
 };
 
@@ -121,6 +122,9 @@ Phase make_phase(const Problem& problem, int64_t index);
 
 // Sizes that no phase exceeds.
 Axes largest_phase(const Problem& problem);
+inline int64_t most_pixels(const Problem& problem) {
+  return problem.batch * volume(sizes(largest_phase(problem), &Axis::output));
+}
 
 // The same memory read as a problem that suits the kernels better. A bias repeats along the new
 // channels.

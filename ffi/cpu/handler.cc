@@ -1,5 +1,7 @@
 #include "cpu/handler.h"
 
+#include <sys/mman.h>
+
 #include <map>
 #include <mutex>
 
@@ -29,7 +31,7 @@ class Planner {
     const std::pair key(problem, threads.value_or(settings_->machine.cores));
     if (const auto known = plans_.find(key); known != plans_.end()) return known->second;
     if (plans_.size() >= kMaxPlans) plans_.clear();
-    return plans_[key] = make_plan({problem, settings_->machine, key.second, settings_->lanes});
+    return plans_[key] = make_plan({problem, settings_->machine, key.second, settings_->kernel});
   }
 
  private:
@@ -40,7 +42,21 @@ class Planner {
   std::map<std::pair<Problem, int64_t>, Plan> plans_;
 };
 
+// A large result is often fresh memory, and faulting it in 4 KiB at a time can take longer than
+// the convolution. NumPy gives the same advice for arrays of this size.
+void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (bytes < 2 * kHugePage) return;
+  const auto start = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t first = round_up(start, kHugePage), end = (start + bytes) / kHugePage * kHugePage;
+  madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
 void execute(const Call& call, ffi::ThreadPool& xla_pool) {
+  prefer_huge_pages(call.first.result, call.instances * call.problem.result_elements() *
+                                           size_of(call.problem.result_dtype));
   const Plan plan = plan_for(call.problem, std::max<int64_t>(xla_pool.num_threads(), 1));
   const Pool pool{plan.threads, [&](auto task) { xla_pool.Schedule(std::move(task)); }};
   for (int64_t instance = 0; instance < call.instances; ++instance) {

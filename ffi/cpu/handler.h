@@ -8,7 +8,7 @@ namespace jaxconv::cpu {
 // What plans are made for, process-wide. Only tests change it.
 struct Settings {
   Machine machine;
-  std::optional<Lanes> lanes;
+  std::string kernel;
 };
 
 void configure(const Settings& settings);

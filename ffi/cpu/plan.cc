@@ -11,31 +11,64 @@ namespace {
 // A stencil holds all the inputs of a group at once.
 constexpr int64_t kMaxStencilInputs = 32;
 
-bool can_run(Lanes lanes, const Problem& problem) {
-  if (lanes == Lanes::kOutputs || lanes == Lanes::kSum) return true;
-  // In a weight gradient the pixels are the terms of the sum.
-  if (lanes == Lanes::kPixels && problem.operation == Operation::kBackwardWeight) return false;
-  return Channels(problem).inputs <= kMaxStencilInputs;
+// The depthwise driver packs all the taps at once, and reads the source again for each.
+constexpr int64_t kMaxDepthwiseTaps = 64;
+
+bool can_run(const Kernel& kernel, const Problem& problem) {
+  const Channels channels(problem);
+  const bool gradient = problem.operation == Operation::kBackwardWeight;
+  switch (kernel.driver) {
+    case Driver::kDirect:
+      return !gradient;
+    case Driver::kDepthwise:
+      return !gradient && channels.groups > 1 && channels.inputs == 1 && channels.outputs == 1 &&
+             volume(sizes(largest_phase(problem), &Axis::kernel)) <= kMaxDepthwiseTaps;
+    case Driver::kStencil:
+      return !gradient && channels.inputs <= kMaxStencilInputs;
+    case Driver::kWeightGradient:
+      break;
+  }
+  return gradient;
 }
 
 // Whether it stands a chance against the outer product.
-bool worth_trying(Lanes lanes, const Problem& problem, int vector_lanes) {
+bool worth_trying(const Kernel& kernel, const Problem& problem, int lanes) {
   const Channels channels(problem);
-  const bool narrow = channels.outputs < vector_lanes;
-  if (lanes == Lanes::kChannels) return channels.groups > 1 && (narrow || channels.inputs < 8);
-  return lanes == Lanes::kOutputs || narrow;
+  const bool narrow = channels.outputs < lanes;
+  if (kernel.lanes == Lanes::kChannels)
+    return channels.groups > 1 && (narrow || channels.inputs <= 8);
+  return kernel.lanes == Lanes::kOutputs || narrow;
 }
 
-bool can_pair(const Plan& plan) {
-  return plan.isa.pairs && plan.problem.dtype == Dtype::kBfloat16 &&
-         plan.lanes == Lanes::kOutputs && plan.driver() == Driver::kDirect &&
-         Channels(plan.problem).inputs % 2 == 0;
+// Pairs need an even number of terms: padding one operand with a zero would let a NaN through.
+bool make_pairs(Plan& plan) {
+  const Problem& problem = plan.problem;
+  if (!plan.isa.pairs || problem.dtype != Dtype::kBfloat16 || plan.kernel.lanes != Lanes::kOutputs)
+    return false;
+  if (plan.kernel.driver == Driver::kDirect) return Channels(problem).inputs % 2 == 0;
+
+  if (problem.batch % 2 == 0) {
+    plan.partner.images = problem.batch / 2;
+    return true;
+  }
+  for (int i = 0; i < kMaxRank; ++i) {
+    if (problem.axes[i].output % 2 != 0) continue;
+    plan.partner.pixels[i] = problem.axes[i].output / 2;
+    return true;
+  }
+  return false;
 }
 
 double choose_blocks(Plan& plan, const Request& request) {
-  if (plan.driver() == Driver::kDirect) return block_direct(plan, request.machine, request.threads);
-  if (plan.driver() == Driver::kStencil) {
-    return block_stencil(plan, request.machine, request.threads);
+  switch (plan.kernel.driver) {
+    case Driver::kDirect:
+      return block_direct(plan, request.machine, request.threads);
+    case Driver::kDepthwise:
+      return block_depthwise(plan, request.machine);
+    case Driver::kStencil:
+      return block_stencil(plan, request.machine);
+    case Driver::kWeightGradient:
+      break;
   }
   return block_weight_gradient(plan, request.machine);
 }
@@ -53,16 +86,18 @@ std::string describe(const Point& sizes) {
 Plan make_plan(const Request& request) {
   const Problem problem = simplify(request.problem);
   const InstructionSet isa = request.machine.isa;
-  const bool forced = request.lanes && can_run(*request.lanes, problem);
+  const bool forced = std::ranges::any_of(kKernels, [&](const Kernel& kernel) {
+    return kernel.name == request.kernel && can_run(kernel, problem);
+  });
 
   Plan best;
   double best_cycles = INFINITY;
-  for (Lanes lanes : {Lanes::kOutputs, Lanes::kSum, Lanes::kChannels, Lanes::kPixels}) {
+  for (const Kernel& kernel : kKernels) {
     const bool wanted =
-        forced ? lanes == request.lanes : worth_trying(lanes, problem, isa.variant->lanes);
-    if (!wanted || !can_run(lanes, problem)) continue;
-    Plan plan{problem, request.problem.result_channels(), isa, lanes};
-    plan.pairs = can_pair(plan);
+        forced ? kernel.name == request.kernel : worth_trying(kernel, problem, isa.variant->lanes);
+    if (!wanted || !can_run(kernel, problem)) continue;
+    Plan plan{problem, request.problem.result_channels(), isa, kernel};
+    plan.pairs = make_pairs(plan);
     const double cycles = choose_blocks(plan, request);
     if (cycles < best_cycles) best = plan, best_cycles = cycles;
   }
@@ -70,29 +105,38 @@ Plan make_plan(const Request& request) {
   return best;
 }
 
-Driver Plan::driver() const {
-  if (problem.operation == Operation::kBackwardWeight) return Driver::kWeightGradient;
-  return by_group() ? Driver::kDirect : Driver::kStencil;
+Extent Plan::summed() const {
+  Extent extent{problem.batch - partner.images};
+  for (int i = 0; i < kMaxRank; ++i) extent.pixels[i] = problem.axes[i].output - partner.pixels[i];
+  return extent;
+}
+
+int64_t Plan::count_tasks() const {
+  const Channels channels(problem);
+  const int64_t output_blocks = by_group()
+                                    ? ceil_div(channels.outputs, block.outputs) * channels.groups
+                                    : ceil_div(channels.all_outputs(), block.outputs);
+  if (kernel.driver == Driver::kWeightGradient) {
+    return output_blocks * ceil_div(channels.inputs, block.inputs) *
+           count_blocks(sizes(problem.axes, &Axis::kernel), block.taps) * splits;
+  }
+  const int64_t pixel_blocks =
+      kernel.driver == Driver::kStencil
+          ? problem.batch * count_blocks(sizes(largest_phase(problem), &Axis::output), block.pixels)
+          : ceil_div(most_pixels(problem), block.pixels[2]);
+  return output_blocks * pixel_blocks * count_phases(problem);
 }
 
 int64_t Plan::workspace_bytes() const {
   return splits > 1 ? splits * problem.w_elements() * sizeof(float) : 0;
 }
 
-std::string Plan::kernel_name() const {
-  const char* driver_name = std::array{"direct", "stencil", "gradient"}[int(driver())];
-  return concat(driver_name, '_', name_of(lanes), pairs ? "_pairs" : "");
-}
-
 std::string Plan::describe_blocking() const {
+  const int64_t inputs = block.inputs * (pairs && kernel.driver == Driver::kDirect ? 2 : 1);
   return concat(block.images > 1 ? concat(block.images, " images, ") : "", describe(block.pixels),
-                " pixels, ", describe(block.taps), " taps, ", block.inputs * (pairs ? 2 : 1),
-                " to ", block.outputs, " channels",
+                " pixels, ", describe(block.taps), " taps, ", inputs, " to ", block.outputs,
+                " channels", pairs ? ", in pairs" : "",
                 splits > 1 ? concat(", ", splits, " splits") : "");
-}
-
-const char* name_of(Lanes lanes) {
-  return std::array{"outer", "dot", "channels", "pixels"}[int(lanes)];
 }
 
 }  // namespace jaxconv::cpu

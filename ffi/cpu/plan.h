@@ -1,7 +1,6 @@
 // Chooses a kernel and block sizes from the shapes and the caches.
 #pragma once
 
-#include <optional>
 #include <string>
 
 #include "cpu/geometry.h"
@@ -9,7 +8,9 @@
 
 namespace jaxconv::cpu {
 
-// Named by what the lanes of a vector hold.
+enum class Driver { kDirect, kDepthwise, kStencil, kWeightGradient };
+
+// What the lanes of a vector hold.
 enum class Lanes {
   kOutputs,   // Output channels of one group: an outer product, as in a matrix multiplication.
   kSum,       // Terms of one sum: a dot product, for few output channels.
@@ -17,10 +18,26 @@ enum class Lanes {
   kPixels,    // Neighbouring pixels: layers with hardly any channels.
 };
 
-enum class Driver { kDirect, kStencil, kWeightGradient };
+struct Kernel {
+  std::string_view name;
+  Driver driver;
+  Lanes lanes;
+};
 
-// How much of each axis is in the cache at one time. The direct driver counts all pixels and all
-// taps along the last axis.
+// The first of each operation can take any problem.
+inline constexpr Kernel kKernels[] = {
+    {"direct_outer", Driver::kDirect, Lanes::kOutputs},
+    {"direct_dot", Driver::kDirect, Lanes::kSum},
+    {"depthwise", Driver::kDepthwise, Lanes::kChannels},
+    {"stencil_channels", Driver::kStencil, Lanes::kChannels},
+    {"stencil_pixels", Driver::kStencil, Lanes::kPixels},
+    {"gradient_outer", Driver::kWeightGradient, Lanes::kOutputs},
+    {"gradient_dot", Driver::kWeightGradient, Lanes::kSum},
+    {"gradient_channels", Driver::kWeightGradient, Lanes::kChannels},
+};
+
+// How much of each axis is in the cache at one time. The direct and depthwise drivers count all
+// pixels and all taps along the last axis.
 struct Block {
   int64_t images = 1;
   Point pixels{1, 1, 1};
@@ -29,34 +46,42 @@ struct Block {
   int64_t outputs = 1;
 };
 
+// A number of images, and of pixels along each axis.
+struct Extent {
+  int64_t images = 0;
+  Point pixels{};
+};
+
 struct Plan {
   Problem problem;        // Simplified.
   int64_t bias_channels;  // After so many channels of the simplified result, the bias repeats.
   InstructionSet isa;
-  Lanes lanes;
+  Kernel kernel;
   bool pairs = false;  // Operands stay bfloat16, two terms of the sum to a lane.
+  // With pairs, a weight gradient runs over half of dy, and pairs each pixel with the one this far
+  // on.
+  Extent partner;
   Block block;
   int stencil_width = 0;  // In vectors.
   int64_t splits = 1;     // Parts of the sum over pixels, in a weight gradient.
   int64_t threads = 1;    // How many are worth waking.
 
-  Driver driver() const;
   // Whether a task takes channels of one group only.
-  bool by_group() const { return lanes == Lanes::kOutputs || lanes == Lanes::kSum; }
+  bool by_group() const { return kernel.lanes == Lanes::kOutputs || kernel.lanes == Lanes::kSum; }
+  Extent summed() const;  // What a weight gradient runs over.
+  int64_t count_tasks() const;
   int64_t workspace_bytes() const;
-  std::string kernel_name() const;
+
   std::string describe_blocking() const;
 };
 
 struct Request {
   Problem problem;
   Machine machine;
-  int64_t threads;             // Changes how work is divided, but never the order of a sum.
-  std::optional<Lanes> lanes;  // For tests: use this kernel if it can take the problem.
+  int64_t threads;          // Changes how work is divided, but never the order of a sum.
+  std::string_view kernel;  // For tests: use this one if it can take the problem.
 };
 
 Plan make_plan(const Request& request);
-
-const char* name_of(Lanes lanes);
 
 }  // namespace jaxconv::cpu

@@ -12,6 +12,12 @@ namespace jaxconv::cpu {
 // quarters of the vector registers.
 inline constexpr int kTileRows = 6;
 
+// The most columns that one dot product takes.
+inline constexpr int kDotColumns = 4;
+
+// The depthwise product loads for every multiply-add, so a wider one would gain nothing.
+inline constexpr int kDepthwiseVectors = 2;
+
 // A stretch of a sum over which both operands are contiguous.
 struct Step {
   int64_t row;     // Where it starts in each row of the tile.

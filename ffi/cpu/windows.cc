@@ -4,10 +4,12 @@
 
 namespace jaxconv::cpu {
 
-void PixelList::fill(const Phase& phase, Range pixels) {
+void PixelList::fill(const Phase& phase, int64_t images, Range pixels) {
+  pixels.end =
+      std::clamp(images * volume(sizes(phase.axes, &Axis::output)), pixels.begin, pixels.end);
   const int64_t width = phase.axes[2].output;
   runs_.clear();
-  for (int64_t row = pixels.begin / width; row * width < pixels.end; ++row) {
+  for (int64_t row = pixels.begin / width; !pixels.empty() && row * width < pixels.end; ++row) {
     add_row(phase, row,
             intersect({0, width}, {pixels.begin - row * width, pixels.end - row * width}));
   }

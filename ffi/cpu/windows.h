@@ -10,14 +10,21 @@ namespace jaxconv::cpu {
 // are next to each other.
 class PixelList {
  public:
-  // `pixels` counts through the images, then depth, height and width.
-  void fill(const Phase& phase, Range pixels);
+  // `pixels` counts through the images, then depth, height and width. It may go past their end.
+  void fill(const Phase& phase, int64_t images, Range pixels);
 
   int64_t size() const { return results_.size(); }
   const Box& window(int64_t pixel) const { return *windows_[pixel]; }
   bool same_window(int64_t a, int64_t b) const { return windows_[a] == windows_[b]; }
-  // Where the first tap of the window reads.
-  int64_t source(int64_t pixel) const { return sources_[pixel]; }
+  int64_t end_of_window(int64_t pixel) const {
+    return std::upper_bound(windows_.begin(), windows_.end(), windows_[pixel]) - windows_.begin();
+  }
+  Range tile_after(Range tile) const { return {tile.end, std::min(tile.end + kTileRows, size())}; }
+
+  // Where the first tap of each window reads, and where the result goes.
+  std::span<const int64_t> sources(Range pixels) const {
+    return std::span(sources_).subspan(pixels.begin, pixels.size());
+  }
   std::span<const int64_t> results(Range pixels) const {
     return std::span(results_).subspan(pixels.begin, pixels.size());
   }

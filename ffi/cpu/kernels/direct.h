@@ -15,18 +15,11 @@ namespace jaxconv::cpu::JAXCONV_ISA {
 
 class Direct {
  public:
-  static int64_t count_tasks(const Plan& plan) {
-    const Channels channels(plan.problem);
-    return ceil_div(count_pixels(plan, largest_phase(plan.problem)), plan.block.pixels[2]) *
-           ceil_div(channels.outputs, plan.block.outputs) * channels.groups *
-           count_phases(plan.problem);
-  }
-
   Direct(const Plan& plan, const Buffers& buffers)
       : plan_(plan),
         channels_(plan.problem),
         terms_per_lane_(plan.pairs ? 2 : 1),
-        most_pixels_(count_pixels(plan, largest_phase(plan.problem))),
+        most_pixels_(most_pixels(plan.problem)),
         source_{buffers.lhs, plan.problem.dtype, plan.problem.lhs_elements()},
         w_{buffers.rhs, plan.problem.dtype, plan.problem.rhs_elements()},
         epilogue_(plan, buffers) {
@@ -57,28 +50,23 @@ class Direct {
       for (int64_t first = 0; first < pixels_.size(); first += kTileRows) {
         const Range pixels{first, std::min(first + kTileRows, pixels_.size())};
         const Sums tile_sums{sums + (chunks > 1) * first * pitch, pitch, i > 0};
-        const bool last = i == chunks - 1;
-        if (last) epilogue_.prefetch(pixels_.results(pixels));
-        multiply(make_tile(pixels), tile_sums);
-        if (last) epilogue_.write_pixels(tile_sums, pixels_.results(pixels));
+        convolve(pixels, tile_sums, /*finish=*/i == chunks - 1);
       }
     }
   }
 
  private:
-  static int64_t count_pixels(const Plan& plan, const Axes& axes) {
-    return plan.problem.batch * volume(sizes(axes, &Axis::output));
-  }
-
-  bool dot() const { return plan_.lanes == Lanes::kSum; }
+  bool dot() const { return plan_.kernel.lanes == Lanes::kSum; }
 
   // False if the task is empty, in one of the smaller phases.
   bool start(int64_t task) {
+    // Tasks that read the same pixels follow each other.
     BlockIndex index(task);
-    Range pixels = index.take(most_pixels_, plan_.block.pixels[2]);
+
     const Range outputs = index.take(channels_.outputs, plan_.block.outputs);
     const int64_t group = index.take(channels_.groups);
     const int64_t phase = index.take(count_phases(plan_.problem));
+    const Range pixels = index.take(most_pixels_, plan_.block.pixels[2]);
     if (outputs != outputs_ || group != group_ || phase != phase_index_) {
       outputs_ = outputs, group_ = group, phase_index_ = phase;
       chunk_.reset();
@@ -88,9 +76,8 @@ class Direct {
       const int64_t first = group * channels_.outputs;
       epilogue_.select({first + outputs.begin, first + outputs.end});
     }
-    pixels = intersect(pixels, {0, count_pixels(plan_, phase_.axes)});
-    if (!pixels.empty()) pixels_.fill(phase_, pixels);
-    return !pixels.empty();
+    pixels_.fill(phase_, plan_.problem.batch, pixels);
+    return pixels_.size() > 0;
   }
 
   // Weights that fit in one chunk stay packed from task to task.
@@ -98,6 +85,7 @@ class Direct {
     if (chunk_ == chunk) return;
     chunk_ = chunk;
     window_.reset();
+    streams_window_.reset();
     list_taps(phase_, chunk, taps_);
     if (plan_.problem.operation == Operation::kForward) {
       pack_forward_weights();
@@ -108,17 +96,19 @@ class Direct {
 
   // A row of w holds the outputs of one term of the sum.
   void pack_forward_weights() {
-    const Range inputs{chunk_->inputs.begin * terms_per_lane_,
-                       chunk_->inputs.end * terms_per_lane_};
     offsets_.clear();
     for (int64_t tap : taps_) {
-      for (int64_t input = inputs.begin; input < inputs.end; ++input) {
-        offsets_.push_back(tap + channels_.weight(group_, input, outputs_.begin));
+      for (int64_t input = chunk_->inputs.begin; input < chunk_->inputs.end; ++input) {
+        offsets_.push_back(tap + channels_.weight(group_, input * terms_per_lane_, outputs_.begin));
       }
     }
-    const Rows rows{.source = w_, .offsets = offsets_, .pairs = plan_.pairs};
+    if (plan_.pairs) {
+      partners_ = offsets_;
+      for (int64_t& partner : partners_) partner += channels_.input_step;
+    }
+    const Rows rows{w_, offsets_, 0, partners_};
     if (dot()) return pack_transposed(rows, outputs_.size(), panels_, panel_pitch_);
-    pack_panels(rows, outputs_.size(), kPanelWidth, panels_, panel_pitch_);
+    pack_panels<kPanelWidth>(rows, outputs_.size(), panels_, panel_pitch_);
   }
 
   // A row of w holds one tap's terms for one output.
@@ -154,7 +144,7 @@ class Direct {
   }
 
   int64_t source_of(int64_t pixel) const {
-    return pixels_.source(pixel) + group_ * (channels_.inputs >> plan_.pairs);
+    return pixels_.sources({pixel, pixel + 1})[0] + group_ * (channels_.inputs >> plan_.pairs);
   }
 
   // Pixels with the same window are read where they lie, if they are floats.
@@ -200,10 +190,60 @@ class Direct {
     return tile;
   }
 
-  void multiply(const Tile& tile, Sums sums) const {
-    if (tile.steps.empty() && sums.add) return;
-    if (dot()) return dot_products(tile, {panels_, panel_pitch_}, outputs_.size(), sums);
-    outer_products(tile, {panels_, panel_pitch_}, outputs_.size(), plan_.pairs, sums);
+  void convolve(Range pixels, Sums sums, bool finish) {
+    const Tile tile = make_tile(pixels);
+    if (tile.steps.empty() && sums.add && !finish) return;
+    if (streams_window_ != window_) plan_streams();
+    const int64_t next = source_of(std::min(pixels.end, pixels_.size() - 1));
+    const uintptr_t next_tile =
+        reinterpret_cast<uintptr_t>(source_.data) + next * size_of(source_.dtype);
+    const auto results = pixels_.results(pixels);
+
+    const auto in_place =
+        finish && !sums.add ? epilogue_.in_place(results, dot() ? 1 : kLanes) : std::nullopt;
+    sums = in_place.value_or(sums);
+
+    const Stream* stream = streams_.data();
+    for (int64_t first = 0; first < outputs_.size(); first += kStripWidth) {
+      const Range strip{first, std::min(first + kStripWidth, outputs_.size())};
+      for (int64_t column = strip.begin; column < strip.end; column += call_width(), ++stream) {
+        const Range columns{column, std::min(column + call_width(), strip.end)};
+        const Stream ahead{next_tile + stream->address, stream->step};
+        const Panels panels{panels_, panel_pitch_};
+        if (finish && !in_place) epilogue_.prefetch(results, columns);
+        if (dot()) {
+          dot_product(tile, panels.from(column), columns.size(), sums.at(0, column), ahead);
+        } else {
+          outer_product(tile, panels.from(column / kPanelWidth).data, columns.size(), plan_.pairs,
+                        sums.at(0, column), ahead);
+        }
+      }
+      if (finish && !in_place) epilogue_.write_pixels(sums.at(0, first), results, strip);
+    }
+  }
+
+  int call_width() const { return dot() ? kDotColumns : kPanelWidth; }
+
+  // The calls for one tile share the prefetching of the next, which most often has the same steps.
+  // The last steps come first: they reach rows of the source that are not in the cache yet.
+  void plan_streams() {
+    streams_window_ = window_;
+    streams_.assign(ceil_div(outputs_.size(), call_width()), {});
+    const auto steps = steps_.list();
+    const Axis& width = phase_.axes[2];
+    const int64_t advance = std::min(width.stride, width.input) * phase_.source.step[2];
+    if (steps.empty() || advance > 2 * steps.back().length) return;
+
+    int64_t rounds = 0;
+    for (const Step& step : steps) rounds += step.length;
+    if (dot()) rounds = ceil_div(rounds, kLanes) * dot_passes(outputs_.size());
+    const int64_t covered = std::min(steps.size(), streams_.size());
+    const int64_t parts = streams_.size() / covered, size = size_of(source_.dtype);
+    for (int64_t i = 0; i < covered * parts; ++i) {
+      const Step& step = steps[steps.size() - 1 - i / parts];
+      const int64_t bytes = ((kTileRows - 1) * advance + step.length) * size / parts;
+      streams_[i] = {uintptr_t(step.row * size + i % parts * bytes), ceil_div(bytes, rounds)};
+    }
   }
 
   const Plan& plan_;
@@ -224,10 +264,11 @@ class Direct {
   std::optional<Chunk> chunk_;
   float* panels_;
   int64_t panel_pitch_;
-  Offsets taps_, offsets_;
+  Offsets taps_, offsets_, partners_;
 
   // The steps of the latest window, and the latest tile that had to be copied.
-  std::optional<Box> window_;
+  std::optional<Box> window_, streams_window_;
+  std::vector<Stream> streams_;
   Steps steps_, copied_steps_;
   float* rows_;
   int64_t row_pitch_;

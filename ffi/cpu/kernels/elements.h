@@ -102,7 +102,12 @@ struct Source {
     if (offset + kLanes <= size) [[likely]] {
       return load(static_cast<const T*>(data) + offset);
     }
-    return read_some<T>(offset, size - offset, 1);
+    return read_at_end<T>(offset);
+  }
+
+  template <class T>
+  [[gnu::noinline]] Vector read_at_end(int64_t offset) const {
+    return read_some<T>(offset, std::min<int64_t>(size - offset, kLanes), 1);
   }
 
   template <class T>

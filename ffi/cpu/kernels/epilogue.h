@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/elements.h"
+#include "cpu/kernels/prefetch.h"
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 
@@ -20,16 +21,14 @@ JAXCONV_INLINE Vector exponential(Vector x) {
   return x > 88.0f ? splat(INFINITY) : Vector(Bits(series) + (Bits(rounded) << 23));
 }
 
-template <Activation kActivation>
-JAXCONV_INLINE Vector activate(Vector x) {
-  if constexpr (kActivation == Activation::kRelu) return x < 0.0f ? Vector{} : x;  // Passes NaN.
-  if constexpr (kActivation == Activation::kSilu) return x / (1.0f + exponential(-x));
-  if constexpr (kActivation == Activation::kGelu) {
-    // (1 + tanh u) / 2 is the logistic function of 2u.
-    constexpr float kTwiceRootOfTwoOverPi = 1.59576912f;
-    return x / (1.0f + exponential(-kTwiceRootOfTwoOverPi * x * (1.0f + 0.044715f * x * x)));
-  }
-  return x;
+JAXCONV_INLINE Vector activate(Activation activation, Vector x) {
+  if (activation == Activation::kNone) return x;
+  if (activation == Activation::kRelu) return x < 0.0f ? Vector{} : x;  // Passes NaN on.
+  // SiLU is x times the logistic function of x. GELU's (1 + tanh u) / 2 is that function of 2u.
+  constexpr float kTwiceRootOfTwoOverPi = 1.59576912f;
+  const Vector gate =
+      activation == Activation::kSilu ? x : kTwiceRootOfTwoOverPi * x * (1.0f + 0.044715f * x * x);
+  return x / (1.0f + exponential(-gate));
 }
 
 class Epilogue {
@@ -39,6 +38,8 @@ class Epilogue {
         residual_{buffers.residual, plan.problem.result_dtype, plan.problem.result_elements()},
         bias_source_{buffers.bias, plan.problem.bias.value_or(Dtype::kFloat32), plan.bias_channels},
         activation_(plan.problem.activation),
+        identity_(residual_.dtype == Dtype::kFloat32 && !buffers.bias && !buffers.residual &&
+                  activation_ == Activation::kNone),
         bias_(scratch(Buffer::kBias, plan.block.outputs)) {}
 
   // The channels of the result that the next sums belong to.
@@ -55,80 +56,78 @@ class Epilogue {
     });
   }
 
-  // Each row of sums holds the selected channels of one pixel.
-  void write_pixels(Sums sums, std::span<const int64_t> pixels) const {
-    specialise([&]<class T, Activation kActivation>() {
-      const Epilogue self = *this;  // A copy that stores cannot alias.
-      const int64_t count = channels_.size();
-      const float* row = sums.data;
+  // Each row of sums holds some of the selected channels of one pixel.
+  [[gnu::noinline]] void write_pixels(Sums sums, std::span<const int64_t> pixels,
+                                      Range columns) const {
+    with_type(residual_.dtype, [&]<class T>() {
+      const float* bias = bias_source_.data ? bias_ + columns.begin : nullptr;
       for (int64_t pixel : pixels) {
-        const int64_t first = pixel + self.channels_.begin;
-        for (int64_t i = 0; i < count; i += kLanes) {
-          Vector value = load(row + i);
-          if (self.bias_source_.data) value += load(self.bias_ + i);
-          self.write<T, kActivation>(value, first + i, count - i, 1);
-        }
-        row += sums.pitch;
+        write<T>(sums.data, pixel + channels_.begin + columns.begin, columns.size(), 1,
+                 [=](Vector sum, int64_t i) { return bias ? sum + load(bias + i) : sum; });
+        sums.data += sums.pitch;
       }
     });
   }
 
   // The sums are one channel of `count` pixels, which lie `stride` elements apart.
-  void write_channel(const float* sums, int64_t channel, int64_t first_pixel, int64_t count,
-                     int64_t stride) const {
-    specialise([&]<class T, Activation kActivation>() {
-      const Epilogue self = *this;
-      const Vector bias = bias_source_.data ? splat(bias_[channel - channels_.begin]) : Vector{};
-      for (int64_t i = 0; i < count; i += kLanes) {
-        self.write<T, kActivation>(load(sums + i) + bias, first_pixel + i * stride + channel,
-                                   count - i, stride);
-      }
+  [[gnu::noinline]] void write_channel(const float* sums, int64_t channel, int64_t first_pixel,
+                                       int64_t count, int64_t stride) const {
+    const float bias = bias_source_.data ? bias_[channel - channels_.begin] : 0;
+    with_type(residual_.dtype, [&]<class T>() {
+      write<T>(sums, first_pixel + channel, count, stride,
+               [=](Vector sum, int64_t) { return sum + bias; });
     });
+  }
+
+  // The result itself, if a microkernel that stores `width` columns at a time can leave this tile
+  // there with nothing more to do.
+  std::optional<Sums> in_place(std::span<const int64_t> pixels, int width) const {
+    if (!identity_ || pixels.size() != kTileRows || channels_.size() % width != 0) return {};
+    const int64_t pitch = pixels[1] - pixels[0];
+    for (int r = 2; r < kTileRows; ++r) {
+      if (pixels[r] - pixels[r - 1] != pitch) return {};
+    }
+    return Sums{static_cast<float*>(result_) + pixels[0] + channels_.begin, pitch, false};
   }
 
   // Starts to fetch what write_pixels will touch.
-  void prefetch(std::span<const int64_t> pixels) const {
-    const int size = size_of(residual_.dtype);
-    for (int64_t pixel : pixels) {
-      const int64_t end = (pixel + channels_.end) * size;
-      for (int64_t byte = (pixel + channels_.begin) * size; byte < end; byte += 64) {
-        __builtin_prefetch(static_cast<const char*>(result_) + byte, 1);
-        if (residual_.data) __builtin_prefetch(static_cast<const char*>(residual_.data) + byte);
-      }
-    }
+  void prefetch(std::span<const int64_t> pixels, Range columns) const {
+    JAXCONV_ISA::prefetch(result_, residual_.dtype, pixels, columns + channels_.begin);
+    if (!residual_.data) return;
+    JAXCONV_ISA::prefetch(residual_.data, residual_.dtype, pixels, columns + channels_.begin);
   }
 
  private:
-  void specialise(auto&& body) const {
-    with_type(residual_.dtype, [&]<class T>() {
-      with_constant<int(Activation::kGelu) + 1>(int(activation_) + 1, [&]<int kNumber>() {
-        body.template operator()<T, Activation(kNumber - 1)>();
-      });
-    });
+  template <class T>
+  [[gnu::always_inline]] void write(const float* sums, int64_t offset, int64_t count,
+                                    int64_t stride, auto add_bias) const {
+    T* const to = static_cast<T*>(result_) + offset;
+    const T* const residual =
+        residual_.data ? static_cast<const T*>(residual_.data) + offset : nullptr;
+    const Activation activation = activation_;
+    int64_t i = 0;
+    for (; stride == 1 && i + kLanes <= count; i += kLanes) {
+      Vector value = add_bias(load(sums + i), i);
+      if (residual) value += load(residual + i);
+      store(to + i, activate(activation, value));
+    }
+    for (; i < count; i += kLanes) {
+      write_some<T>(add_bias(load(sums + i), i), offset + i * stride,
+                    std::min<int64_t>(count - i, kLanes), stride);
+    }
   }
 
-  // Writes a vector, or the `left` lanes of it that exist.
-  template <class T, Activation kActivation>
-  [[gnu::always_inline]] void write(Vector value, int64_t offset, int64_t left,
-                                    int64_t stride) const {
-    const int count = std::min<int64_t>(left, kLanes);
-    if (residual_.data) {
-      value +=
-          stride == 1 ? residual_.read<T>(offset) : residual_.read_some<T>(offset, count, stride);
-    }
-    value = activate<kActivation>(value);
-    T* to = static_cast<T*>(result_) + offset;
-    if (left >= kLanes && stride == 1) [[likely]] {
-      store(to, value);
-    } else {
-      store_some(to, value, count, stride);
-    }
+  template <class T>
+  [[gnu::noinline]] void write_some(Vector value, int64_t offset, int count, int64_t stride) const {
+    if (residual_.data) value += residual_.read_some<T>(offset, count, stride);
+    store_some(static_cast<T*>(result_) + offset, activate(activation_, value), count, stride);
   }
 
   void* result_;
   Source residual_;  // Has the type and size of the result, even if its data is null.
   Source bias_source_;
   Activation activation_;
+  bool identity_;
   float* bias_;  // Of the selected channels.
   Range channels_;
 };

@@ -2,17 +2,25 @@
 // to its last, and knows nothing of convolution.
 #pragma once
 
+#include "cpu/kernels/prefetch.h"
 #include "cpu/kernels/simd.h"
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 
 inline constexpr int kPanelVectors = JAXCONV_REGISTERS / 8;
 inline constexpr int kPanelWidth = kPanelVectors * kLanes;
+inline constexpr int kDepthwiseWidth = kDepthwiseVectors * kLanes;
+
+// So many columns of a tile go from prefetch to epilogue together, which keeps loads, arithmetic
+// and stores close enough for the processor to overlap them.
+inline constexpr int64_t kStripWidth = 64;
 
 // The packed operand. What a panel holds depends on the kernel.
 struct Panels {
   const float* data;
   int64_t pitch;  // From one panel to the next.
+
+  Panels from(int64_t panel) const { return {data + panel * pitch, pitch}; }
 };
 
 JAXCONV_INLINE void deposit(Sums sums, int row, int column, Vector value) {
@@ -20,9 +28,19 @@ JAXCONV_INLINE void deposit(Sums sums, int row, int column, Vector value) {
   store(to, sums.add ? value + load(to) : value);
 }
 
+template <int kVectors>
+JAXCONV_INLINE void deposit(const Sums sums, const Vector (&block)[kTileRows][kVectors]) {
+  JAXCONV_UNROLL
+  for (int r = 0; r < kTileRows; ++r) {
+    JAXCONV_UNROLL
+    for (int v = 0; v < kVectors; ++v) deposit(sums, r, v * kLanes, block[r][v]);
+  }
+}
+
 // sums[r][c] = sum over i of tile[r][i] * panel[i][c], for kVectors vectors of columns.
 template <int kVectors, bool kPairs>
-[[gnu::noinline]] void outer_product(const Tile& tile, const float* panel, Sums sums) {
+[[gnu::noinline]] void outer_product(const Tile& tile, const float* panel, const Sums& sums,
+                                     Stream ahead) {
   Vector block[kTileRows][kVectors] = {};
   for (const Step& step : tile.steps) {
     const float* packed = panel + int64_t{step.packed} * kPanelWidth;
@@ -42,35 +60,31 @@ template <int kVectors, bool kPairs>
         }
       }
       packed += kPanelWidth;
+      ahead.advance();
     } while (++i < end);
   }
-  JAXCONV_UNROLL
-  for (int r = 0; r < kTileRows; ++r) {
-    JAXCONV_UNROLL
-    for (int v = 0; v < kVectors; ++v) deposit(sums, r, v * kLanes, block[r][v]);
-  }
+  deposit(sums, block);
 }
 
-// A tile times panels of kPanelWidth columns.
-inline void outer_products(const Tile& tile, Panels panels, int64_t columns, bool pairs,
-                           Sums sums) {
-  for (int64_t column = 0; column < columns; column += kPanelWidth, panels.data += panels.pitch) {
-    with_constant<kPanelVectors>(ceil_div(columns - column, kLanes), [&]<int kVectors>() {
-      if constexpr (kLanes == 16) {
-        if (pairs) return outer_product<kVectors, true>(tile, panels.data, sums.at(0, column));
-      }
-      outer_product<kVectors, false>(tile, panels.data, sums.at(0, column));
-    });
-  }
+// A tile times one panel, of up to kPanelWidth columns.
+JAXCONV_INLINE void outer_product(const Tile& tile, const float* panel, int64_t columns, bool pairs,
+                                  const Sums& sums, Stream ahead) {
+  with_constant<kPanelVectors>(ceil_div(columns, kLanes), [&]<int kVectors>() {
+    if constexpr (kHasPairs) {
+      if (pairs) return outer_product<kVectors, true>(tile, panel, sums, ahead);
+    }
+    outer_product<kVectors, false>(tile, panel, sums, ahead);
+  });
 }
 
 // block[r][c] += rows[r][i...] * panels[c][i...], lane by lane. May read up to a vector past the
 // end of a step, but masks that in both operands, so that no NaN gets in.
 template <int kRows, int kColumns>
 JAXCONV_INLINE void multiply_lanes(const float* const* rows, std::span<const Step> steps,
-                                   Panels panels, Vector (&block)[kRows][kColumns]) {
+                                   Panels panels, Vector (&block)[kRows][kColumns], Stream& ahead) {
   for (const Step& step : steps) {
     const auto add_terms = [&](int64_t i, auto mask) __attribute__((always_inline)) {
+      ahead.advance();
       Vector values[kRows];
       JAXCONV_UNROLL
       for (int c = 0; c < kColumns; ++c) {
@@ -91,13 +105,19 @@ JAXCONV_INLINE void multiply_lanes(const float* const* rows, std::span<const Ste
   }
 }
 
+// With 16 registers, the dot product takes half of the rows at a time.
+constexpr int dot_passes(int64_t columns) {
+  return columns == 1 || JAXCONV_REGISTERS == 32 ? 1 : 2;
+}
+
 // sums[r][c] = sum over i of tile[r][i] * panels[c][i].
 template <int kColumns>
-[[gnu::noinline]] void dot_product(const Tile& tile, Panels panels, Sums sums) {
-  constexpr int kRows = kColumns == 1 || JAXCONV_REGISTERS == 32 ? kTileRows : kTileRows / 2;
+[[gnu::noinline]] void dot_product(const Tile& tile, Panels panels, const Sums& sums,
+                                   Stream ahead) {
+  constexpr int kRows = kTileRows / dot_passes(kColumns);
   for (int first = 0; first < kTileRows; first += kRows) {
     Vector block[kRows][kColumns] = {};
-    multiply_lanes(tile.rows + first, tile.steps, panels, block);
+    multiply_lanes(tile.rows + first, tile.steps, panels, block, ahead);
     JAXCONV_UNROLL
     for (int r = 0; r < kRows; ++r) {
       float* row = sums.at(first + r, 0).data;
@@ -109,23 +129,39 @@ template <int kColumns>
   }
 }
 
-// A tile times panels of one column.
-inline void dot_products(const Tile& tile, Panels panels, int64_t columns, Sums sums) {
-  constexpr int kMostColumns = 4;
-  for (int64_t column = 0; column < columns; column += kMostColumns) {
-    with_constant<kMostColumns>(columns - column, [&]<int kColumns>() {
-      dot_product<kColumns>(tile, {panels.data + column * panels.pitch, panels.pitch},
-                            sums.at(0, column));
-    });
-  }
+// A tile times up to kDotColumns panels, of one column each.
+JAXCONV_INLINE void dot_product(const Tile& tile, Panels panels, int64_t columns, const Sums& sums,
+                                Stream ahead) {
+  with_constant<kDotColumns>(
+      columns, [&]<int kColumns>() { dot_product<kColumns>(tile, panels, sums, ahead); });
 }
 
 // sums[r][lane] = sum over vectors i of tile[r][i][lane] * panel[i][lane].
-inline void lane_products(const Tile& tile, const float* panel, Sums sums) {
+[[gnu::noinline]] inline void lane_product(const Tile& tile, const float* panel, const Sums& sums,
+                                           Stream ahead) {
   Vector block[kTileRows][1] = {};
-  multiply_lanes(tile.rows, tile.steps, {panel, 0}, block);
+  multiply_lanes(tile.rows, tile.steps, {panel, 0}, block, ahead);
+  deposit(sums, block);
+}
+
+// sums[r][c] = sum over steps of read(rows[r] + step.row + c) * panel[step.packed][c].
+JAXCONV_INLINE void depthwise_product(auto read, std::span<const int64_t> rows,
+                                      std::span<const Step> steps, const float* panel, Sums sums) {
+  int64_t starts[kTileRows];
   JAXCONV_UNROLL
-  for (int r = 0; r < kTileRows; ++r) deposit(sums, r, 0, block[r][0]);
+  for (size_t r = 0; r < kTileRows; ++r) starts[r] = rows[std::min(r, rows.size() - 1)];
+  Vector block[kTileRows][kDepthwiseVectors] = {};
+  for (const Step& step : steps) {
+    JAXCONV_UNROLL
+    for (int v = 0; v < kDepthwiseVectors; ++v) {
+      const Vector weights = load(panel + step.packed * kDepthwiseWidth + v * kLanes);
+      JAXCONV_UNROLL
+      for (int r = 0; r < kTileRows; ++r) {
+        block[r][v] = multiply_add(read(starts[r] + step.row + v * kLanes), weights, block[r][v]);
+      }
+    }
+  }
+  deposit(sums, block);
 }
 
 // Slides all chains of kLength or more taps over the patch. Each input is loaded once for all the

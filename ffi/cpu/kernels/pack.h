@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/kernels/elements.h"
+#include "cpu/kernels/prefetch.h"
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 
@@ -11,125 +12,245 @@ struct Rows {
   Source source;
   std::span<const int64_t> offsets;
   int64_t first_column = 0;
-  bool pairs = false;  // Each two rows of bfloat16 make one row of pairs.
+  // If there are any, each bfloat16 of a row is paired with the same column of its partner.
+  std::span<const int64_t> partners = {};
 
-  int64_t size() const { return pairs ? offsets.size() / 2 : offsets.size(); }
+  int64_t size() const { return offsets.size(); }
 };
 
+// Reads rows as vectors. Most lie well inside the tensor; only the others need checks.
 template <class T>
 struct Reader {
   Rows rows;
 
-  [[gnu::always_inline]] Vector operator()(int64_t row, int64_t column) const {
+  using Row = const T*;
+  // Null unless the vectors that cover `columns` can be loaded as they are.
+  [[gnu::always_inline]] Row find(int64_t row, int64_t columns) const {
+    const int64_t offset = rows.offsets[row], first = offset + rows.first_column;
+    const bool inside = offset >= 0 && first <= rows.source.size - round_up(columns, kLanes);
+    return inside ? static_cast<const T*>(rows.source.data) + first : nullptr;
+  }
+  [[gnu::always_inline]] static Vector read(Row row, int64_t column) { return load(row + column); }
+
+  [[gnu::always_inline]] Vector read_checked(int64_t row, int64_t column) const {
     const int64_t offset = rows.offsets[row];
     return offset < 0 ? Vector{} : rows.source.read<T>(offset + rows.first_column + column);
+  }
+
+  // Asks for the start of a row that will be read a little after this one.
+  [[gnu::always_inline]] void look_ahead(int64_t row, int64_t columns) const {
+    constexpr int64_t kRowsAhead = 16, kMostColumns = 256;
+    if (row + kRowsAhead >= rows.size()) return;
+    prefetch(rows.source.data, rows.source.dtype, rows.offsets.subspan(row + kRowsAhead, 1),
+             Range{0, std::min(columns, kMostColumns)} + rows.first_column);
   }
 };
 
 struct PairReader {
-  Reader<Bfloat16> single;
+  Reader<Bfloat16> low, high;
 
-  [[gnu::always_inline]] Vector operator()(int64_t row, int64_t column) const {
-    return Vector(Bits(single(2 * row, column)) >> 16 | Bits(single(2 * row + 1, column)));
+  struct Row {
+    const Bfloat16 *low, *high;
+    explicit operator bool() const { return low && high; }
+  };
+  [[gnu::always_inline]] Row find(int64_t row, int64_t columns) const {
+    return {low.find(row, columns), high.find(row, columns)};
+  }
+  [[gnu::always_inline]] static Vector read(Row row, int64_t column) {
+    return join(load(row.low + column), load(row.high + column));
+  }
+  [[gnu::always_inline]] Vector read_checked(int64_t row, int64_t column) const {
+    return join(low.read_checked(row, column), high.read_checked(row, column));
+  }
+  [[gnu::always_inline]] void look_ahead(int64_t row, int64_t columns) const {
+    low.look_ahead(row, columns);
+    high.look_ahead(row, columns);
+  }
+  [[gnu::always_inline]] static Vector join(Vector low, Vector high) {
+    return Vector(Bits(low) >> 16 | Bits(high));
   }
 };
 
 JAXCONV_INLINE void with_reader(const Rows& rows, auto&& body) {
-  if constexpr (kLanes == 16) {
-    if (rows.pairs) return body(PairReader{{rows}});
+  if constexpr (kHasPairs) {
+    if (!rows.partners.empty()) {
+      return body(PairReader{{rows}, {{rows.source, rows.partners, rows.first_column}}});
+    }
   }
   with_type(rows.source.dtype, [&]<class T>() { body(Reader<T>{rows}); });
 }
 
-// Asks for a row some time before it is copied: the hardware cannot guess where the next one is.
-JAXCONV_INLINE void prefetch_row(const Rows& rows, size_t row, int64_t columns) {
-  if (row >= rows.offsets.size() || rows.offsets[row] < 0) return;
-  const int size = size_of(rows.source.dtype);
-  const char* first =
-      static_cast<const char*>(rows.source.data) + (rows.offsets[row] + rows.first_column) * size;
-  for (int64_t byte = 0; byte < columns * size; byte += 64) __builtin_prefetch(first + byte);
-}
-
-// Columns side by side, cut into panels: to[panel * pitch + row * width + column in the panel].
-inline void pack_panels(const Rows& rows, int64_t columns, int width, float* to, int64_t pitch) {
-  with_reader(rows, [=](const auto read) {
+// Columns side by side, cut into panels: to[panel * pitch + row * kWidth + column in the panel].
+template <int kWidth>
+[[gnu::noinline]] void pack_panels(const Rows rows, int64_t columns, float* to, int64_t pitch) {
+  with_reader(rows, [=](const auto reader) {
     for (int64_t row = 0; row < rows.size(); ++row) {
-      prefetch_row(rows, row + 8, columns);
-      float* panel = to + row * width;
-      int lane = 0;
-      for (int64_t column = 0; column < columns; column += kLanes) {
-        store(panel + lane, read(row, column));
-        lane += kLanes;
-        if (lane == width) lane = 0, panel += pitch;
+      const auto copy = [&](auto read) {
+        float* panel = to + row * kWidth;
+        for (int64_t column = 0; column < columns; column += kWidth, panel += pitch) {
+          JAXCONV_UNROLL
+          for (int lane = 0; lane < kWidth; lane += kLanes) {
+            if (column + lane < columns) store(panel + lane, read(column + lane));
+          }
+        }
+      };
+      reader.look_ahead(row, columns);
+      if (const auto found = reader.find(row, columns)) {
+        copy([&](int64_t column) { return reader.read(found, column); });
+      } else {
+        copy([&](int64_t column) { return reader.read_checked(row, column); });
       }
     }
   });
+}
+
+// Stores the first `count` columns of a square as rows.
+JAXCONV_INLINE void store_transposed(Vector (&square)[kLanes], int64_t count, float* to,
+                                     int64_t pitch) {
+  transpose(square);
+  JAXCONV_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    if (i < count) store(to + i * pitch, square[i]);
+  }
+}
+
+// One column of the rows, element by element, with zeros up to a whole vector.
+template <class T>
+void pack_column(const T* column, std::span<const int64_t> rows, float* to) {
+  // Long enough for the first stores to have landed when they are loaded as a vector.
+  constexpr size_t kBatch = 128;
+  T elements[kBatch + kLanes];
+  for (size_t first = 0; first < rows.size(); first += kBatch) {
+    const auto batch = rows.subspan(first, std::min(kBatch, rows.size() - first));
+    for (size_t i = 0; i < batch.size(); ++i) {
+      elements[i] = batch[i] < 0 ? T{} : load_as<T>(column + batch[i]);
+    }
+    std::fill_n(elements + batch.size(), kLanes, T{});
+    for (size_t i = 0; i < batch.size(); i += kLanes) store(to + first + i, load(elements + i));
+  }
 }
 
 // Rows side by side: to[column * pitch + row], with zeros up to a whole vector of rows.
-inline void pack_transposed(const Rows& rows, int64_t columns, float* to, int64_t pitch) {
-  with_reader(rows, [=](const auto read) {
+[[gnu::noinline]] inline void pack_transposed(const Rows rows, int64_t columns, float* to,
+                                              int64_t pitch) {
+  if (columns < 4 && rows.partners.empty()) {
+    return with_type(rows.source.dtype, [&]<class T>() {
+      const T* first = static_cast<const T*>(rows.source.data) + rows.first_column;
+      for (int64_t i = 0; i < columns; ++i) pack_column(first + i, rows.offsets, to + i * pitch);
+    });
+  }
+  with_reader(rows, [=]<class Read>(const Read reader) {
     for (int64_t row = 0; row < rows.size(); row += kLanes) {
-      const int64_t height = rows.size() - row;
-      for (int i = 0; i < kLanes; ++i) prefetch_row(rows, row + kLanes + i, columns);
+      const int height = std::min<int64_t>(rows.size() - row, kLanes);
+      typename Read::Row found[kLanes] = {};
+      bool all_found = height == kLanes;
+      for (int i = 0; i < height; ++i) {
+        found[i] = reader.find(row + i, columns);
+        all_found &= bool(found[i]);
+        reader.look_ahead(row + i, columns);
+      }
       for (int64_t column = 0; column < columns; column += kLanes) {
         Vector square[kLanes];
-        JAXCONV_UNROLL
-        for (int i = 0; i < kLanes; ++i) square[i] = i < height ? read(row + i, column) : Vector{};
-        transpose(square);
-        JAXCONV_UNROLL
-        for (int i = 0; i < kLanes; ++i) {
-          if (column + i < columns) store(to + (column + i) * pitch + row, square[i]);
+        if (all_found) {
+          JAXCONV_UNROLL
+          for (int i = 0; i < kLanes; ++i) square[i] = reader.read(found[i], column);
+        } else {
+          Vector checked[kLanes] = {};
+          for (int i = 0; i < height; ++i) checked[i] = reader.read_checked(row + i, column);
+          JAXCONV_UNROLL
+          for (int i = 0; i < kLanes; ++i) square[i] = checked[i];
         }
+        store_transposed(square, columns - column, to + column * pitch + row, pitch);
       }
     }
   });
 }
 
-// One vector for each row, whose lane i holds column_of(i).
-inline void pack_lanes(const Rows& rows, auto column_of, float* to) {
-  int64_t columns[kLanes];
-  for (int i = 0; i < kLanes; ++i) columns[i] = column_of(i);
-  const int64_t least = std::ranges::min(columns), most = std::ranges::max(columns);
+// Picks one column of a row for each lane.
+class LanePicker {
+ public:
+  explicit LanePicker(auto column_of) {
+    for (int i = 0; i < kLanes; ++i) columns_[i] = column_of(i);
+    least_ = std::ranges::min(columns_);
+    close_ = std::ranges::max(columns_) - least_ < kLanes;
+    for (int i = 0; i < kLanes; ++i) lanes_[i] = columns_[i] - least_;
+  }
 
-  with_type(rows.source.dtype, [&]<class T>() {
-    if (most - least < kLanes) {
-      const Reader<T> read{rows};
-      Ints lanes{};
-      for (int i = 0; i < kLanes; ++i) lanes[i] = columns[i] - least;
-      for (int64_t row = 0; row < rows.size(); ++row) {
-        store(to + row * kLanes, permute(read(row, least), lanes));
+  // One vector for each row.
+  [[gnu::noinline]] void pack(const Source source, std::span<const int64_t> rows, float* to) const {
+    with_type(source.dtype, [&]<class T>() {
+      if (!close_) return gather(static_cast<const T*>(source.data), rows, to);
+      const Ints lanes = load_as<Ints>(lanes_);
+      const int64_t least = least_;
+      for (int64_t row : rows) {
+        store(to, row < 0 ? Vector{} : permute(source.read<T>(row + least), lanes));
+        to += kLanes;
       }
-      return;
-    }
-    const T* data = static_cast<const T*>(rows.source.data) + rows.first_column;
-    for (int64_t offset : rows.offsets) {
+    });
+  }
+
+ private:
+  template <class T>
+  void gather(const T* data, std::span<const int64_t> rows, float* to) const {
+    for (int64_t row : rows) {
       T elements[kLanes] = {};
-      for (int i = 0; i < kLanes && offset >= 0; ++i) elements[i] = data[offset + columns[i]];
+      if (row >= 0) {
+        for (int i = 0; i < kLanes; ++i) elements[i] = data[row + columns_[i]];
+      }
       store(to, load(elements));
       to += kLanes;
     }
-  });
-}
+  }
 
-// For each vector of `outputs` and each of `inputs`, one plane that holds, for each row and lane,
-// that input of the lane's group. No lane then needs anything from another.
-inline void pack_groups(Rows rows, const Channels& channels, Range inputs, Range outputs, float* to,
-                        int64_t pitch) {
-  if (channels.inputs == 1 && channels.outputs == 1) {
-    rows.first_column = outputs.begin;
-    return pack_panels(rows, outputs.size(), kLanes, to, pitch);
-  }
-  for (int64_t first = outputs.begin; first < outputs.end; first += kLanes) {
-    int64_t groups[kLanes];
-    for (int i = 0; i < kLanes; ++i) {
-      groups[i] = std::min(first + i, outputs.end - 1) / channels.outputs;
+  int64_t columns_[kLanes], least_;
+  bool close_;  // One vector holds them all, in these lanes.
+  int32_t lanes_[kLanes];
+};
+
+// For each vector of outputs and each input, packs a plane that holds that input of each lane's
+// group. No lane then needs anything from another.
+class GroupPacker {
+ public:
+  void select(const Channels& channels, Range inputs, Range outputs) {
+    const auto first_input = [&](int64_t output) {
+      return output / channels.outputs * channels.inputs;
+    };
+    columns_ = {first_input(outputs.begin) + inputs.begin,
+                first_input(outputs.end - 1) + inputs.end};
+    pickers_.clear();
+    if (channels.inputs == 1 && channels.outputs == 1) return;
+    for (int64_t first = outputs.begin; first < outputs.end; first += kLanes) {
+      for (int64_t input = inputs.begin; input < inputs.end; ++input) {
+        pickers_.emplace_back(
+            [&](int lane) { return first_input(std::min(first + lane, outputs.end - 1)) + input; });
+      }
     }
-    for (int64_t input = inputs.begin; input < inputs.end; ++input, to += pitch) {
-      pack_lanes(rows, [&](int lane) { return groups[lane] * channels.inputs + input; }, to);
+  }
+
+  void pack(const Source& source, std::span<const int64_t> rows, float* to, int64_t pitch) const {
+    if (pickers_.empty())
+      return pack_panels<kLanes>({source, rows, columns_.begin}, columns_.size(), to, pitch);
+    // A few rows at a time, which stay in the first cache for all the planes.
+    constexpr size_t kBatch = 32;
+    for (size_t first = 0; first < rows.size(); first += kBatch) {
+      const auto batch = rows.subspan(first, std::min(kBatch, rows.size() - first));
+      const auto next =
+          rows.subspan(first + batch.size(), std::min(kBatch, rows.size() - first - batch.size()));
+      const size_t share = ceil_div(next.size(), pickers_.size());
+      for (size_t i = 0; i < pickers_.size(); ++i) {
+        if (i * share < next.size()) {
+          prefetch(source.data, source.dtype,
+                   next.subspan(i * share, std::min(share, next.size() - i * share)), columns_);
+        }
+        pickers_[i].pack(source, batch, to + i * pitch + first * kLanes);
+      }
     }
   }
-}
+
+ private:
+  Range columns_;
+  std::vector<LanePicker> pickers_;  // None if the planes are the columns as they lie.
+};
 
 // Copies each step from `offset + step.row` to `step.packed`, and zeroes the rest of its last
 // vector.

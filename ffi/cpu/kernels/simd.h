@@ -8,6 +8,9 @@ namespace jaxconv::cpu::JAXCONV_ISA {
 
 inline constexpr int kLanes = JAXCONV_LANES;
 
+// Whether some processors of this variant have multiply_add_pairs as an instruction.
+inline constexpr bool kHasPairs = kLanes == 16;
+
 using Vector [[gnu::vector_size(4 * kLanes)]] = float;
 using Ints [[gnu::vector_size(4 * kLanes)]] = int32_t;
 using Bits [[gnu::vector_size(4 * kLanes)]] = uint32_t;

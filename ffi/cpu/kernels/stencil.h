@@ -17,16 +17,10 @@ namespace jaxconv::cpu::JAXCONV_ISA {
 
 class Stencil {
  public:
-  static int64_t count_tasks(const Plan& plan) {
-    return count_blocks(sizes(largest_phase(plan.problem), &Axis::output), plan.block.pixels) *
-           plan.problem.batch * ceil_div(plan.problem.result_channels(), plan.block.outputs) *
-           count_phases(plan.problem);
-  }
-
   Stencil(const Plan& plan, const Buffers& buffers)
       : plan_(plan),
         channels_(plan.problem),
-        by_pixel_(plan.lanes == Lanes::kPixels),
+        by_pixel_(plan.kernel.lanes == Lanes::kPixels),
         unit_(by_pixel_ ? 1 : kLanes),
         most_pixels_(sizes(largest_phase(plan.problem), &Axis::output)),
         source_{buffers.lhs, plan.problem.dtype, plan.problem.lhs_elements()},
@@ -37,6 +31,7 @@ class Stencil {
 
   void run(int64_t task) {
     if (!start(task)) return;
+    if (!by_pixel_) list_box(phase_.result, pixels_, {image_, image_ + 1}, results_);
     const Point kernel = sizes(phase_.axes, &Axis::kernel);
     bool started = false;
     for (int64_t i = 0; i < count_blocks(kernel, plan_.block.taps); ++i) {
@@ -63,6 +58,7 @@ class Stencil {
       taps_.reset();
       phase_ = make_phase(plan_.problem, phase);
       epilogue_.select(outputs);
+      if (!by_pixel_) groups_.select(channels_, {0, channels_.inputs}, outputs);
     }
     for (int i = 0; i < kMaxRank; ++i)
       pixels_[i] = intersect(pixels_[i], {0, phase_.axes[i].output});
@@ -97,7 +93,7 @@ class Stencil {
             std::min(outputs_.begin + unit * unit_ + lane % unit_, outputs_.end - 1);
         return channels_.weight(output / channels_.outputs, 0, output % channels_.outputs);
       };
-      pack_lanes({w_, offsets_}, column_of, weights_ + unit * weights_pitch_);
+      LanePicker(column_of).pack(w_, offsets_, weights_ + unit * weights_pitch_);
     }
   }
 
@@ -137,8 +133,7 @@ class Stencil {
       const int64_t first_input = outputs_.begin / channels_.outputs * channels_.inputs;
       pack_transposed({source_, offsets_, first_input}, planes, planes_, plane_pitch_);
     } else {
-      pack_groups({source_, offsets_}, channels_, {0, channels_.inputs}, outputs_, planes_,
-                  plane_pitch_);
+      groups_.pack(source_, offsets_, planes_, plane_pitch_);
     }
   }
 
@@ -157,6 +152,8 @@ class Stencil {
         const float* planes = planes_ + first_plane(unit) * plane_pitch_;
         for (int64_t d = 0; d < pixels_[0].size(); ++d) {
           for (int64_t h = 0; h < pixels_[1].size(); ++h) {
+            if (!by_pixel_ && unit * kLanes % 16 == 0)
+              epilogue_.prefetch(results_of(d, h), {unit * kLanes, unit * kLanes + 1});
             stencil<kWidth>(planes + patch_.pixel_slot({d, h, 0}) * unit_, chains_,
                             weights_ + unit * weights_pitch_, vectors, sums_of(unit, d, h, add));
           }
@@ -165,20 +162,24 @@ class Stencil {
     });
   }
 
-  void write() {
+  std::span<const int64_t> results_of(int64_t d, int64_t h) const {
+    return std::span(results_).subspan((d * pixels_[1].size() + h) * pixels_[2].size(),
+                                       pixels_[2].size());
+  }
+
+  void write() const {
     const auto& [depth, height, width] = pixels_;
-    for (int64_t d = depth.begin; d < depth.end; ++d) {
-      for (int64_t h = height.begin; h < height.end; ++h) {
+    for (int64_t d = 0; d < depth.size(); ++d) {
+      for (int64_t h = 0; h < height.size(); ++h) {
         if (!by_pixel_) {
-          list_box(phase_.result, {{{d, d + 1}, {h, h + 1}, width}}, {image_, image_ + 1},
-                   offsets_);
-          epilogue_.write_pixels(sums_of(0, d - depth.begin, h - height.begin), offsets_);
+          epilogue_.write_pixels(sums_of(0, d, h), results_of(d, h), {0, outputs_.size()});
           continue;
         }
+        const int64_t first =
+            phase_.result.at({depth.begin + d, height.begin + h, width.begin}, image_);
         for (int64_t unit = 0; unit < count_units(); ++unit) {
-          epilogue_.write_channel(
-              sums_of(unit, d - depth.begin, h - height.begin).data, outputs_.begin + unit,
-              phase_.result.at({d, h, width.begin}, image_), width.size(), phase_.result.step[2]);
+          epilogue_.write_channel(sums_of(unit, d, h).data, outputs_.begin + unit, first,
+                                  width.size(), phase_.result.step[2]);
         }
       }
     }
@@ -204,9 +205,10 @@ class Stencil {
   std::optional<Box> taps_;
   Chains chains_;
   Patch patch_;
+  GroupPacker groups_;
   float *weights_, *planes_;
   int64_t weights_pitch_, plane_pitch_;
-  Offsets offsets_;
+  Offsets offsets_, results_;
 };
 
 }  // namespace jaxconv::cpu::JAXCONV_ISA

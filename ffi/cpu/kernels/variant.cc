@@ -1,4 +1,5 @@
 // The entry to the kernels. Compiled once for each instruction set.
+#include "cpu/kernels/depthwise.h"
 #include "cpu/kernels/direct.h"
 #include "cpu/kernels/stencil.h"
 #include "cpu/kernels/weight_gradient.h"
@@ -8,7 +9,7 @@ namespace {
 
 template <class Worker>
 void run(const Plan& plan, const Buffers& buffers, const Pool& pool) {
-  pool.share(Worker::count_tasks(plan), [&](Tasks& tasks) {
+  pool.share(plan.count_tasks(), [&](Tasks& tasks) {
     Worker worker(plan, buffers);
     while (const auto task = tasks.next()) worker.run(*task);
   });
@@ -38,9 +39,11 @@ void run_weight_gradient(Plan plan, const Buffers& buffers, const Pool& pool) {
 }
 
 void convolve(const Plan& plan, const Buffers& buffers, const Pool& pool) {
-  switch (plan.driver()) {
+  switch (plan.kernel.driver) {
     case Driver::kDirect:
       return run<Direct>(plan, buffers, pool);
+    case Driver::kDepthwise:
+      return run<Depthwise>(plan, buffers, pool);
     case Driver::kStencil:
       return run<Stencil>(plan, buffers, pool);
     case Driver::kWeightGradient:

@@ -16,15 +16,6 @@ namespace jaxconv::cpu::JAXCONV_ISA {
 
 class WeightGradient {
  public:
-  static int64_t count_tasks(const Plan& plan) {
-    const Channels channels(plan.problem);
-    const int64_t output_blocks =
-        plan.by_group() ? ceil_div(channels.outputs, plan.block.outputs) * channels.groups
-                        : ceil_div(channels.all_outputs(), plan.block.outputs);
-    return output_blocks * ceil_div(channels.inputs, plan.block.inputs) *
-           count_blocks(sizes(plan.problem.axes, &Axis::kernel), plan.block.taps) * plan.splits;
-  }
-
   // The result holds one dw for each split.
   WeightGradient(const Plan& plan, const Buffers& buffers)
       : plan_(plan),
@@ -38,16 +29,15 @@ class WeightGradient {
   void run(int64_t task) {
     const int64_t split = start(task);
     const Block& block = plan_.block;
-    const Point pixels = sizes(phase_.axes, &Axis::output);
-    const int64_t boxes =
-        count_blocks(pixels, block.pixels) * ceil_div(plan_.problem.batch, block.images);
+    const auto [images, pixels] = plan_.summed();
+    const int64_t boxes = count_blocks(pixels, block.pixels) * ceil_div(images, block.images);
     const int64_t pitch = round_up(outputs_.size(), kLanes);
     Sums sums{scratch(Buffer::kSums, round_up(count_rows(), kTileRows) * pitch), pitch, false};
 
     for (int64_t i = boxes * split / plan_.splits; i < boxes * (split + 1) / plan_.splits; ++i) {
       BlockIndex index(i);
       pixels_ = index.take(pixels, block.pixels);
-      images_ = index.take(plan_.problem.batch, block.images);
+      images_ = index.take(images, block.images);
       pack_x();
       pack_dy();
       multiply(sums);
@@ -69,6 +59,7 @@ class WeightGradient {
       outputs_ = index.take(channels_.all_outputs(), plan_.block.outputs);
     }
     inputs_ = index.take(channels_.inputs, plan_.block.inputs);
+    if (!plan_.by_group()) groups_.select(channels_, inputs_, outputs_);
     taps_ = index.take(sizes(phase_.axes, &Axis::kernel), plan_.block.taps);
     return index.take(plan_.splits);
   }
@@ -76,30 +67,42 @@ class WeightGradient {
   int64_t count_rows() const { return volume(sizes(taps_)) * inputs_.size(); }
   int64_t count_vectors() const { return ceil_div(outputs_.size(), kLanes); }
 
+  Range partner_images() const { return images_ + plan_.partner.images; }
+  Box partner_pixels() const {
+    const Point& distance = plan_.partner.pixels;
+    return {pixels_[0] + distance[0], pixels_[1] + distance[1], pixels_[2] + distance[2]};
+  }
+
   void pack_x() {
     patch_.shape(phase_.axes, sizes(pixels_), sizes(taps_), images_.size());
     patch_.list(phase_.source, corner(pixels_), corner(taps_), images_.begin, offsets_);
+    if (plan_.pairs)
+      patch_.list(phase_.source, corner(partner_pixels()), corner(taps_), partner_images().begin,
+                  partners_);
     plane_pitch_ = spread_pitch(patch_.size() * slot_);
     if (plan_.by_group()) {
       planes_ = scratch(Buffer::kSource, inputs_.size() * plane_pitch_);
-      pack_transposed({x_, offsets_, group_ * channels_.inputs + inputs_.begin}, inputs_.size(),
-                      planes_, plane_pitch_);
+      pack_transposed({x_, offsets_, group_ * channels_.inputs + inputs_.begin, partners_},
+                      inputs_.size(), planes_, plane_pitch_);
     } else {
       planes_ = scratch(Buffer::kSource, count_vectors() * inputs_.size() * plane_pitch_);
-      pack_groups({x_, offsets_}, channels_, inputs_, outputs_, planes_, plane_pitch_);
+      groups_.pack(x_, offsets_, planes_, plane_pitch_);
     }
   }
 
   void pack_dy() {
     list_box(phase_.result, pixels_, images_, offsets_);
-    const Rows rows{dy_, offsets_, outputs_.begin};
-    const int width = plan_.lanes == Lanes::kOutputs ? kPanelWidth : slot_;
+    if (plan_.pairs) list_box(phase_.result, partner_pixels(), partner_images(), partners_);
+    const Rows rows{dy_, offsets_, outputs_.begin, partners_};
+    const int width = plan_.kernel.lanes == Lanes::kOutputs ? kPanelWidth : slot_;
     const int64_t pitch = spread_pitch(rows.size() * width);
     float* panels = scratch(Buffer::kPacked, ceil_div(outputs_.size(), width) * pitch);
-    if (plan_.lanes == Lanes::kSum) {
+    if (plan_.kernel.lanes == Lanes::kSum) {
       pack_transposed(rows, outputs_.size(), panels, pitch);
+    } else if (plan_.kernel.lanes == Lanes::kOutputs) {
+      pack_panels<kPanelWidth>(rows, outputs_.size(), panels, pitch);
     } else {
-      pack_panels(rows, outputs_.size(), width, panels, pitch);
+      pack_panels<kLanes>(rows, outputs_.size(), panels, pitch);
     }
     panels_ = {panels, pitch};
   }
@@ -108,6 +111,7 @@ class WeightGradient {
   void locate_taps() {
     places_.clear();
     const auto reach = [&](int axis, int64_t tap) {
+      if (plan_.partner.pixels[axis] > 0) return pixels_[axis];
       return intersect(outputs_inside(phase_.axes[axis], taps_[axis].begin + tap), pixels_[axis]);
     };
     for (int64_t d = 0; d < taps_[0].size(); ++d) {
@@ -155,15 +159,24 @@ class WeightGradient {
 
   void multiply(Tile tile, Sums sums) const {
     if (tile.steps.empty() && sums.add) return;
-    if (plan_.lanes == Lanes::kOutputs) {
-      return outer_products(tile, panels_, outputs_.size(), plan_.pairs, sums);
-    }
-    if (plan_.lanes == Lanes::kSum) return dot_products(tile, panels_, outputs_.size(), sums);
-    for (int64_t vector = 0; vector < count_vectors(); ++vector) {
-      if (vector > 0) {
-        for (const float*& row : tile.rows) row += inputs_.size() * plane_pitch_;
+    const Stream ahead = Stream::idle(sums.data);
+    const int64_t outputs = outputs_.size();
+    if (plan_.kernel.lanes == Lanes::kOutputs) {
+      for (int64_t i = 0; i < outputs; i += kPanelWidth) {
+        outer_product(tile, panels_.from(i / kPanelWidth).data, outputs - i, plan_.pairs,
+                      sums.at(0, i), ahead);
       }
-      lane_products(tile, panels_.data + vector * panels_.pitch, sums.at(0, vector * kLanes));
+    } else if (plan_.kernel.lanes == Lanes::kSum) {
+      for (int64_t i = 0; i < outputs; i += kDotColumns) {
+        dot_product(tile, panels_.from(i), outputs - i, sums.at(0, i), ahead);
+      }
+    } else {
+      for (int64_t i = 0; i < outputs; i += kLanes) {
+        if (i > 0) {
+          for (const float*& row : tile.rows) row += inputs_.size() * plane_pitch_;
+        }
+        lane_product(tile, panels_.from(i / kLanes).data, sums.at(0, i), ahead);
+      }
     }
   }
 
@@ -174,7 +187,7 @@ class WeightGradient {
     dw.image_step = channels_.input_step;
     list_box(dw, taps_, inputs_, offsets_);
     epilogue_.select(outputs_);
-    epilogue_.write_pixels(sums, offsets_);
+    epilogue_.write_pixels(sums, offsets_, {0, outputs_.size()});
   }
 
   struct Place {
@@ -193,6 +206,7 @@ class WeightGradient {
   int64_t group_ = 0;
   Range inputs_, outputs_;
   Box taps_;
+  GroupPacker groups_;
 
   // The box at hand.
   Range images_;
@@ -201,9 +215,10 @@ class WeightGradient {
   float* planes_;
   int64_t plane_pitch_;
   Panels panels_;
+
   std::vector<Place> places_;
   Steps steps_;
-  Offsets offsets_;
+  Offsets offsets_, partners_;
 };
 
 // Adds up the splits in their order, so that the bits do not depend on which finished first.
