@@ -1,5 +1,6 @@
 """Makes convolutions and their data, runs them, and holds the results against the reference."""
 
+import functools
 import re
 import zlib
 
@@ -85,13 +86,26 @@ def custom_calls(lowered):
     return [names.get(target, "xla") for target in found]
 
 
+@functools.cache
+def quick_compilation(implementation):
+    """XLA's loops around our calls are tiny, and optimising them would take most of the time."""
+    if implementation == "cuda":
+        return {}
+    options = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+    try:
+        jax.jit(lambda x: x).lower(0).compile(options)
+    except jax.errors.JaxRuntimeError:  # Not every release has the second.
+        options.popitem()
+    return options
+
+
 def run_only(implementation, f, *args, calls=None):
     """`jit(f)(*args)` in NumPy. It fails unless `implementation` runs every convolution."""
     lowered = jax.jit(f).lower(*args)
     found = custom_calls(lowered)
     assert set(found) == ({implementation} if calls != 0 else set())
     assert calls is None or len(found) == calls
-    return jax.tree.map(np.asarray, lowered.compile()(*args))
+    return jax.tree.map(np.asarray, lowered.compile(quick_compilation(implementation))(*args))
 
 
 def compute(convolution, operands, implementation, tiling=None):
