@@ -9,6 +9,7 @@ import lzma
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -26,7 +27,9 @@ def work(names, simulate):
     """Prints a line for each probe. A fault ruins a GPU context, so the first one ends it."""
     driver = Driver.simulator() if simulate else Driver.gpu()
     if simulate:
-        sys.modules["jaxconv._native"].simulator.configure(unconfirmed=True)
+        from jaxconv._native import simulator
+
+        simulator.configure(unconfirmed=True)
     print(json.dumps(driver.describe()), flush=True)
     for name in names:
         try:
@@ -38,52 +41,51 @@ def work(names, simulate):
             return
 
 
-def supervise(names, options):
-    """Each result is a list of integers, or the text of a failure."""
+def supervise(names, deadline):
+    """Each result is a list of integers, or the text of a fault. What time runs out on has none."""
     results = {}
-    while names:
+    while names and time.monotonic() < deadline:
         command = [sys.executable, __file__, *sys.argv[1:], "--worker", *names]
         try:
-            output = subprocess.run(command, stdout=subprocess.PIPE, timeout=options.timeout).stdout
+            done = subprocess.run(
+                command, stdout=subprocess.PIPE, timeout=deadline - time.monotonic()
+            )
         except subprocess.TimeoutExpired as expired:
-            return results | dict.fromkeys(names, "timed out") | parse(names, expired.stdout)
-        found = parse(names, output)
-        if "device" not in found:
-            sys.exit("the probes need a Hopper GPU and its driver")
-        results |= {names[0]: "crashed"} | found
+            done = expired
+        lines = (done.stdout or b"").split(b"\n")[:-1]
+        results |= zip(["device", *names], map(json.loads, lines), strict=False)
         names = [name for name in names if name not in results]
+        if getattr(done, "returncode", 0):  # The harness itself broke, and has said why.
+            break
     return results
-
-
-def parse(names, output):
-    lines = (output or b"").split(b"\n")[:-1]
-    return dict(zip(["device", *names], map(json.loads, lines), strict=False))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("outdir", type=Path)
     parser.add_argument("--simulator", action="store_true", help="rehearse without a GPU")
-    parser.add_argument("--timeout", type=float, default=18, help="seconds for each process")
+    parser.add_argument("--timeout", type=float, default=40, help="seconds in all")
     parser.add_argument("--worker", nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:
         return work(options.worker, options.simulator)
 
     batches = [*map(list, GROUPS), *([name] for name in probes_tma.RISKY_PROBES)]
-    results = {}
+    results, deadline = {}, time.monotonic() + options.timeout
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         work_list = [list(PROBES)] if options.simulator else batches
-        for found in pool.map(lambda names: supervise(names, options), work_list):
+        for found in pool.map(lambda names: supervise(names, deadline), work_list):
             results |= found
-    record = {"device": results.pop("device", "unknown"), "results": results}
+    if "device" not in results:
+        sys.exit("the probes need a Hopper GPU and its driver")
+    record = {"device": results.pop("device"), "results": results}
     if (version := Path("/proc/driver/nvidia/version")).exists():
         record["driver"] = version.read_text().splitlines()[0]
     options.outdir.mkdir(parents=True, exist_ok=True)
     (options.outdir / RECORD).write_bytes(lzma.compress(json.dumps(record).encode()))
     print(f"{len(results)} probes on {record['device']}; these were refused or failed:")
-    for name, result in results.items():
-        if isinstance(result, str):
+    for name in PROBES:
+        if isinstance(result := results.get(name, "no result"), str):
             print(f"  {name}: {result}")
 
 
