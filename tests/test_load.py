@@ -19,7 +19,6 @@ from jaxconv._reference import reference
 
 # A deadlock holds the main thread in native code, where a signal would not reach it.
 pytestmark = pytest.mark.timeout(600, method="thread")
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and CPU affinity")
 
 
 def workload(implementation, count):
@@ -56,7 +55,7 @@ def test_parallel_branches_of_one_program_finish(implementation):
         assert_same(got, reference(convolution, *arrays))
 
 
-@on_linux
+@pytest.mark.skipif(sys.platform != "linux", reason="needs CPU affinity")
 def test_a_pool_of_one_thread_is_enough():
     script = """if True:
         import os
@@ -83,8 +82,13 @@ def resident_bytes():
     return pages * os.sysconf("SC_PAGE_SIZE")
 
 
-@on_linux
-@pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="ASan holds freed memory")
+measures_memory = pytest.mark.skipif(
+    sys.platform != "linux" or "asan" in os.environ.get("LD_PRELOAD", ""),
+    reason="needs /proc, and an allocator that reuses freed memory",
+)
+
+
+@measures_memory
 @pytest.mark.parametrize("implementation", ["cpu", "cuda"], indirect=True)
 def test_ten_thousand_calls_over_changing_shapes_leave_memory_flat(implementation):
     calls = []
@@ -101,3 +105,21 @@ def test_ten_thousand_calls_over_changing_shapes_leave_memory_flat(implementatio
 
     before = memory_after(1000)
     assert memory_after(10_000) - before < 4 << 20
+
+
+@pytest.mark.slow
+@measures_memory
+def test_ten_thousand_different_convolutions_leave_memory_flat(on_cpu):
+    x, w = np.ones((1, 4, 2), np.float32), np.ones((2, 2, 2), np.float32)
+
+    def memory_after(strides):
+        for first in strides[::50]:
+            convolutions = [layer(x.shape, 2, 2, stride=s) for s in range(first, first + 50)]
+            f = jax.jit(lambda x, w, each=convolutions: [run(c, x, w) for c in each])
+            assert np.asarray(f(x, w)[-1]).sum() == 8
+            jax.clear_caches()  # JAX's own are bounded too, but hold thousands of programs.
+        return resident_bytes()
+
+    # The first half fills the caches of plans.
+    before = memory_after(range(1, 5001))
+    assert memory_after(range(5001, 10_001)) - before < 4 << 20
