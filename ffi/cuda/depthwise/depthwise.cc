@@ -150,13 +150,14 @@ class DepthwisePlanner : PointerPlanner<DepthwiseLayout> {
     const BlockCost cost{
         .issue = tiles * (warps * instructions + staging + 3 * layout_.threads()) / kIssuedPerCycle,
         .shared = tiles * (warps * rounds * reads * read_cycles() + box_bytes / 64.),
-        .latency = tiles * (kFirstLoadCycles + copy_latency(a.x_box, a.x.copy_bytes) +
+        .latency = tiles * (kFirstLoadCycles / kernel_.scheme.stages +
+                            copy_latency(a.x_box, a.x.copy_bytes) +
                             copy_latency(a.dy_box, a.dy.copy_bytes) + instructions)};
     const int sum_bytes = layout_.teams() * kernel_.scheme.partition.k * slice_ * sizeof(float);
     const double pixels = (tiling.source_pixels + problem_.output_pixels()) * a.run_blocks.value;
     return {a,
             {.grid = {slices_ * a.run_blocks.value * splits, layout_.threads(),
-                      std::max(box_bytes, sum_bytes)},
+                      std::max(kernel_.scheme.stages * box_bytes, sum_bytes)},
              .most_resident = layout_.blocks_per_multiprocessor(),
              .cost = cost,
              .loaded_bytes = pixels * problem_.output_channels * element_bytes_,

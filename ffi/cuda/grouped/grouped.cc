@@ -74,7 +74,8 @@ class GroupedPlanner : PointerPlanner<GroupedLayout> {
     a.steps = FastDivisor(std::ranges::max(phase_steps));
     a.tile_offset =
         round_up(tiling.phases * a.steps.value * (layout_.weight_step_bytes() + 32), 128);
-    Workload w{.grid = {a.slices.value, layout_.threads(), a.tile_offset + 2 * a.box.bytes},
+    Workload w{.grid = {a.slices.value, layout_.threads(),
+                        a.tile_offset + kernel_.scheme.stages * a.box.bytes},
                .most_resident = layout_.blocks_per_multiprocessor()};
     a.tile_step = spread_over_tiles(w, request_.device, tiling);
 
@@ -90,8 +91,10 @@ class GroupedPlanner : PointerPlanner<GroupedLayout> {
         .issue = tiles * (partitions * instructions + copy_instructions(a.box) + 100 * warps) /
                  kIssuedPerCycle,
         .shared = tiles * (partitions * (4.6 * mmas + 64 * tiling.phases) + a.box.bytes / 64.),
-        .latency = 2 * kFirstLoadCycles + tiles * (500 + copy_latency(a.box, a.source.copy_bytes) +
-                                                   2.5 * rounds * instructions)};
+        .latency =
+            2 * kFirstLoadCycles +
+            tiles * ((kernel_.scheme.stages == 1 ? kFirstLoadCycles : 500) +
+                     copy_latency(a.box, a.source.copy_bytes) + 2.5 * rounds * instructions)};
     w.issued_flops = mma_flops(problem_.dtype) * mmas * partitions * tiling.tiles * a.slices.value;
     w.loaded_bytes = tiling.source_pixels * a.source.row_bytes +
                      double(a.tile_step) * a.taps * kOctet * a.source.row_bytes;
@@ -125,7 +128,8 @@ class GroupedPlanner : PointerPlanner<GroupedLayout> {
                    tiles * (1000 + copy_latency(a.box, a.source.copy_bytes) +
                             copy_latency(a.dy_box, a.rhs.copy_bytes) + 2 * instructions)};
     return {a,
-            {.grid = {blocks * splits, layout_.threads(), a.tile_offset + 2 * stage_bytes},
+            {.grid = {blocks * splits, layout_.threads(),
+                      a.tile_offset + kernel_.scheme.stages * stage_bytes},
              .most_resident = layout_.blocks_per_multiprocessor(),
              .cost = cost,
              .issued_flops = mma_flops(problem_.dtype) * mmas * warps * tiling.tiles * blocks,

@@ -113,7 +113,7 @@ class ThinPlanner : PointerPlanner<ThinLayout> {
     a.destination = destination_for(request_, 1, 16 / element_bytes_, a.wide_channels);
     a.k_steps = ceil_div(a.terms, step_);
     a.tile_offset = a.k_steps * (layout_.weight_step_bytes() + 2 * step_ * sizeof(int));
-    Workload w = workload(a.slices.value, a.tile_offset + 2 * a.pieces.bytes);
+    Workload w = workload(a.slices.value, a.tile_offset + kernel_.scheme.stages * a.pieces.bytes);
     a.tile_step = spread_over_tiles(w, request_.device, tiling);
 
     const double tiles = ceil_div(tiling.tiles, a.tile_step);
@@ -191,8 +191,8 @@ class ThinPlanner : PointerPlanner<ThinLayout> {
                                      a.wide.copy_bytes, layout_.threads()});
     const int64_t blocks = a.slices.value * a.term_blocks.value;
     const int stage_bytes = a.wide_box.bytes + a.pieces.bytes;
-    Workload w = workload(blocks * splits,
-                          std::max(2 * stage_bytes, kernel_.scheme.stage.m * layout_.sum_pitch()));
+    Workload w = workload(blocks * splits, std::max(kernel_.scheme.stages * stage_bytes,
+                                                    kernel_.scheme.stage.m * layout_.sum_pitch()));
     w.splits = splits;
 
     const double tiles = ceil_div(tiling.tiles, splits);

@@ -192,18 +192,33 @@ __device__ inline void await_copies() {
   __syncthreads();
 }
 
-// Takes a block through every `step`-th tile from `first`, with the next one's copies under way.
-// Both load(tile, stage) and use(tile, stage) get the one of two stages that the tile is in.
+// Takes a block through every `step`-th tile from `first`. Both load(tile, stage) and
+// use(tile, stage) get the stage that the tile is in. With two, the next tile's copies are under
+// way.
+template <int kStages>
 __device__ inline void stream_tiles(const Tiling& tiling, int first, int step, char* stages,
                                     int stage_bytes, auto load, auto use) {
-  int offset = 0;
+  static_assert(kStages == 1 || kStages == 2);
+  if constexpr (kStages == 1) {
 #pragma unroll 1
-  for (uint32_t index = first;; index += step) {
-    if (index < tiling.tiles) load(Tile(tiling, index), stages + offset);
-    offset = stage_bytes - offset;
-    if (index != first) use(Tile(tiling, index - step), stages + offset);
-    if (index >= tiling.tiles) return;
-    await_copies();
+    for (uint32_t index = first; index < tiling.tiles; index += step) {
+      const Tile tile(tiling, index);
+      load(tile, stages);
+      await_copies();
+      use(tile, stages);
+      __syncthreads();
+    }
+  } else {
+    int offset = 0;
+#pragma unroll 1
+    for (uint32_t index = first;; index += step) {
+      if (index < tiling.tiles) load(Tile(tiling, index), stages + offset);
+      offset = stage_bytes - offset;
+      if (index != first) use(Tile(tiling, index - step), stages + offset);
+      if (index >= tiling.tiles) break;
+      await_copies();
+    }
+    __syncthreads();
   }
 }
 

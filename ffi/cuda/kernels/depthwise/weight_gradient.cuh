@@ -25,17 +25,17 @@ struct DepthwiseWeight {
     const int run_offset = Run(a, first_run + own_run).offset;
 
     float sums[kMostTaps][kRun] = {};
-#pragma unroll 1
-    for (int index = part; index < a.tiling.tiles; index += a.splits) {
-      const Tile tile(a.tiling, index);
-      copy_box<kDtype>(x_box(), a.x_box, a.x, tile.source, [&](int i) {
-        return slice(i) == kNoChannel ? kNoChannel : a.multiplier.divide(slice(i));
-      });
-      copy_box<kDtype>(dy_box(a), a.dy_box, a.dy, tile.result, slice);
-      await_copies();
-      if (works) add_strips(sums, a, TilePhase(a.tiling, tile, 0), worker, run_offset);
-      __syncthreads();
-    }
+    stream_tiles<kScheme.stages>(
+        a.tiling, part, a.splits, ptx::shared_memory(), a.x_box.bytes + a.dy_box.bytes,
+        [&](const Tile& tile, char* stage) {
+          copy_box<kDtype>(stage, a.x_box, a.x, tile.source, [&](int i) {
+            return slice(i) == kNoChannel ? kNoChannel : a.multiplier.divide(slice(i));
+          });
+          copy_box<kDtype>(stage + a.x_box.bytes, a.dy_box, a.dy, tile.result, slice);
+        },
+        [&](const Tile& tile, const char* stage) {
+          if (works) add_strips(sums, a, TilePhase(a.tiling, tile, 0), stage, worker, run_offset);
+        });
 
 #pragma unroll
     for (int t = 0; t < kMostTaps; ++t) store_vector<Dtype::kFloat32>(sums_of(team(), t), sums[t]);
@@ -65,23 +65,22 @@ struct DepthwiseWeight {
 
   __device__ static int team() { return threadIdx.x / kLayout.lanes(); }
   __device__ static int lane_channel() { return threadIdx.x % kLayout.lanes() * kRun; }
-  __device__ static char* x_box() { return ptx::shared_memory(); }
-  __device__ static char* dy_box(const Arguments& a) { return x_box() + a.x_box.bytes; }
   __device__ static char* sums_of(int team, int tap) {  // In the boxes' place.
     return ptx::shared_memory() + ((team * kMostTaps + tap) * kSlice + lane_channel()) * 4;
   }
 
   __device__ static void add_strips(float (&sums)[kMostTaps][kRun], const Arguments& a,
-                                    const TilePhase& phase, int worker, int run_offset) {
-    const int lane_bytes = lane_channel() * size_of(kDtype);
+                                    const TilePhase& phase, const char* stage, int worker,
+                                    int run_offset) {
+    stage += lane_channel() * size_of(kDtype);
 #pragma unroll 1
     for (int strip = worker; strip < count_strips(a.tiling, a.strips); strip += a.workers) {
       const Position start = strip_start(a.tiling, a.strips, a.strip_positions, strip);
       if (!phase.holds(start)) continue;
       const auto [d, h, w] = start.along;
-      const char* x = x_box() + offset_in_box(a.x_box, start) + run_offset + lane_bytes;
-      const char* dy = dy_box(a) + d * a.dy_box.pitch[kDepth] + h * a.dy_box.pitch[kHeight] +
-                       w * kPixelBytes + lane_bytes;
+      const char* x = stage + offset_in_box(a.x_box, start) + run_offset;
+      const char* dy = stage + a.x_box.bytes + d * a.dy_box.pitch[kDepth] +
+                       h * a.dy_box.pitch[kHeight] + w * kPixelBytes;
       // Not a position more: a zero of dy would still let a NaN of x through.
       const int count = min(a.strip_positions, phase.positions[kWidth] - w);
       with_run_of(a.run_taps, [&]<int kTaps>() {

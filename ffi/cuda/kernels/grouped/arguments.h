@@ -18,7 +18,7 @@ struct GroupedLayout {
   constexpr int threads() const {
     return 32 * (scheme.stage.m / scheme.partition.m) * (scheme.stage.n / scheme.partition.n);
   }
-  constexpr int blocks_per_multiprocessor() const { return 2; }
+  constexpr int blocks_per_multiprocessor() const { return scheme.stages == 1 ? 3 : 2; }
 
   // Forward and backward-data have slices of so many bytes, whatever the type.
   constexpr int slice_bytes() const { return 2 * scheme.stage.n; }

@@ -25,7 +25,7 @@ struct Grouped {
     const auto [first_tile, slice_index] = a.slices.divmod(blockIdx.x);
     const Slice slice{slice_index * kSlice, a.destination.channels};
     stage_weights(a, slice);
-    stream_tiles(
+    stream_tiles<kScheme.stages>(
         a.tiling, first_tile, a.tile_step, ptx::shared_memory() + a.tile_offset, a.box.bytes,
         [&](const Tile& tile, char* box) {
           copy_box<kDtype>(box, a.box, a.source, tile.source, slice);

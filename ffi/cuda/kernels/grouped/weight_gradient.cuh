@@ -37,7 +37,7 @@ struct GroupedWeight {
       offsets[i / 2][i % 2] = table[kByLdmatrix ? (i & ~1) + lane_tap() : i];
 
     Sums sums = {};
-    stream_tiles(
+    stream_tiles<kScheme.stages>(
         a.tiling, part, a.tile_step, ptx::shared_memory() + a.tile_offset,
         a.box.bytes + a.dy_box.bytes,
         [&](const Tile& tile, char* stage) {

@@ -32,7 +32,7 @@ struct Correlate {
     }
 
     Sums sums;
-    stream_tiles(
+    stream_tiles<kScheme.stages>(
         a.tiling, part, a.tile_step, ptx::shared_memory(), a.wide_box.bytes + a.pieces.bytes,
         [&](const Tile& tile, char* stage) {
           copy_box<kDtype>(stage, a.wide_box, a.wide, tile.result, slice);
@@ -41,7 +41,6 @@ struct Correlate {
         [&](const Tile& tile, const char* stage) {
           multiply(sums, a, tile, stage, offsets, worker);
         });
-    __syncthreads();
     spread(sums);
     __syncthreads();
     finish(a, slice, first_term, part);

@@ -21,7 +21,7 @@ struct Expand {
     const auto [first_tile, slice] = a.slices.divmod(blockIdx.x);
     const int first_channel = slice * kSlice;
     stage_weights(a, first_channel);
-    stream_tiles(
+    stream_tiles<kScheme.stages>(
         a.tiling, first_tile, a.tile_step, ptx::shared_memory() + a.tile_offset, a.pieces.bytes,
         [&](const Tile& tile, char* box) { copy_thin_box<kDtype>(box, a, tile); },
         [&](const Tile& tile, const char* box) {
