@@ -3,9 +3,9 @@
 #include "cpu/blocking.h"
 
 #include <cmath>
-#include <numeric>
 
 #include "cpu/patch.h"
+#include "cpu/search.h"
 #include "cpu/tile.h"
 
 namespace jaxconv::cpu {
@@ -20,91 +20,6 @@ constexpr double kNewBlock = 600;     // To work out a block's geometry.
 // Pixels at the edge of an image are done apart from their neighbours, which should still be in
 // the cache by then. Charging each pixel of a block this many floats sees to that.
 constexpr int64_t kListedPixel = 128;
-
-// The size of the fewest equal blocks, of at most `limit` if the granule allows, that cover `size`.
-int64_t even_block(int64_t size, int64_t limit, int64_t granule = 1) {
-  const int64_t blocks = ceil_div(size, std::max(limit / granule * granule, granule));
-  return std::min(size, round_up(ceil_div(size, blocks), granule));
-}
-
-struct Estimate {
-  double tasks;
-  double task_cycles;
-  double cache_share = 0;  // A block fits if this is at most one.
-
-  double cycles() const { return tasks * task_cycles; }
-  // Threads never start and run in step, so a fraction of a task is lost even in full rounds.
-  double cycles_on(int64_t threads) const {
-    return (std::ceil(tasks / threads) + (threads > 1 ? 0.25 : 0)) * task_cycles;
-  }
-};
-
-std::array<int64_t*, 9> axes_of(Block& block) {
-  return {&block.images,  &block.pixels[0], &block.pixels[1], &block.pixels[2], &block.taps[0],
-          &block.taps[1], &block.taps[2],   &block.inputs,    &block.outputs};
-}
-
-// A greedy search that starts from the whole problem and cuts one axis at a time.
-class Search {
- public:
-  // Blocks are multiples of the granule, or whole axes.
-  Search(const Block& whole, const Block& granule, const Block& start)
-      : whole_(whole), granule_(granule), block_(start) {}
-  Search(const Block& whole, const Block& granule) : Search(whole, granule, whole) {}
-
-  // Takes the cuts that free the most cache for the least time, until the block fits.
-  void fit(auto estimate) {
-    for (Estimate now = estimate(block_); now.cache_share > 1; now = estimate(block_)) {
-      const bool found = cut(INFINITY, [&](const Block& block) -> double {
-        const Estimate next = estimate(block);
-        const double freed = 1 - next.cache_share / now.cache_share;
-        return freed > 0 ? (next.cycles() / now.cycles() - 0.9999) / freed : INFINITY;
-      });
-      if (!found) break;
-    }
-  }
-
-  // Goes on cutting for as long as that saves time, by giving more threads a task.
-  void spread(auto cycles) {
-    while (cut(0.995 * cycles(block_), cycles)) {
-    }
-  }
-
-  // Returns the cycles of one core. The taps stay as the cache has them.
-  double fit_and_spread(auto estimate, const Machine& machine, int64_t threads) {
-    fit(estimate);
-    const double cycles = estimate(block_).cycles();
-    threads = machine.threads_worth_waking(cycles, threads);
-    granule_.taps = whole_.taps;
-    spread([&](const Block& block) { return estimate(block).cycles_on(threads); });
-    return cycles;
-  }
-
-  const Block& block() const { return block_; }
-
- private:
-  // Makes the cut with the lowest score, if that is below `best`.
-  bool cut(double best, auto score) {
-    const Block start = block_;
-    bool found = false;
-    for (size_t axis = 0; axis < axes_of(block_).size(); ++axis) {
-      for (int sixths : {4, 3}) {
-        Block trial = start;
-        int64_t& size = *axes_of(trial)[axis];
-        const int64_t smaller = even_block(*axes_of(whole_)[axis], ceil_div(size * sixths, 6),
-                                           *axes_of(granule_)[axis]);
-        if (smaller >= size) continue;
-        size = smaller;
-        if (const double value = score(trial); value < best) {
-          best = value, block_ = trial, found = true;
-        }
-      }
-    }
-    return found;
-  }
-
-  Block whole_, granule_, block_;
-};
 
 double patch_slots(const Axes& axes, const Block& block) {
   double slots = block.images;
@@ -149,9 +64,10 @@ double block_direct(Plan& plan, const Machine& machine, int64_t threads) {
   if (dot) threads = machine.cores;
   const int64_t pixels = most_pixels(plan.problem);
   const int64_t taps = volume(sizes(axes, &Axis::kernel));
-  const int64_t inputs = plan.pairs ? channels.inputs / 2 : channels.inputs;
+  const int64_t inputs = channels.inputs / plan.terms_per_lane();
 
-  // The rows of a tile take up to half of the first cache.
+  // The rows of a tile take about half of the first cache. One tap's channels may take more, since
+  // they prefetch better in one piece.
   const int64_t max_depth = machine.l1_bytes / 2 / (kTileRows * sizeof(float));
   Block whole{.pixels = {1, 1, pixels}, .outputs = channels.outputs};
   whole.inputs = even_block(inputs, 3 * max_depth / 2 + lanes, lanes);
@@ -298,7 +214,7 @@ double block_weight_gradient(Plan& plan, const Machine& machine) {
     const double operands =
         slots * (block.inputs * (by_group ? 1 : columns) + 2) + pixels * (columns + 2);
     // The sums pass through the cache, but need not stay in it.
-    double share = (operands + rows * (vectors * lanes + 8) / 4) / machine.l2_bytes;
+    const double share = (operands + rows * (vectors * lanes + 8) / 4) / machine.l2_bytes;
     return {double(by_group ? channels.groups : 1) * count_blocks(whole.taps, block.taps) *
                 ceil_div(whole.inputs, block.inputs) * ceil_div(whole.outputs, block.outputs),
             boxes(block) * box + rows * (vectors * kCopy + kNewRow), share * sizeof(float)};
@@ -322,7 +238,7 @@ double block_weight_gradient(Plan& plan, const Machine& machine) {
     for (int64_t splits = 2; splits <= most; splits += ceil_div(splits, 8)) {
       const double part = double(ceil_div(boxes(block), splits)) / boxes(block);
       const Estimate split{unsplit.tasks * splits, unsplit.task_cycles * part};
-      const double add_up = 2.0 * splits * problem.w_elements() / threads + machine.wake_cycles / 4;
+      const double add_up = 4.0 * splits * problem.w_elements() / threads + machine.wake_cycles / 2;
       best = std::min(best, {split.cycles_on(threads) + add_up, splits});
     }
     return best;

@@ -24,7 +24,7 @@ struct Kernel {
   Lanes lanes;
 };
 
-// The first of each operation can take any problem.
+// The outer products can take any problem of their operations.
 inline constexpr Kernel kKernels[] = {
     {"direct_outer", Driver::kDirect, Lanes::kOutputs},
     {"direct_dot", Driver::kDirect, Lanes::kSum},
@@ -68,6 +68,7 @@ struct Plan {
 
   // Whether a task takes channels of one group only.
   bool by_group() const { return kernel.lanes == Lanes::kOutputs || kernel.lanes == Lanes::kSum; }
+  int terms_per_lane() const { return pairs ? 2 : 1; }
   Extent summed() const;  // What a weight gradient runs over.
   int64_t count_tasks() const;
   int64_t workspace_bytes() const;

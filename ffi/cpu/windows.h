@@ -22,6 +22,7 @@ class PixelList {
   Range tile_after(Range tile) const { return {tile.end, std::min(tile.end + kTileRows, size())}; }
 
   // Where the first tap of each window reads, and where the result goes.
+  int64_t source(int64_t pixel) const { return sources_[pixel]; }
   std::span<const int64_t> sources(Range pixels) const {
     return std::span(sources_).subspan(pixels.begin, pixels.size());
   }
@@ -48,7 +49,6 @@ struct Chunk {
   Range taps;  // In row-major order.
   Range inputs;
 
-  int64_t depth() const { return taps.size() * inputs.size(); }
   bool operator==(const Chunk&) const = default;
 };
 

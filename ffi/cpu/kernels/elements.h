@@ -107,14 +107,14 @@ struct Source {
 
   template <class T>
   [[gnu::noinline]] Vector read_at_end(int64_t offset) const {
-    return read_some<T>(offset, std::min<int64_t>(size - offset, kLanes), 1);
+    return read_some<T>(offset, std::clamp<int64_t>(size - offset, 0, kLanes), 1);
   }
 
   template <class T>
   [[gnu::noinline]] Vector read_some(int64_t offset, int count, int64_t stride) const {
     T elements[kLanes] = {};
-    for (int i = 0; i < count; ++i) {
-      std::memcpy(elements + i, static_cast<const T*>(data) + offset + i * stride, sizeof(T));
+    for (int i = 0; i < std::min(count, kLanes); ++i) {
+      elements[i] = load_as<T>(static_cast<const T*>(data) + offset + i * stride);
     }
     return load(elements);
   }

@@ -105,16 +105,13 @@ JAXCONV_INLINE void multiply_lanes(const float* const* rows, std::span<const Ste
   }
 }
 
-// With 16 registers, the dot product takes half of the rows at a time.
-constexpr int dot_passes(int64_t columns) {
-  return columns == 1 || JAXCONV_REGISTERS == 32 ? 1 : 2;
-}
-
 // sums[r][c] = sum over i of tile[r][i] * panels[c][i].
 template <int kColumns>
 [[gnu::noinline]] void dot_product(const Tile& tile, Panels panels, const Sums& sums,
                                    Stream ahead) {
-  constexpr int kRows = kTileRows / dot_passes(kColumns);
+  // With 16 registers, several columns leave room for only half of the rows.
+  constexpr int kRows = kColumns == 1 || JAXCONV_REGISTERS == 32 ? kTileRows : kTileRows / 2;
+  ahead.step = ceil_div(ahead.step * kRows, kTileRows);
   for (int first = 0; first < kTileRows; first += kRows) {
     Vector block[kRows][kColumns] = {};
     multiply_lanes(tile.rows + first, tile.steps, panels, block, ahead);

@@ -22,13 +22,15 @@ struct Stream {
   }
 };
 
-// Asks for some elements from each of `rows` on. They need not exist.
+// Asks for some elements from each of `rows` on. They need not exist, and rows of zeros are
+// skipped.
 JAXCONV_INLINE void prefetch(const void* tensor, Dtype dtype, std::span<const int64_t> rows,
                              Range elements) {
   const int64_t size = size_of(dtype), bytes = elements.size() * size;
   for (int64_t row : rows) {
+    if (row < 0) continue;
     const uintptr_t first = reinterpret_cast<uintptr_t>(tensor) + (row + elements.begin) * size;
-    for (int64_t byte = 0; byte < bytes && row >= 0; byte += kCacheLine) {
+    for (int64_t byte = 0; byte < bytes; byte += kCacheLine) {
       __builtin_prefetch(reinterpret_cast<const void*>(first + byte));
     }
   }

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "cpu/kernels/epilogue.h"
+#include "cpu/kernels/groups.h"
 #include "cpu/kernels/microkernels.h"
 #include "cpu/kernels/pack.h"
 

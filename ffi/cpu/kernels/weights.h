@@ -1,0 +1,85 @@
+// The direct driver's right operand: one chunk of w, as panels of output channels.
+#pragma once
+
+#include "cpu/kernels/microkernels.h"
+#include "cpu/kernels/pack.h"
+
+namespace jaxconv::cpu::JAXCONV_ISA {
+
+class PackedWeights {
+ public:
+  PackedWeights(const Plan& plan, const void* w)
+      : w_{w, plan.problem.dtype, plan.problem.w_elements()},
+        channels_(plan.problem),
+        forward_(plan.problem.operation == Operation::kForward),
+        terms_per_lane_(plan.terms_per_lane()),
+        dot_(plan.kernel.lanes == Lanes::kSum),
+        width_(dot_ ? 1 : kPanelWidth),
+        pitch_(spread_pitch(plan.block.taps[2] * plan.block.inputs * width_ + kLanes)),
+        data_(scratch(Buffer::kPacked, ceil_div(plan.block.outputs, width_) * pitch_)) {}
+
+  // `outputs` counts within the group.
+  void pack(const Phase& phase, const Chunk& chunk, int64_t group, Range outputs) {
+    list_taps(phase, chunk, taps_);
+    for (int64_t& tap : taps_) tap += channels_.weight(group, 0, outputs.begin);
+    if (forward_) {
+      pack_forward(chunk.inputs, outputs.size());
+    } else {
+      pack_backward(chunk.inputs, outputs.size());
+    }
+  }
+
+  Panels panels() const { return {data_, pitch_}; }
+
+ private:
+  // A row of w holds the outputs of one term of the sum.
+  void pack_forward(Range inputs, int64_t outputs) {
+    rows_.clear();
+    for (int64_t tap : taps_) {
+      for (int64_t input = inputs.begin; input < inputs.end; ++input) {
+        rows_.push_back(tap + input * terms_per_lane_ * channels_.input_step);
+      }
+    }
+    if (terms_per_lane_ == 2) {
+      partners_ = rows_;
+      for (int64_t& partner : partners_) partner += channels_.input_step;
+    }
+    const Rows rows{w_, rows_, 0, partners_};
+    if (dot_) return pack_transposed(rows, outputs, data_, pitch_);
+    pack_panels<kPanelWidth>(rows, outputs, data_, pitch_);
+  }
+
+  // A row of w holds one tap's terms for one output, so pairs are already side by side.
+  void pack_backward(Range inputs, int64_t outputs) {
+    const Source w = terms_per_lane_ == 2 ? w_.as_pairs() : w_;
+    for (int64_t first = 0; first < outputs; first += width_) {
+      rows_.clear();
+      for (int64_t output = first; output < std::min(first + width_, outputs); ++output) {
+        rows_.push_back(output * channels_.output_step / terms_per_lane_);
+      }
+      float* to = data_ + first / width_ * pitch_;
+      for (int64_t tap : taps_) {
+        const int64_t column = tap / terms_per_lane_ + inputs.begin;
+        if (dot_) {
+          const Step terms{column, 0, int32_t(inputs.size())};
+          pack_steps(w, rows_[0], {&terms, 1}, to);
+        } else {
+          pack_transposed({w, rows_, column}, inputs.size(), to, kPanelWidth);
+        }
+        to += inputs.size() * width_;
+      }
+    }
+  }
+
+  const Source w_;
+  const Channels channels_;
+  const bool forward_;
+  const int terms_per_lane_;
+  const bool dot_;
+  const int width_;  // Of a panel.
+  const int64_t pitch_;
+  float* const data_;
+  Offsets taps_, rows_, partners_;
+};
+
+}  // namespace jaxconv::cpu::JAXCONV_ISA

@@ -1,0 +1,97 @@
+// Finds block sizes, given an estimate of what each choice costs.
+#pragma once
+
+#include <cmath>
+
+#include "cpu/plan.h"
+
+namespace jaxconv::cpu {
+
+// The size of the fewest equal blocks, of at most `limit` if the granule allows, that cover `size`.
+inline int64_t even_block(int64_t size, int64_t limit, int64_t granule = 1) {
+  const int64_t blocks = ceil_div(size, std::max(limit / granule * granule, granule));
+  return std::min(size, round_up(ceil_div(size, blocks), granule));
+}
+
+struct Estimate {
+  double tasks;
+  double task_cycles;
+  double cache_share = 0;  // A block fits if this is at most one.
+
+  double cycles() const { return tasks * task_cycles; }
+  // Threads never start and run in step, so a fraction of a task is lost even in full rounds.
+  double cycles_on(int64_t threads) const {
+    return (std::ceil(tasks / threads) + (threads > 1 ? 0.25 : 0)) * task_cycles;
+  }
+};
+
+inline std::array<int64_t*, 9> axes_of(Block& block) {
+  return {&block.images,  &block.pixels[0], &block.pixels[1], &block.pixels[2], &block.taps[0],
+          &block.taps[1], &block.taps[2],   &block.inputs,    &block.outputs};
+}
+
+// A greedy search that cuts one axis at a time, to two thirds or to a half.
+class Search {
+ public:
+  // Blocks are multiples of the granule, or whole axes.
+  Search(const Block& whole, const Block& granule, const Block& start)
+      : whole_(whole), granule_(granule), block_(start) {}
+  Search(const Block& whole, const Block& granule) : Search(whole, granule, whole) {}
+
+  // Takes the cuts that free the most cache for the least time, until the block fits.
+  void fit(auto estimate) {
+    for (Estimate now = estimate(block_); now.cache_share > 1; now = estimate(block_)) {
+      const bool found = cut(INFINITY, [&](const Block& block) -> double {
+        const Estimate next = estimate(block);
+        const double freed = 1 - next.cache_share / now.cache_share;
+        // Among cuts that cost nothing, the one that frees the most wins.
+        const double cost = next.cycles() / now.cycles() - 1 + 1e-4;
+        return freed > 0 ? cost / freed : INFINITY;
+      });
+      if (!found) break;
+    }
+  }
+
+  // Goes on cutting for as long as that saves time, by giving more threads a task.
+  void spread(auto cycles) {
+    while (cut(0.995 * cycles(block_), cycles)) {
+    }
+  }
+
+  // Returns the cycles of one core. The taps stay as the cache has them.
+  double fit_and_spread(auto estimate, const Machine& machine, int64_t threads) {
+    fit(estimate);
+    const double cycles = estimate(block_).cycles();
+    threads = machine.threads_worth_waking(cycles, threads);
+    granule_.taps = whole_.taps;
+    spread([&](const Block& block) { return estimate(block).cycles_on(threads); });
+    return cycles;
+  }
+
+  const Block& block() const { return block_; }
+
+ private:
+  // Makes the cut with the lowest score, if that is below `best`.
+  bool cut(double best, auto score) {
+    const Block start = block_;
+    bool found = false;
+    for (size_t axis = 0; axis < axes_of(block_).size(); ++axis) {
+      for (int sixths : {4, 3}) {
+        Block trial = start;
+        int64_t& size = *axes_of(trial)[axis];
+        const int64_t smaller = even_block(*axes_of(whole_)[axis], ceil_div(size * sixths, 6),
+                                           *axes_of(granule_)[axis]);
+        if (smaller >= size) continue;
+        size = smaller;
+        if (const double value = score(trial); value < best) {
+          best = value, block_ = trial, found = true;
+        }
+      }
+    }
+    return found;
+  }
+
+  Block whole_, granule_, block_;
+};
+
+}  // namespace jaxconv::cpu
