@@ -61,8 +61,10 @@ __device__ inline float sigmoid_gate(Activation activation, float x) {
   constexpr float kLog2E = 1.4426950409f, kTwoRootTwoOverPi = 1.5957691216f;
   const bool gelu = activation == Activation::kGelu;
   const float a = gelu ? -kLog2E * kTwoRootTwoOverPi : -kLog2E;
-  const float b = gelu ? -kLog2E * kTwoRootTwoOverPi * 0.044715f : 0.f;
-  return x * reciprocal_approximate(1.f + exp2_approximate(x * fmaf(b * x, x, a)));
+  constexpr float kCubic = -kLog2E * kTwoRootTwoOverPi * 0.044715f;
+  // Not b = 0 for SiLU: zero times infinity is NaN.
+  const float slope = gelu ? fmaf(kCubic * x, x, a) : a;
+  return x * reciprocal_approximate(1.f + exp2_approximate(x * slope));
 }
 
 // The branches stay outside the loops, which unroll.
