@@ -1,5 +1,6 @@
 """Makes convolutions and their data, runs them, and holds the results against the reference."""
 
+import dataclasses
 import functools
 import re
 import zlib
@@ -149,6 +150,19 @@ def check_close(convolution, implementation, tiling=None, *, seed=0):
     error = np.abs(got - reference(convolution, *operands))
     bound = error_bound(convolution, *operands, tf32=implementation != "cpu")
     assert (error <= bound).all(), f"{convolution}: {np.max(error / bound):.3g} times the bound"
+
+
+def best_plan(convolution, device, scheme="", split_k=0):
+    return _native.cuda.plans(convolution.problem(), device, scheme, split_k)[0]
+
+
+def counters_and_plan(simulator, convolution, scheme):
+    """What the simulator counts in an exact, unsplit run on one cluster, and what was planned."""
+    simulator.configure(multiprocessors=scheme.cluster)
+    plan = best_plan(convolution, simulator.device(), scheme.name, split_k=1)
+    simulator.reset_counters()
+    check_exact(convolution, "simulator", dataclasses.replace(scheme, split_k=1))
+    return simulator.counters(), plan
 
 
 def general_reference(lhs, rhs, cotangent=None, **arguments):

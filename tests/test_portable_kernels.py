@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from harness import (
     assert_same,
+    best_plan,
     check_exact,
     compute,
+    counters_and_plan,
     every_operation,
     integer_operands,
     layer,
@@ -92,10 +94,6 @@ def one_scheme(family, *names):
     return schemes[number_of(*names) % len(schemes)]
 
 
-def best_plan(convolution, device, scheme="", split_k=0):
-    return _native.cuda.plans(convolution.problem(), device, scheme, split_k)[0]
-
-
 @pytest.mark.parametrize("name", EDGES)
 @every_operation
 @on_cuda_kernels
@@ -128,14 +126,6 @@ def test_tf32_operands_are_rounded_to_nearest(implementation, name, operation):
     nearly = [operand * np.float32(1 - 2**-13) for operand in operands]
     got = compute(convolution, nearly, implementation, one_scheme(families[operation], name))
     assert_same(got, reference(convolution, *operands))
-
-
-def counters_and_plan(simulator, convolution, scheme):
-    simulator.configure(multiprocessors=1)
-    plan = best_plan(convolution, simulator.device(), scheme.name, split_k=1)
-    simulator.reset_counters()
-    check_exact(convolution, "simulator", dataclasses.replace(scheme, split_k=1))
-    return simulator.counters(), plan
 
 
 @pytest.mark.parametrize("name", USUAL)

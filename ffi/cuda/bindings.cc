@@ -27,6 +27,7 @@ nb::dict describe(const Plan& plan) {
           : 0;
   row["seconds"] = plan.seconds;
   row["issued_flops"] = plan.issued_flops;
+  row["wave_fill"] = plan.wave_fill;
   row["loaded_bytes"] = plan.loaded_bytes;
   return row;
 }

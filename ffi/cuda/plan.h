@@ -35,6 +35,7 @@ struct Plan {
   size_t workspace_bytes = 0;
   double seconds = 0;       // The cost model's estimate.
   double issued_flops = 0;  // Matrix work, padding included.
+  double wave_fill = 1;     // The share of the multiprocessors' turns that have a tile.
   double loaded_bytes = 0;  // From global memory or L2.
 };
 

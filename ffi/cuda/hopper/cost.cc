@@ -42,6 +42,7 @@ void estimate(Plan& plan, const Request& request, const Layout& layout, const Wo
       kTileCycles + scheme.stage.m * scheme.stage.n * result_size / kStoredBytesPerCycle;
   const double waves =
       ceil_div(work.tiles * splits, request.device.multiprocessors / scheme.cluster);
+  plan.wave_fill = work.tiles * splits * scheme.cluster / (waves * request.device.multiprocessors);
   const double cycles =
       layout.take_turns()
           ? (waves - 1) * std::max(summing, (summing + storing) / 2) + summing + storing

@@ -90,6 +90,8 @@ void account(Plan& plan, const Request& request, const Workload& workload) {
           " blocks, more than a grid holds. Split the batch.");
   plan.seconds = estimate_seconds(request, workload);
   plan.issued_flops = workload.issued_flops;
+  plan.wave_fill =
+      double(workload.grid.blocks) / round_up(workload.grid.blocks, request.device.multiprocessors);
   plan.loaded_bytes = workload.loaded_bytes;
   add_split(plan, request, workload.splits);
 }

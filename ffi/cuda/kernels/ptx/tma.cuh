@@ -22,9 +22,10 @@ __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-#define JAXCONV_TMA_LOAD(dimensions, mode)                                                      \
-  "cp.async.bulk.tensor." dimensions ".shared::cluster.global." mode ".mbarrier::complete_tx::" \
-                                                                     "bytes"
+#define JAXCONV_TMA_LOAD(dimensions, mode)                           \
+  "cp.async.bulk.tensor." dimensions ".shared::cluster.global." mode \
+  ".mbarrier::complete_tx::"                                         \
+  "bytes"
 
 // With several blocks, the box lands at the same place in each of them.
 template <int kBlocks>

@@ -1,0 +1,149 @@
+"""The TMA and wgmma kernels: their own edges, their counts, their banks and their plans."""
+
+import dataclasses
+import functools
+import runpy
+from pathlib import Path
+
+import jax
+import pytest
+from harness import (
+    FLOAT32,
+    best_plan,
+    check_exact,
+    counters_and_plan,
+    every_operation,
+    layer,
+    needs_cuda_build,
+    number_of,
+    on_cuda_kernels,
+    variant,
+    with_some_epilogue,
+)
+
+from jaxconv import Operation, TilingScheme, _native, conv_general_dilated
+from jaxconv._bench.layers import OPERATIONS, shipped_layers
+from jaxconv._explain import convolutions_in
+
+pytestmark = needs_cuda_build
+
+SCHEMES = [scheme for scheme in TilingScheme.compiled() if scheme.kernel.startswith("hopper")]
+LAYERS = {one.name: one for one in shipped_layers(gpu_sized=True)}
+
+
+def im2col_scheme(operation, *names):
+    family = "hopper_weights" if operation == Operation.BACKWARD_WEIGHT else "hopper"
+    schemes = [scheme for scheme in SCHEMES if scheme.kernel == family]
+    return schemes[number_of(*names) % len(schemes)]
+
+
+EDGES = {
+    "patches_of_three_channels": layer((2, 32, 48, 3), 16, 24, stride=16),
+    "patches_in_3d": layer((2, 4, 6, 8, 4), 2, 8, stride=2),
+    "one_window_with_a_huge_stride": layer((3, 5, 8), 3, 8, stride=12),
+    "phases_without_taps": layer((2, 17, 18, 8), 2, 8, stride=(3, 4), dilation=(1, 2), padding=1),
+    "cropped": layer((2, 12, 13, 16), 3, 8, padding=[(-2, 1), (3, -4)]),
+    "tiles_that_see_only_padding": layer((1, 20, 8), 3, 8, dilation=9, padding=[(1100, 1100)]),
+    "causal_in_depth": layer((1, 3, 24, 32, 8), (3, 1, 1), 8, padding=[(2, 0), (0, 0), (0, 0)]),
+    "groups_that_end_within_a_block": layer((2, 40, 3 * 48), 3, 3 * 80, groups=3, padding=1),
+}
+
+
+@pytest.mark.parametrize("name", EDGES)
+@every_operation
+@on_cuda_kernels
+def test_edges_are_exact(implementation, name, operation):
+    convolution = variant(EDGES[name], operation, "bfloat16")
+    convolution = with_some_epilogue(convolution, number_of(name))
+    check_exact(convolution, implementation, im2col_scheme(operation, name), poison=True)
+
+
+@on_cuda_kernels
+def test_the_bias_repeats_where_pixels_are_folded_into_channels(implementation):
+    convolution = variant(EDGES["patches_of_three_channels"], Operation.BACKWARD_DATA, "float16")
+    scheme = im2col_scheme(Operation.BACKWARD_DATA)
+    for split_k in (1, None):
+        tiling = dataclasses.replace(scheme, split_k=split_k)
+        check_exact(convolution.replace(bias_dtype=FLOAT32), implementation, tiling)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=lambda scheme: scheme.name)
+def test_plans_count_what_the_kernel_does_and_no_banks_conflict(simulator, scheme):
+    forward = layer((1, 2, 16, 8, 40), (2, 3, 1), 72, padding=[(1, 0), (1, 1), (0, 0)])
+    number = number_of(scheme.name)
+    operation = Operation.BACKWARD_WEIGHT if "weights" in scheme.kernel else Operation(number % 2)
+    convolution = variant(forward, operation, "bfloat16")
+    if number // 2 % 2:
+        convolution = convolution.replace(result_dtype=FLOAT32)
+    counted, plan = counters_and_plan(simulator, convolution, scheme)
+    assert counted["matrix_flops"] == pytest.approx(plan["issued_flops"], rel=1e-9)
+    assert counted["tma_bytes"] == pytest.approx(plan["loaded_bytes"], rel=1e-9)
+    assert counted["bank_conflicts_by_line"] == {}
+
+
+@pytest.mark.parametrize("result_dtype", ["bfloat16", "float32"])
+def test_scattered_stores_have_no_bank_conflicts(simulator, result_dtype):
+    forward = layer((1, 8, 8, 64), 3, 16, stride=2, padding=1)
+    convolution = variant(forward, Operation.BACKWARD_DATA, "bfloat16")
+    convolution = convolution.replace(result_dtype=jax.numpy.dtype(result_dtype))
+    for columns in {s.partition[1] % 64: s for s in SCHEMES if s.kernel == "hopper"}.values():
+        counted, _ = counters_and_plan(simulator, convolution, columns)
+        assert counted["bank_conflicts_by_line"] == {}
+
+
+@functools.cache
+def full_size(name, operation):
+    one = LAYERS[name]
+    operands = (jax.ShapeDtypeStruct(o.shape, o.dtype) for o in one.operands(operation, "bfloat16"))
+    [convolution] = convolutions_in(one.function(operation, conv_general_dilated), *operands)
+    return convolution
+
+
+@pytest.mark.parametrize(
+    ("name", "x"), [("resnet50_3x3_64", (1, 56, 56, 64)), ("nnunet_32", (1, 3, 64, 16, 32))]
+)
+def test_a_halo_loads_far_less_input_than_im2col(simulator, name, x):
+    offered = _native.cuda.plans(full_size(name, "forward").problem(), _native.cuda.h100())
+    part = layer(x, 3, x[-1], "bfloat16", padding=1)
+
+    def input_bytes(family):
+        best = next(plan["scheme"] for plan in offered if plan["family"] == family)
+        scheme = next(scheme for scheme in SCHEMES if scheme.name == best)
+        counted, _ = counters_and_plan(simulator, part, scheme)
+        # A cluster multiplies each weight that it loads, fill included, by all its rows.
+        weights = counted["matrix_flops"] / (scheme.stage[0] * scheme.cluster)
+        weights *= x[-1] / scheme.stage[1]
+        return counted["tma_bytes"] - counted["tma_fill_bytes"] - weights
+
+    assert input_bytes("hopper") >= 2.5 * input_bytes("hopper_halo")
+
+
+def is_bound_by_compute(one):
+    # An H100 multiplies about this many times faster than it moves bytes.
+    return one.flops / (2 * one.elements) > 270
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("name", [name for name in LAYERS if is_bound_by_compute(LAYERS[name])])
+def test_most_tensor_core_slots_are_useful(name, operation):
+    plan = best_plan(full_size(name, operation), _native.cuda.h100())
+    assert LAYERS[name].flops / plan["issued_flops"] * plan["wave_fill"] >= 0.8
+
+
+def test_taps_that_see_only_padding_are_skipped():
+    plan = best_plan(full_size("wan_vae_96", "forward"), _native.cuda.h100())
+    assert plan["issued_flops"] < 0.76 * LAYERS["wan_vae_96"].flops
+
+
+@pytest.mark.parametrize(
+    ("report", "faults"),
+    [
+        ("0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads", 0),
+        ("120 bytes stack frame, 280 bytes spill stores, 440 bytes spill loads", 2),
+        ("ptxas info : (C7511) Potential Performance Loss: wgmma.mma_async instructions are", 1),
+        ("ptxas info : (C7508) Potential Performance Loss: 'setmaxnreg' ignored", 1),
+    ],
+)
+def test_the_build_refuses_what_ptxas_only_mentions(report, faults):
+    tool = runpy.run_path(str(Path(__file__).parents[1] / "cmake" / "kernels.py"))
+    assert len(tool["find_faults"](report)) == faults
