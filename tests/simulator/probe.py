@@ -1,6 +1,6 @@
 """Runs every probe on a Hopper GPU and writes OUTDIR/probes.json.xz.
 
-Committed next to this file, that record is what test_probes.py holds the simulator to.
+Once that record is committed next to this file, test_probes.py holds the simulator to it.
 """
 
 import argparse

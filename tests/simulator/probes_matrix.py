@@ -78,6 +78,7 @@ def mma(driver, a, b, c, dtype):
             {sums}, {registers("r", 2 * halves)}, {registers("r", halves, 4)}, {sums};
         {per_thread("f", 4, to="%sums")}""",
         *("data", "fragments", "sums"),
+        target="sm_80",
     )
     return _run(driver, ptx, np.tile(per_lane, 4), a, c)
 
@@ -145,11 +146,16 @@ def _encoded(values, dtype):
     return values.astype(np.float16) if dtype == "f16" else values
 
 
-def rounding(driver, instruction, dtype, kind, depth):
+def operands(dtype, kind, depth):
     random = np.random.RandomState(0)
     a, b = (_encoded(_values(random, (n, depth), kind, dtype), dtype) for n in (64, 8))
     c = _values(random, (64, 8), kind, dtype)
     c[random.rand(64, 8) < (0.9 if kind == "tiny" else 0.2)] = 0
+    return a, b, c
+
+
+def rounding(driver, instruction, dtype, kind, depth):
+    a, b, c = operands(dtype, kind, depth)
     if instruction == "mma":
         return mma(driver, a, b, c, dtype).view(np.uint32)
     scales = "-1, 1" if kind == "sparse" else "1, 1"

@@ -62,10 +62,14 @@ STATEMENTS = {
 }
 
 
-def evaluate(driver, statement):
+def operands():
     awkward = np.array([int(word, 16) for word in _AWKWARD.split()], np.uint32)
-    operands = np.random.RandomState(0).choice(awkward, (128, 3))
-    operands[:32, 0] = awkward
+    triples = np.random.RandomState(0).choice(awkward, (128, 3))
+    triples[:32, 0] = awkward
+    return triples
+
+
+def evaluate(driver, statement):
     ptx = kernel(
         f"""{per_thread("r", 3, source="%operands")}
         cvt.u16.u32 %h0, %r0; cvt.u16.u32 %h1, %r1;
@@ -75,7 +79,7 @@ def evaluate(driver, statement):
         *("operands", "out"),
     )
     out = driver.upload(np.zeros(128, np.uint32))
-    driver.launch(ptx, driver.upload(operands), out, block=128, shared=2048)
+    driver.launch(ptx, driver.upload(operands()), out, block=128, shared=2048)
     return out.read()
 
 
