@@ -10,6 +10,9 @@ import jax
 from jaxconv._explain import convolutions_in, default_device
 from jaxconv._table import Table
 from jaxconv._tuning import cache
+from jaxconv._tuning.candidates import XLA, candidates, contest_of, fastest, verdict
+from jaxconv._tuning.contest import Result, hold
+from jaxconv._tuning.timing import on_gpu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,11 +39,6 @@ def autotune(f: Callable[..., Any], *args: Any) -> Sequence[Row]:
     Returns:
         A row for each distinct convolution that our kernels can run. It prints as a table.
     """
-    # Here, to keep `import jaxconv` quick.
-    from jaxconv._tuning.candidates import XLA, candidates, contest_of, fastest, verdict
-    from jaxconv._tuning.contest import hold
-    from jaxconv._tuning.timing import on_gpu
-
     implementation = "cuda" if on_gpu() else "cpu"
     device_kind = default_device().device_kind
     convolutions = {
@@ -62,7 +60,7 @@ def autotune(f: Callable[..., Any], *args: Any) -> Sequence[Row]:
     return Table(tuple(rows))
 
 
-def _warn_of_failures(convolution: object, results: Mapping[str, Any]) -> None:
+def _warn_of_failures(convolution: object, results: Mapping[str, Result]) -> None:
     if failures := [f"{name}: {r.failure}" for name, r in results.items() if r.failure]:
         message = f"autotune rejected these for {convolution}; `jaxconv check` may tell more:"
         warnings.warn("\n  ".join([message, *failures]), stacklevel=3)
