@@ -65,12 +65,14 @@ class DepthwisePlanner : PointerPlanner<DepthwiseLayout> {
             .copy_bytes = multiplied ? element_bytes_ : copy_bytes(request_, channels)};
   }
 
-  // A pixel of 64 bytes leaves the other half of the banks to the team in the next row.
+  // A pixel of under 128 bytes leaves the other banks to the teams in the next rows.
   BoxFormat format(const Source& source, int rows_apart) const {
     const int bytes = slice_ * element_bytes_;
     return {bytes, bytes, source.copy_bytes, layout_.threads(), rows_apart, bytes % 128};
   }
 
+  // Memory moves 64 bytes at a time, so a narrower slice leans on its neighbour's timing.
+  double bandwidth_share() const { return slice_ * element_bytes_ < 64 ? 0.7 : 1; }
   double teams_in_warp() const { return 32. / layout_.lanes(); }
   // To read and widen a thread's channels of one pixel.
   double read_instructions() const { return element_bytes_ == 2 ? 1 + run_ : 1; }
@@ -102,7 +104,7 @@ class DepthwisePlanner : PointerPlanner<DepthwiseLayout> {
                                 tiling.phases * (100 + strip * (a.destination.aligned ? 9 : 80));
     const double strips = tiling.positions / strip;
     const double warp_strips = std::ceil(strips / teams_in_warp());
-    const double conflicts = slice_ * element_bytes_ < 128 && height.positions.value == 1 ? 2 : 1;
+    const double conflicts = std::max(1, 128 / (slice_ * element_bytes_) / height.positions.value);
     const double warps = layout_.threads() / 32;
     const double staging = a.planes * copy_instructions(a.box) + taps * slice_ / 4;
     const BlockCost cost{
@@ -119,7 +121,8 @@ class DepthwisePlanner : PointerPlanner<DepthwiseLayout> {
             {.grid = {tiling.tiles * slices_, layout_.threads(), shared_bytes},
              .most_resident = layout_.blocks_per_multiprocessor(),
              .cost = cost,
-             .loaded_bytes = elements * problem_.output_channels * element_bytes_}};
+             .loaded_bytes = elements * problem_.output_channels * element_bytes_,
+             .bandwidth_share = bandwidth_share()}};
   }
 
   std::pair<DepthwiseWeightArguments, Workload> weight(DepthwiseWeightArguments a,
@@ -150,8 +153,7 @@ class DepthwisePlanner : PointerPlanner<DepthwiseLayout> {
     const BlockCost cost{
         .issue = tiles * (warps * instructions + staging + 3 * layout_.threads()) / kIssuedPerCycle,
         .shared = tiles * (warps * rounds * reads * read_cycles() + box_bytes / 64.),
-        .latency = tiles * (kFirstLoadCycles / kernel_.scheme.stages +
-                            copy_latency(a.x_box, a.x.copy_bytes) +
+        .latency = tiles * (kFirstLoadCycles + copy_latency(a.x_box, a.x.copy_bytes) +
                             copy_latency(a.dy_box, a.dy.copy_bytes) + instructions)};
     const int sum_bytes = layout_.teams() * kernel_.scheme.partition.k * slice_ * sizeof(float);
     const double pixels = (tiling.source_pixels + problem_.output_pixels()) * a.run_blocks.value;
@@ -161,7 +163,8 @@ class DepthwisePlanner : PointerPlanner<DepthwiseLayout> {
              .most_resident = layout_.blocks_per_multiprocessor(),
              .cost = cost,
              .loaded_bytes = pixels * problem_.output_channels * element_bytes_,
-             .splits = splits}};
+             .splits = splits,
+             .bandwidth_share = bandwidth_share()}};
   }
 
   const int slice_, run_, multiplier_;

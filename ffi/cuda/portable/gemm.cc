@@ -7,6 +7,7 @@ namespace jaxconv::cuda {
 namespace {
 
 constexpr double kRegisterLoadCycles = 300;
+constexpr double kBandwidthShare = 0.9;  // A block loads nothing while it starts or finishes.
 
 GemmAxis gemm_axis(const Problem& problem, int index) {
   const Axis& axis = problem.axes[index];
@@ -96,7 +97,8 @@ class GemmPlanner : PointerPlanner<GemmLayout> {
                      .cost = block_cost(steps / tiles / splits),
                      .issued_flops = 2. * stage.m * stage.n * step_k_ * steps,
                      .loaded_bytes = loaded_bytes(),
-                     .splits = splits}));
+                     .splits = splits,
+                     .bandwidth_share = kBandwidthShare}));
     }
     return plans;
   }

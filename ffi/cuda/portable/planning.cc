@@ -82,7 +82,8 @@ double estimate_seconds(const Request& request, const Workload& workload) {
       (workload.loaded_bytes + written) / (kL2BytesPerCycle * device.multiprocessors);
   const double memory_seconds = (std::min(operands, workload.loaded_bytes) + written) /
                                 (kSustainedBandwidth * device.memory_bytes_per_second);
-  return kLaunchSeconds + overlapped({cycles / hertz, std::max(l2_cycles / hertz, memory_seconds)});
+  return kLaunchSeconds + overlapped({cycles / hertz, std::max(l2_cycles / hertz, memory_seconds) /
+                                                          workload.bandwidth_share});
 }
 
 void account(Plan& plan, const Request& request, const Workload& workload) {

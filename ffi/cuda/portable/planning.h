@@ -80,6 +80,7 @@ struct Workload {
   BlockCost cost;
   double issued_flops = 0, loaded_bytes = 0;
   int splits = 1;
+  double bandwidth_share = 1;  // Of what a plain copy would reach.
 };
 
 // The time of a launch, which is bound by the blocks' work, by L2 or by memory.
