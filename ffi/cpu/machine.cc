@@ -41,6 +41,15 @@ std::vector<InstructionSet> detect_instruction_sets() {
   return sets;
 }
 
+// AMD's processors multiply pairs at twice the rate of float32, but recent ones from Intel at half.
+bool pairs_are_faster() {
+#if defined(JAXCONV_X86_VARIANTS) && !defined(JAXCONV_EMULATE_AVX512)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 // Zero or less if the system does not say.
 int64_t cache_bytes([[maybe_unused]] int level) {
 #if defined(__APPLE__)
@@ -63,7 +72,7 @@ const std::vector<InstructionSet>& instruction_sets() {
 }
 
 InstructionSet choose_instruction_set(std::string_view cap) {
-  if (cap.empty()) return instruction_sets().front();
+  if (cap.empty()) cap = pairs_are_faster() ? "avx512_bf16" : "avx512";
   const auto rank = [](std::string_view name) { return std::ranges::find(kWidestFirst, name); };
   require(rank(cap) != kWidestFirst.end(), "JAXCONV_CPU_ISA is '", cap,
           "'; set it to avx512_bf16, avx512, avx2 or baseline, or unset it");

@@ -83,6 +83,7 @@ class Depthwise {
   // The pixels have the selected window.
   template <class T>
   void convolve(Range pixels) {
+    const T* const data = static_cast<const T*>(source_.data);
     const auto steps = steps_.list();
     const auto sources = pixels_.sources(pixels), results = pixels_.results(pixels);
     const auto in_place = epilogue_.in_place(results, kDepthwiseWidth);
@@ -93,14 +94,14 @@ class Depthwise {
         prefetch_next(pixels, {column, std::min(column + kDepthwiseWidth, strip.end)});
         const int64_t channel = channels_.begin + column;
         const auto multiply = [&](auto read) __attribute__((always_inline)) {
-          depthwise_product(read, sources, steps, panels_ + column / kDepthwiseWidth * panel_pitch_,
+          depthwise_product(data + channel, read, sources, steps,
+                            panels_ + column / kDepthwiseWidth * panel_pitch_,
                             in_place ? in_place->at(0, column) : sums_.at(0, column - first));
         };
         if (reach + channel + kDepthwiseWidth <= source_.size) [[likely]] {
-          const T* data = static_cast<const T*>(source_.data) + channel;
-          multiply([=](int64_t offset) { return load(data + offset); });
+          multiply([](const T* row, int i) { return load(row + i); });
         } else {
-          multiply([&](int64_t offset) { return source_.read_at_end<T>(channel + offset); });
+          multiply([&](const T* row, int i) { return source_.read_at_end<T>(row - data + i); });
         }
       }
       if (!in_place) epilogue_.write_pixels(sums_, results, strip);

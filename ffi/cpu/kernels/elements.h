@@ -29,9 +29,9 @@ JAXCONV_INLINE Vector load(const Bfloat16* from) { return Vector(load_halves(fro
 
 // Rounds to the nearest, and ties to even.
 JAXCONV_INLINE void store(Bfloat16* to, Vector vector) {
-  const Bits bits = Bits(vector);
-  const Bits rounded = bits + 0x7fff + (bits >> 16 & 1);
-  store_halves(to, (vector == vector ? rounded : bits | 0x400000) >> 16);
+  // Rounding could carry a NaN into the sign, so it is replaced first.
+  const Bits bits = Bits(vector == vector ? vector : splat(NAN));
+  store_halves(to, (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
 // The portable float16 conversions form no float32 subnormal, which XLA would have flushed.

@@ -21,14 +21,21 @@ JAXCONV_INLINE Vector exponential(Vector x) {
   return x > 88.0f ? splat(INFINITY) : Vector(Bits(series) + (Bits(rounded) << 23));
 }
 
-JAXCONV_INLINE Vector activate(Activation activation, Vector x) {
-  if (activation == Activation::kNone) return x;
-  if (activation == Activation::kRelu) return x < 0.0f ? Vector{} : x;  // Passes NaN on.
-  // SiLU is x times the logistic function of x. GELU's (1 + tanh u) / 2 is that function of 2u.
+// SiLU is x times the logistic function of x. GELU's (1 + tanh u) / 2 is that function of 2u.
+JAXCONV_INLINE Vector smooth_activation(bool silu, Vector x) {
   constexpr float kTwiceRootOfTwoOverPi = 1.59576912f;
-  const Vector gate =
-      activation == Activation::kSilu ? x : kTwiceRootOfTwoOverPi * x * (1.0f + 0.044715f * x * x);
+  const Vector gate = silu ? x : kTwiceRootOfTwoOverPi * x * (1.0f + 0.044715f * x * x);
   return x / (1.0f + exponential(-gate));
+}
+
+// Calls body(activate), so that its loops need not ask which activation they have.
+JAXCONV_INLINE void with_activation(Activation activation, auto&& body) {
+  if (activation == Activation::kSilu || activation == Activation::kGelu) {
+    return body([=](Vector x) { return smooth_activation(activation == Activation::kSilu, x); });
+  }
+  // This way round, the comparison passes NaN on.
+  const Vector floor = splat(activation == Activation::kRelu ? 0 : -INFINITY);
+  body([=](Vector x) { return x < floor ? floor : x; });
 }
 
 class Epilogue {
@@ -46,7 +53,10 @@ class Epilogue {
   void select(Range channels) {
     if (channels == channels_) return;
     channels_ = channels;
-    if (!bias_source_.data) return;
+    if (!bias_source_.data) {
+      std::fill_n(bias_, channels.size(), 0.0f);
+      return;
+    }
     with_type(bias_source_.dtype, [&]<class T>() {
       for (int64_t i = 0; i < channels.size();) {
         const int64_t first = (channels.begin + i) % bias_source_.size;
@@ -60,22 +70,27 @@ class Epilogue {
   [[gnu::noinline]] void write_pixels(Sums sums, std::span<const int64_t> pixels,
                                       Range columns) const {
     with_type(residual_.dtype, [&]<class T>() {
-      const float* bias = bias_source_.data ? bias_ + columns.begin : nullptr;
-      for (int64_t pixel : pixels) {
-        write<T>(sums.data, pixel + channels_.begin + columns.begin, columns.size(), 1,
-                 [=](Vector sum, int64_t i) { return bias ? sum + load(bias + i) : sum; });
-        sums.data += sums.pitch;
-      }
+      with_activation(activation_, [&](auto activate) {
+        const float* bias = bias_ + columns.begin;
+        for (int64_t pixel : pixels) {
+          write<T>(
+              sums.data, pixel + channels_.begin + columns.begin, columns.size(), 1,
+              [=](int64_t i) { return load(bias + i); }, activate);
+          sums.data += sums.pitch;
+        }
+      });
     });
   }
 
   // The sums are one channel of `count` pixels, which lie `stride` elements apart.
   [[gnu::noinline]] void write_channel(const float* sums, int64_t channel, int64_t first_pixel,
                                        int64_t count, int64_t stride) const {
-    const float bias = bias_source_.data ? bias_[channel - channels_.begin] : 0;
+    const Vector bias = splat(bias_[channel - channels_.begin]);
     with_type(residual_.dtype, [&]<class T>() {
-      write<T>(sums, first_pixel + channel, count, stride,
-               [=](Vector sum, int64_t) { return sum + bias; });
+      with_activation(activation_, [&](auto activate) {
+        write<T>(
+            sums, first_pixel + channel, count, stride, [=](int64_t) { return bias; }, activate);
+      });
     });
   }
 
@@ -100,19 +115,19 @@ class Epilogue {
  private:
   template <class T>
   [[gnu::always_inline]] void write(const float* sums, int64_t offset, int64_t count,
-                                    int64_t stride, auto add_bias) const {
+                                    int64_t stride, auto bias, auto activate) const {
     T* const to = static_cast<T*>(result_) + offset;
     const T* const residual =
         residual_.data ? static_cast<const T*>(residual_.data) + offset : nullptr;
-    const Activation activation = activation_;
+
     int64_t i = 0;
     for (; stride == 1 && i + kLanes <= count; i += kLanes) {
-      Vector value = add_bias(load(sums + i), i);
+      Vector value = load(sums + i) + bias(i);
       if (residual) value += load(residual + i);
-      store(to + i, activate(activation, value));
+      store(to + i, activate(value));
     }
     for (; i < count; i += kLanes) {
-      write_some<T>(add_bias(load(sums + i), i), offset + i * stride,
+      write_some<T>(load(sums + i) + bias(i), offset + i * stride,
                     std::min<int64_t>(count - i, kLanes), stride);
     }
   }
@@ -120,7 +135,8 @@ class Epilogue {
   template <class T>
   [[gnu::noinline]] void write_some(Vector value, int64_t offset, int count, int64_t stride) const {
     if (residual_.data) value += residual_.read_some<T>(offset, count, stride);
-    store_some(static_cast<T*>(result_) + offset, activate(activation_, value), count, stride);
+    with_activation(activation_, [&](auto activate) { value = activate(value); });
+    store_some(static_cast<T*>(result_) + offset, value, count, stride);
   }
 
   void* result_;
@@ -128,7 +144,7 @@ class Epilogue {
   Source bias_source_;
   Activation activation_;
   bool identity_;
-  float* bias_;  // Of the selected channels.
+  float* bias_;  // Of the selected channels; zeros if there is none.
   Range channels_;
 };
 

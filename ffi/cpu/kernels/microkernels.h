@@ -141,12 +141,14 @@ JAXCONV_INLINE void dot_product(const Tile& tile, Panels panels, int64_t columns
   deposit(sums, block);
 }
 
-// sums[r][c] = sum over steps of read(rows[r] + step.row + c) * panel[step.packed][c].
-JAXCONV_INLINE void depthwise_product(auto read, std::span<const int64_t> rows,
+// sums[r][c] = sum over steps of source[rows[r] + step.row + c] * panel[step.packed][c].
+// read(pointer, c) loads the vector that starts c elements on.
+template <class T>
+JAXCONV_INLINE void depthwise_product(const T* source, auto read, std::span<const int64_t> rows,
                                       std::span<const Step> steps, const float* panel, Sums sums) {
-  int64_t starts[kTileRows];
+  const T* starts[kTileRows];
   JAXCONV_UNROLL
-  for (size_t r = 0; r < kTileRows; ++r) starts[r] = rows[std::min(r, rows.size() - 1)];
+  for (size_t r = 0; r < kTileRows; ++r) starts[r] = source + rows[std::min(r, rows.size() - 1)];
   Vector block[kTileRows][kDepthwiseVectors] = {};
   for (const Step& step : steps) {
     JAXCONV_UNROLL
@@ -154,7 +156,7 @@ JAXCONV_INLINE void depthwise_product(auto read, std::span<const int64_t> rows,
       const Vector weights = load(panel + step.packed * kDepthwiseWidth + v * kLanes);
       JAXCONV_UNROLL
       for (int r = 0; r < kTileRows; ++r) {
-        block[r][v] = multiply_add(read(starts[r] + step.row + v * kLanes), weights, block[r][v]);
+        block[r][v] = multiply_add(read(starts[r] + step.row, v * kLanes), weights, block[r][v]);
       }
     }
   }

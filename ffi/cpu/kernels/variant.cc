@@ -58,6 +58,7 @@ double spin(int64_t rounds) {
   volatile float opaque = 0.5f;
   const Vector half = splat(opaque);
   Vector chains[kChains];
+  JAXCONV_UNROLL
   for (Vector& chain : chains) chain = splat(opaque);
   for (int64_t round = 0; round < rounds; ++round) {
     JAXCONV_UNROLL
@@ -65,6 +66,7 @@ double spin(int64_t rounds) {
       chain = kPairs ? multiply_add_pairs(half, half, chain) : multiply_add(chain, half, half);
     }
   }
+  JAXCONV_UNROLL
   for (const Vector& chain : chains) opaque = sum_of_lanes(chain);
   return (kPairs ? 4.0 : 2.0) * rounds * kChains * kLanes;
 }
