@@ -19,18 +19,21 @@ if(NOT jaxlib_folder)
 endif()
 set(JAXCONV_XLA_INCLUDE ${jaxlib_folder}/include)
 
-function(require_cuda_13 result nvcc)
+function(require_release result nvcc)
   execute_process(COMMAND ${nvcc} --version OUTPUT_VARIABLE version ERROR_QUIET)
-  if(NOT version MATCHES "release 13\\.")
+  if(NOT version MATCHES "release ${wanted_release}")
     set(${result} FALSE PARENT_SCOPE)
   endif()
 endfunction()
 
 if(JAXCONV_CUDA)
-  # The machine's compiler comes first, then the one from NVIDIA's PyPI packages.
+  # The machine's compiler comes first, then the one from NVIDIA's PyPI packages. Any 13.0 comes
+  # before both, since the kernels are known to fit their registers with it.
   python_package_folders(nvidia nvidia_folders)
   list(TRANSFORM nvidia_folders APPEND /cu13/bin)
-  find_program(JAXCONV_NVCC nvcc PATHS ${nvidia_folders} VALIDATOR require_cuda_13)
+  foreach(wanted_release "13[.]0" "13[.]")
+    find_program(JAXCONV_NVCC nvcc PATHS ${nvidia_folders} VALIDATOR require_release)
+  endforeach()
 endif()
 
 if(JAXCONV_CUDA AND JAXCONV_NVCC)

@@ -1,12 +1,12 @@
 #include "cuda/split.h"
 
 #include "cuda/kernels/reduce.h"
+#include "cuda/roofline.h"
 #include "error.h"
 
 namespace jaxconv::cuda {
 namespace {
 
-constexpr double kReduceLaunchSeconds = 2.5e-6;
 constexpr int kMostWaves = 4;
 
 size_t part_bytes(const Problem& problem) { return part_stride(problem) * sizeof(float); }
@@ -49,8 +49,7 @@ void add_split(Plan& plan, const Request& request, int splits) {
   if (splits == 1) return;
   plan.kernels.push_back(&assistant("reduce"));
   plan.workspace_bytes = splits * part_bytes(request.problem);
-  plan.seconds +=
-      kReduceLaunchSeconds + plan.workspace_bytes / request.device.memory_bytes_per_second;
+  plan.seconds += kLaunchSeconds + memory_seconds(request.device, plan.workspace_bytes);
 }
 
 void launch_reduce(const Stream& stream, const Problem& problem, const Buffers& buffers,

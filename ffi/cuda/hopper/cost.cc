@@ -1,24 +1,24 @@
 #include "cuda/hopper/cost.h"
 
+#include "cuda/roofline.h"
+
 namespace jaxconv::cuda::hopper {
 namespace {
 
-// For one multiprocessor, in cycles of its clock.
+// For one multiprocessor, in cycles of its clock. These come from published figures for matrix
+// products; `.ci/gpu`'s sweep shows how far they are off.
 constexpr double kSharedBytesPerCycle = 128;
 constexpr double kL2BytesPerCycle = 44;
 constexpr double kStoredBytesPerCycle = 40;
 constexpr double kTileCycles = 600;  // Finding the tile, and draining the tensor cores.
 constexpr double kLeastStepCycles = 200;
 
-constexpr double kSustainedClock = 0.85;  // Power holds busy tensor cores to this much of the top.
-constexpr double kSustainedBandwidth = 0.85;
-constexpr double kLaunchSeconds = 3.5e-6;
-
 double step_cycles(const Layout& layout, const Work& work) {
   const auto& [tile, partition, stage, stages, swizzle, double_buffered, cluster] = layout.scheme;
   const double wgmmas = layout.k_taps * work.slices * stage.m / tile.m * stage.n / tile.n;
   const double multiplying = wgmmas * tile.n / 2;
-  const double shared_bytes = wgmmas * (tile.m + tile.n) * kSliceBytes;
+  // Filling a stage is taken to get in the way of wgmma's reads half of the time.
+  const double shared_bytes = wgmmas * (tile.m + tile.n) * kSliceBytes + layout.stage_bytes() / 2;
   const double l2_bytes = work.filled * (layout.a_bytes() + layout.b_bytes() / cluster);
   return std::max({multiplying, shared_bytes / kSharedBytesPerCycle, l2_bytes / kL2BytesPerCycle,
                    kLeastStepCycles});
@@ -48,12 +48,9 @@ void estimate(Plan& plan, const Request& request, const Layout& layout, const Wo
           ? (waves - 1) * std::max(summing, (summing + storing) / 2) + summing + storing
           : waves * (summing + storing);
 
-  const double bytes = double(problem.lhs_elements() + problem.rhs_elements()) * size +
-                       double(problem.result_elements()) * result_size * (1 + problem.residual);
-  const double computing = cycles / (kSustainedClock * request.device.clock_hertz);
-  const double moving = bytes / (kSustainedBandwidth * request.device.memory_bytes_per_second);
-  // The two overlap, but never perfectly.
-  plan.seconds = kLaunchSeconds + std::max(computing, moving) + 0.1 * std::min(computing, moving);
+  const double bytes = operand_bytes(problem) + result_bytes(problem, splits);
+  plan.seconds = kLaunchSeconds + overlapped({cycles / sustained_hertz(request.device),
+                                              memory_seconds(request.device, bytes)});
 }
 
 }  // namespace jaxconv::cuda::hopper

@@ -28,6 +28,9 @@ PipelinePlan::PipelinePlan(const Request& request, const Kernel& kernel, const L
 
 void PipelinePlan::cut_into_tiles(const Matrices& matrices) {
   const Scheme& scheme = layout_.scheme;
+  // Or a tile's padding would be stored over its neighbour.
+  require(matrices.columns <= scheme.stage.n || Layout::padded(scheme.stage.n) == scheme.stage.n,
+          "has a tiling for at most ", scheme.stage.n, " channels of the result in a group");
   const int64_t row_tiles = ceil_div(matrices.rows, layout_.positions_per_tile() * scheme.cluster);
   const int64_t column_tiles = ceil_div(matrices.columns, scheme.stage.n);
   require(matrices.rows <= kMaxCount &&

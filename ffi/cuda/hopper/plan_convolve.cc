@@ -2,13 +2,12 @@
 #include "cuda/hopper/gather.h"
 #include "cuda/hopper/pipeline_plan.h"
 #include "cuda/kernels/transpose.h"
+#include "cuda/roofline.h"
 #include "error.h"
 
 namespace jaxconv::cuda {
 namespace hopper {
 namespace {
-
-constexpr double kTransposeLaunchSeconds = 2.5e-6;
 
 class ConvolvePlan : public PipelinePlan {
  public:
@@ -60,8 +59,7 @@ class ConvolvePlan : public PipelinePlan {
     if (!transposes()) return;
     kernels.push_back(&assistant("transpose"));
     own_workspace_bytes_ = problem_.w_elements() * sizeof(float);
-    own_seconds_ =
-        kTransposeLaunchSeconds + 2 * own_workspace_bytes_ / device.memory_bytes_per_second;
+    own_seconds_ = kLaunchSeconds + memory_seconds(device, 2 * own_workspace_bytes_);
   }
 
   // Exact for small problems, and from an even sample of the tiles for large ones.

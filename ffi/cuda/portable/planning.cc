@@ -1,8 +1,8 @@
 #include "cuda/portable/planning.h"
 
 #include <climits>
-#include <cmath>
 
+#include "cuda/roofline.h"
 #include "error.h"
 
 namespace jaxconv::cuda {
@@ -12,17 +12,8 @@ namespace {
 constexpr int64_t kMaxRows = (int64_t{1} << 31) - (1 << 16);
 constexpr int64_t kMaxChannels = (int64_t{1} << 30) - 1;
 
-constexpr double kLaunchSeconds = 2e-6;
-constexpr double kSustainedClock = 0.89, kSustainedBandwidth = 0.89;  // Of the nominal ones.
-constexpr double kL2BytesPerCycle = 23.7;                             // For each multiprocessor.
-constexpr int kReservedSharedBytes = 1024;                            // For each block.
-
-// Units that work side by side never overlap perfectly.
-double overlapped(std::initializer_list<double> times) {
-  double sum = 0;
-  for (double time : times) sum += time * time * time * time;
-  return std::sqrt(std::sqrt(sum));
-}
+constexpr double kL2BytesPerCycle = 23.7;   // For each multiprocessor.
+constexpr int kReservedSharedBytes = 1024;  // For each block.
 
 }  // namespace
 
@@ -64,7 +55,7 @@ int resident_blocks(const Device& device, int shared_bytes, int most) {
 double estimate_seconds(const Request& request, const Workload& workload) {
   const auto& [problem, device] = std::tie(request.problem, request.device);
   const BlockCost& cost = workload.cost;
-  const double hertz = kSustainedClock * device.clock_hertz;
+  const double hertz = sustained_hertz(device);
 
   const double busy = overlapped({cost.tensor, cost.issue, cost.shared});
   auto wave = [&](int64_t blocks) { return overlapped({blocks * busy, busy + cost.latency}); };
@@ -73,17 +64,12 @@ double estimate_seconds(const Request& request, const Workload& workload) {
   const int64_t waves = each / resident, rest = each % resident;
   const double cycles = waves * wave(resident) + (rest ? wave(rest) : 0);
 
-  const double operands =
-      double(problem.lhs_elements() + problem.rhs_elements()) * size_of(problem.dtype);
-  const double result = double(problem.result_elements()) * size_of(problem.result_dtype);
-  const double written = workload.splits > 1 ? 4. * workload.splits * problem.result_elements()
-                                             : result * (1 + problem.residual);
+  const double written = result_bytes(problem, workload.splits);
   const double l2_cycles =
       (workload.loaded_bytes + written) / (kL2BytesPerCycle * device.multiprocessors);
-  const double memory_seconds = (std::min(operands, workload.loaded_bytes) + written) /
-                                (kSustainedBandwidth * device.memory_bytes_per_second);
-  return kLaunchSeconds + overlapped({cycles / hertz, std::max(l2_cycles / hertz, memory_seconds) /
-                                                          workload.bandwidth_share});
+  const double moving =
+      memory_seconds(device, std::min(operand_bytes(problem), workload.loaded_bytes) + written);
+  return kLaunchSeconds + overlapped({cycles / hertz, std::max(l2_cycles / hertz, moving)});
 }
 
 void account(Plan& plan, const Request& request, const Workload& workload) {

@@ -10,7 +10,7 @@ namespace jaxconv::cuda::hopper {
 template <Layout kLayout>
 struct Accumulator {
   static constexpr int kFragments = kLayout.fragments();
-  static constexpr int kColumns = kLayout.scheme.partition.n;
+  static constexpr int kColumns = Layout::padded(kLayout.scheme.partition.n);
 
   // Each fragment is a run of Pieces.
   float sums[kFragments][kColumns / 2] = {};
@@ -51,6 +51,7 @@ struct Accumulator {
   // Starts sums += A * B, over the first `kSlices` slices of K, as one group of wgmmas.
   template <Dtype kDtype, Operand kA, Operand kB, int kSlices = kLayout.slices()>
   __device__ void add_product(const Stage& stage) {
+    using Multiplied = float[kLayout.scheme.tile.n / 2];
     using Text = ptx::WgmmaText<kDtype, !kA.k_contiguous, !kB.k_contiguous>;
     const uint64_t a = ptx::matrix_descriptor(stage.a + kA.offset(first_row() / kLayout.m_taps, 0),
                                               kA.span, kA.chunk_bytes());
@@ -66,7 +67,8 @@ struct Accumulator {
           const int lines_down = tap + f % kLayout.m_taps;
           const int a_offset = kA.offset(f / kLayout.m_taps * kFragmentRows, slice) +
                                lines_down * kPatchWidth * kA.span;
-          ptx::wgmma<Text>(sums[f], ptx::advance_descriptor(a, a_offset),
+          ptx::wgmma<Text>(reinterpret_cast<Multiplied&>(sums[f]),
+                           ptx::advance_descriptor(a, a_offset),
                            ptx::advance_descriptor(b, tap * kB.bytes() + kB.offset(0, slice)));
         }
       }

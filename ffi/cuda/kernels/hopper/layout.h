@@ -78,8 +78,11 @@ struct Layout {
   // What a tile's `row` counts: rows, or whole patches.
   constexpr int positions_per_tile() const { return k_taps > 1 ? 1 : scheme.stage.m; }
 
+  // Loads and stores move at least 32 columns at a time, whatever wgmma multiplies.
+  static constexpr int padded(int columns) { return round_up(columns, 32); }
+
   // The widest swizzle that divides a consumer's columns, as 16-bit values.
-  constexpr int column_span() const { return scheme.partition.n % 64 == 0 ? 128 : 64; }
+  constexpr int column_span() const { return padded(scheme.partition.n) % 64 == 0 ? 128 : 64; }
   constexpr int piece_columns() const { return column_span() / 2; }
   constexpr int outbox_span(Dtype result) const {
     return result == Dtype::kFloat32 ? 128 : column_span();
@@ -91,13 +94,15 @@ struct Layout {
   constexpr Operand a_across_k() const {
     return Operand::across_k(scheme.stage.m / m_taps, scheme.stage.k + halo_rows(), scheme.swizzle);
   }
-  constexpr Operand b_along_k() const { return Operand::along_k(scheme.stage.n, scheme.swizzle); }
+  constexpr Operand b_along_k() const {
+    return Operand::along_k(padded(scheme.stage.n), scheme.swizzle);
+  }
   constexpr Operand b_across_k() const {
-    return Operand::across_k(scheme.stage.n, tap_depth(), column_span());
+    return Operand::across_k(padded(scheme.stage.n), tap_depth(), column_span());
   }
 
   constexpr int a_bytes() const { return (k_taps > 1 ? a_along_k() : a_across_k()).bytes(); }
-  constexpr int b_bytes() const { return 2 * scheme.stage.n * scheme.stage.k; }
+  constexpr int b_bytes() const { return 2 * padded(scheme.stage.n) * scheme.stage.k; }
   constexpr int stage_bytes() const { return a_bytes() + b_bytes(); }
 
   // A full and an empty barrier for each stage, and one for each consumer's turn.

@@ -34,7 +34,7 @@ struct Pipeline {
 
  private:
   // A block starts with 168 registers for each thread, and the counts may not total more.
-  static constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
+  static constexpr int kProducerRegisters = 24, kConsumerRegisters = 240;
   static_assert(kProducerRegisters + kConsumers * kConsumerRegisters <= (1 + kConsumers) * 168);
 
   __device__ static void for_each_tile(const Arguments& arguments, auto visit) {

@@ -59,7 +59,8 @@ struct WgmmaText<Dtype::kFloat16, kMContiguous, kNContiguous>
 // An asm statement must name each register. Sums are %0 onwards; the rest follow them.
 // clang-format off
 #define JAXCONV_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
-#define JAXCONV_NAMES_64 JAXCONV_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define JAXCONV_NAMES_48 JAXCONV_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define JAXCONV_NAMES_64 JAXCONV_NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define JAXCONV_NAMES_96 JAXCONV_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
 #define JAXCONV_NAMES_128 JAXCONV_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define JAXCONV_NAMES_160 JAXCONV_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
@@ -69,6 +70,7 @@ struct WgmmaText<Dtype::kFloat16, kMContiguous, kNContiguous>
 #define JAXCONV_FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define JAXCONV_SIXTEEN(i) JAXCONV_FOUR(i), JAXCONV_FOUR(i + 4), JAXCONV_FOUR(i + 8), JAXCONV_FOUR(i + 12)
 #define JAXCONV_SUMS_32 JAXCONV_SIXTEEN(0)
+#define JAXCONV_SUMS_48 JAXCONV_SUMS_32, JAXCONV_FOUR(16), JAXCONV_FOUR(20)
 #define JAXCONV_SUMS_64 JAXCONV_SUMS_32, JAXCONV_SIXTEEN(16)
 #define JAXCONV_SUMS_96 JAXCONV_SUMS_64, JAXCONV_SIXTEEN(32)
 #define JAXCONV_SUMS_128 JAXCONV_SUMS_96, JAXCONV_SIXTEEN(48)
@@ -88,12 +90,12 @@ struct WgmmaText<Dtype::kFloat16, kMContiguous, kNContiguous>
 // clang-format on
 
 JAXCONV_WGMMA(32, "%16", "%17", "%18", "%19")
+JAXCONV_WGMMA(48, "%24", "%25", "%26", "%27")
 JAXCONV_WGMMA(64, "%32", "%33", "%34", "%35")
 JAXCONV_WGMMA(96, "%48", "%49", "%50", "%51")
 JAXCONV_WGMMA(128, "%64", "%65", "%66", "%67")
 JAXCONV_WGMMA(160, "%80", "%81", "%82", "%83")
 JAXCONV_WGMMA(192, "%96", "%97", "%98", "%99")
-JAXCONV_WGMMA(224, "%112", "%113", "%114", "%115")
 JAXCONV_WGMMA(256, "%128", "%129", "%130", "%131")
 
 }  // namespace jaxconv::cuda::ptx
