@@ -80,6 +80,7 @@ class Direct {
     const Tile tile = tiles_.make(pixels);
     if (tile.steps.empty() && sums.add && !finish) return;
     const auto results = pixels_.results(pixels);
+    const auto next_results = pixels_.results(finish ? pixels_.tile_after(pixels) : Range{});
     if (finish && !sums.add) {
       if (const auto in_place = epilogue_.in_place(results, dot_ ? 1 : kLanes)) {
         sums = *in_place;
@@ -92,7 +93,7 @@ class Direct {
       const Range strip{first, std::min(first + kStripWidth, outputs_.size())};
       for (int64_t column = strip.begin; column < strip.end; column += call_width_, ++call) {
         const Range columns{column, std::min(column + call_width_, strip.end)};
-        if (finish) epilogue_.prefetch(results, columns);
+        prefetch_results(next_results, columns);
         if (dot_) {
           dot_product(tile, weights_.panels().from(column), columns.size(), sums.at(0, column),
                       tiles_.ahead(call));
@@ -103,6 +104,13 @@ class Direct {
       }
       if (finish) epilogue_.write_pixels(sums.at(0, first), results, strip);
     }
+  }
+
+  // One call's share of the next tile's results: in the order of memory, if they are one stretch.
+  void prefetch_results(std::span<const int64_t> pixels, Range columns) const {
+    if (pixels.empty() || outputs_.size() != phase_.result.step[2])
+      return epilogue_.prefetch(pixels, columns);
+    epilogue_.prefetch(pixels.first(1), {columns.begin * kTileRows, columns.end * kTileRows});
   }
 
   const Plan& plan_;
