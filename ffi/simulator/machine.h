@@ -240,6 +240,15 @@ struct Block {
   std::map<Agent, Event> visitors;
 };
 
+// How TMA lays a box out in shared memory.
+struct TileLayout {
+  int row_bytes;
+  int swizzle = 0;
+
+  // Where byte `at` of the box lies, in a tile that begins at `start`.
+  uint32_t locate(uint32_t start, uint32_t at) const;
+};
+
 // A TMA load on its way to one block.
 struct Delivery {
   const Warp* sender;
@@ -248,7 +257,7 @@ struct Delivery {
   MBarrier* barrier;
   uint32_t phase;
   SharedPlace place;
-  int swizzle;
+  TileLayout layout;
   std::shared_ptr<const std::vector<uint8_t>> data;
 
   void land() const;

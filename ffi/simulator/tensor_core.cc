@@ -38,7 +38,8 @@ float add_block_slowly(const Panel& a, int row, const Panel& b, int column, int 
   }
   total /= scale;
   if (std::abs(total) >= 0x1p128) return std::copysign(INFINITY, total);
-  return std::bit_cast<float>(uint32_t(kF32.encode(total + 0.0, Rounding::kTowardZero)));
+  if (std::abs(total) < 0x1p-149) return 0;  // Never -0, even if a negative sum underflows.
+  return std::bit_cast<float>(uint32_t(kF32.encode(total, Rounding::kTowardZero)));
 }
 
 JAXCONV_VECTORISED void add_block(const Panel& a, const Panel& b, int begin, int end,

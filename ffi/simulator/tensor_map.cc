@@ -12,6 +12,7 @@ namespace {
 static_assert(sizeof(TensorMap) <= sizeof(CUtensorMap));
 
 constexpr int kAlignment = 16;
+constexpr int kMaxBoxBytes = 228 << 10;  // All the shared memory of a multiprocessor.
 // By CUtensorMapDataType.
 constexpr int kElementBytes[] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4};
 
@@ -52,7 +53,8 @@ TensorMap encode_tensor(const TensorMapRequest& request, int min_rank) {
   return map;
 }
 
-void check_row(const TensorMap& map) {
+void check_box(const TensorMap& map, int64_t rows) {
+  in_range("the size of the box", rows * map.row_bytes(), 1, kMaxBoxBytes);
   aligned("the size of a row of the box", map.row_bytes());
   if (map.swizzle) in_range("the size of a swizzled row", map.row_bytes(), kAlignment, map.swizzle);
 }
@@ -61,10 +63,12 @@ void check_row(const TensorMap& map) {
 
 TensorMap encode_tiled(const TensorMapRequest& request, const uint32_t* box) {
   TensorMap map = encode_tensor(request, 1);
+  int64_t rows = 1;
   for (int axis = 0; axis < map.rank; ++axis) {
     map.box[axis] = in_range("a side of the box", box[axis], 1, 256);
+    if (axis > 0) rows *= (map.box[axis] + map.steps[axis] - 1) / map.steps[axis];
   }
-  check_row(map);
+  check_box(map, rows);
   return map;
 }
 
@@ -80,7 +84,7 @@ TensorMap encode_im2col(const TensorMapRequest& request, const int* lower, const
     map.upper[i] = in_range("an upper corner", upper[i], -limit, limit - 1);
     if (int64_t(map.sizes[i + 1]) + upper[i] <= lower[i]) fail("tensor map: the box is empty");
   }
-  check_row(map);
+  check_box(map, pixels);
   return map;
 }
 
@@ -95,10 +99,10 @@ BoxRow TensorMap::row_at(const Coordinates& position) const {
   return {start, int(begin * element_bytes), int(end * element_bytes)};
 }
 
+// The chip ignores an element stride on the innermost axis.
 std::vector<BoxRow> TensorMap::tiled_rows(const Coordinates& start) const {
-  constexpr size_t kMaxRows = 1 << 14;  // More would not fit in shared memory.
   std::vector<BoxRow> rows;
-  for (Coordinates position = start; rows.size() <= kMaxRows;) {
+  for (Coordinates position = start;;) {
     rows.push_back(row_at(position));
     int axis = 1;
     for (; axis < rank && (position[axis] += steps[axis]) >= start[axis] + box[axis]; ++axis) {
@@ -111,18 +115,13 @@ std::vector<BoxRow> TensorMap::tiled_rows(const Coordinates& start) const {
 
 // On each spatial axis a cursor runs from the lower corner to the size plus the upper corner. At
 // the end it returns to the lower corner, and the next axis steps. The images never wrap.
-std::vector<BoxRow> TensorMap::im2col_rows(const Coordinates& start, const Coordinates& offsets,
-                                           const Launch& launch) const {
+std::vector<BoxRow> TensorMap::im2col_rows(const Coordinates& start,
+                                           const Coordinates& offsets) const {
   const int images = rank - 1;
   auto end = [&](int axis) { return int64_t(sizes[axis]) + upper[axis - 1]; };
-  if (steps[images] != 1) launch.refuse_unconfirmed("an element stride over the images");
   for (int axis = 1; axis < images; ++axis) {
     if (start[axis] < lower[axis - 1] || start[axis] >= end(axis)) {
-      launch.refuse_unconfirmed(
-          join({"an im2col start of ", start[axis], ", outside the corners"}));
-    }
-    if ((start[axis] - lower[axis - 1]) % steps[axis]) {
-      launch.refuse_unconfirmed("an im2col start between two element strides");
+      fail("an im2col start of ", start[axis], ", outside the corners");
     }
     if (offsets[axis] >> im2col_bits(rank)) {
       fail("the im2col offset ", offsets[axis], " does not fit in ", im2col_bits(rank), " bits");

@@ -1,9 +1,10 @@
 // Tensor maps: what the driver accepts, and which rows of global memory a box holds.
 #pragma once
 
+#include <array>
+#include <cstdint>
 #include <span>
-
-#include "simulator/launch.h"
+#include <vector>
 
 namespace jaxconv::simulator {
 
@@ -33,8 +34,7 @@ struct TensorMap {
 
   int row_bytes() const { return box[0] * element_bytes; }
   std::vector<BoxRow> tiled_rows(const Coordinates& start) const;
-  std::vector<BoxRow> im2col_rows(const Coordinates& start, const Coordinates& offsets,
-                                  const Launch& launch) const;
+  std::vector<BoxRow> im2col_rows(const Coordinates& start, const Coordinates& offsets) const;
 
  private:
   BoxRow row_at(const Coordinates& position) const;

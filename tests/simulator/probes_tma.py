@@ -229,10 +229,12 @@ RISKY_PROBES = {
     "im2col_negative_image": im2col(SQUARE, *PLAIN, (0, 0, 0, -1), (0, 0)),
     "im2col_unaligned_channel": im2col(SQUARE, *PLAIN, (4, 0, 0, 0), (0, 0), channels=16),
     "im2col_narrow_rows": im2col(SQUARE, *PLAIN, (0, 0, 0, 0), (0, 0), swizzle=64),
+    "im2col_inner_step": im2col((3,), (0,), (0,), (0, 0, 0), (0,), steps=(2, 1, 1)),
     "tiled_narrow_rows": partial(load, sizes=(64, 16), box=(24, 16), start=(0, 0), swizzle=128),
     "tiled_unaligned_start": partial(load, sizes=(64, 4), box=(16, 4), start=(4, 0)),
     "tiled_unaligned_tile": partial(load, sizes=(64, 4), box=(16, 4), start=(0, 0), shift=64),
     "tiled_inner_step": partial(load, sizes=(64, 4), box=(16, 4), start=(0, 0), steps=(2, 1)),
     "store_negative_start": partial(store, sizes=(16, 4), box=(16, 4), start=(0, -1)),
+    "store_tf32": partial(store, sizes=(8, 4), box=(8, 4), start=(0, 0), dtype=TFLOAT32),
     "store_narrow_rows": partial(store, sizes=(16, 8), box=(16, 8), start=(0, 0), swizzle=128),
 }

@@ -1,4 +1,4 @@
-"""The probes in the simulator: against a GPU's record if there is one, and against the manuals."""
+"""The probes in the simulator: against a GPU's record, and against the manuals."""
 
 import json
 import lzma
@@ -15,18 +15,12 @@ from cuda_api import DriverError
 from probe import PROBES, RECORD
 from probes_tma import UNTOUCHED
 
-
-def recorded():
-    path = Path(__file__).with_name(RECORD)
-    if not path.exists():
-        return [pytest.param("", None, marks=pytest.mark.skip("no GPU has run probe.py yet"))]
-    results = json.loads(lzma.decompress(path.read_bytes()))["results"]
-    return [pytest.param(name, result, id=name) for name, result in results.items()]
+RESULTS = json.loads(lzma.decompress(Path(__file__).with_name(RECORD).read_bytes()))["results"]
 
 
-@pytest.mark.parametrize(("name", "result"), recorded())
-def test_the_simulator_gives_the_bits_that_a_gpu_gave(name, result, simulator, driver):
-    simulator.configure(unconfirmed=True)
+@pytest.mark.parametrize("name", RESULTS)
+def test_the_simulator_gives_the_bits_that_a_gpu_gave(name, driver):
+    result = RESULTS[name]
     if isinstance(result, str):
         with pytest.raises(DriverError, match="in kernel test"):
             PROBES[name](driver)
@@ -34,31 +28,13 @@ def test_the_simulator_gives_the_bits_that_a_gpu_gave(name, result, simulator, d
         np.testing.assert_array_equal(PROBES[name](driver).ravel(), result)
 
 
-def test_every_probe_runs_but_those_that_are_meant_to_fault(simulator, driver):
+def test_every_probe_that_no_gpu_has_run_is_ready_for_one(simulator, driver):
     simulator.configure(unconfirmed=True)
-    faulted = set()
-    for name, probe in PROBES.items():
-        try:
-            probe(driver)
-        except DriverError:
-            faulted.add(name)
-    assert faulted == {name for name in PROBES if "unaligned" in name} | {"store_negative_start"}
+    for name in PROBES.keys() - RESULTS.keys():
+        assert PROBES[name](driver).size
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "im2col_off_lattice",
-        "im2col_start_below",
-        "im2col_start_above",
-        "im2col_image_step",
-        "im2col_narrow_rows",
-        "tiled_inner_step",
-        "wgmma_a_k_128_128_2048_1024_0",
-        "wgmma_b_mn_64_192_64_640_0",
-        "wgmma_b_k_32_0_512_320_5",
-    ],
-)
+@pytest.mark.parametrize("name", ["im2col_inner_step", "store_tf32"])
 def test_unconfirmed_behaviour_is_refused(name, driver):
     with pytest.raises(DriverError, match="no GPU has confirmed"):
         PROBES[name](driver)

@@ -10,15 +10,14 @@ namespace {
 constexpr int kTileAlignment = 128;
 constexpr int kMapAlignment = 64;
 
-// The global side of a copy. In shared memory its rows follow each other.
+// The rows of global memory that a copy moves.
 struct Box {
   std::vector<BoxRow> rows;
-  int row_bytes;
+  TileLayout layout;
   int alignment;
-  int swizzle = 0;
   bool rounds_to_tf32 = false;
 
-  uint32_t bytes() const { return rows.size() * row_bytes; }
+  uint32_t bytes() const { return rows.size() * layout.row_bytes; }
 };
 
 TensorMap read_map(Warp& warp, uint64_t address) {
@@ -64,7 +63,7 @@ class GlobalOperand {
     const int bytes = warp.get(*size_, lane);
     if (bytes <= 0 || bytes % kChunkBytes) fail("a size of ", bytes, ", not a multiple of 16");
     check_alignment(address, kChunkBytes);
-    return {{{address, 0, bytes}}, bytes, kChunkBytes};
+    return {{{address, 0, bytes}}, {bytes}, kChunkBytes};
   }
 
  private:
@@ -85,12 +84,13 @@ class GlobalOperand {
     if (store_ && (std::ranges::min(map.lower) < 0 || std::ranges::max(map.upper) > 0)) {
       fail("an im2col store whose corners lie outside the tensor");
     }
-    if (map.steps[0] != 1) warp.launch.refuse_unconfirmed("an element stride on the inner axis");
-    if (map.row_bytes() < map.swizzle) {
-      warp.launch.refuse_unconfirmed("rows that are narrower than their swizzle");
+    if (im2col_ && map.steps[0] != 1) {
+      warp.launch.refuse_unconfirmed("an element stride on the channels of an im2col map");
     }
-    return {im2col_ ? map.im2col_rows(start, offsets, warp.launch) : map.tiled_rows(start),
-            map.row_bytes(), kTileAlignment, map.swizzle, map.rounds_to_tf32};
+    return {im2col_ ? map.im2col_rows(start, offsets) : map.tiled_rows(start),
+            {map.row_bytes(), map.swizzle},
+            kTileAlignment,
+            map.rounds_to_tf32};
   }
 
   Address address_;
@@ -100,11 +100,12 @@ class GlobalOperand {
 };
 
 void round_to_tf32(std::span<uint8_t> data) {
-  constexpr uint32_t kDropped = (1 << kTf32Shift) - 1, kExponent = 0x7f800000;
+  constexpr uint32_t kDropped = (1 << kTf32Shift) - 1, kInfinity = 0x7f800000;
   for (size_t i = 0; i < data.size(); i += sizeof(uint32_t)) {
     uint32_t bits;
     std::memcpy(&bits, &data[i], sizeof bits);
-    if (~bits & kExponent) bits = (bits + kDropped / 2 + (bits >> kTf32Shift & 1)) & ~kDropped;
+    const bool is_nan = (bits & INT32_MAX) > kInfinity;
+    bits = (is_nan ? INT32_MAX : bits + kDropped / 2 + (bits >> kTf32Shift & 1)) & ~kDropped;
     std::memcpy(&data[i], &bits, sizeof bits);
   }
 }
@@ -116,8 +117,8 @@ std::vector<uint8_t> gather(Warp& warp, const Box& box) {
   for (const BoxRow& row : box.rows) {
     const int bytes = row.end - row.begin;
     if (bytes) std::memcpy(to + row.begin, warp.global(row.address, bytes, false), bytes);
-    counters.fill_bytes += box.row_bytes - bytes;
-    to += box.row_bytes;
+    counters.fill_bytes += box.layout.row_bytes - bytes;
+    to += box.layout.row_bytes;
   }
   counters.tma_bytes += data.size();
   if (box.rounds_to_tf32) round_to_tf32(data);
@@ -128,7 +129,7 @@ std::vector<uint8_t> gather(Warp& warp, const Box& box) {
 void claim_chunks(Warp& warp, SharedPlace tile, const Box& box, const Event& event, auto body) {
   for (uint32_t at = 0; at < box.bytes(); at += kChunkBytes) {
     const SharedPlace chunk =
-        tile.block->place(swizzled(tile.offset + at, box.swizzle), kChunkBytes, kChunkBytes);
+        tile.block->place(box.layout.locate(tile.offset, at), kChunkBytes, kChunkBytes);
     tile.block->storage.history.record(chunk.offset, kChunkBytes, event, warp.knowledge);
     body(at, chunk);
   }
@@ -166,7 +167,7 @@ void load(Decoder& d, Space space) {
         std::memset(chunk.data(), kPoison, kChunkBytes);
       });
       cluster.deliveries.push_back(
-          {&warp, warp.instruction, lane, &barrier, barrier.phase, place, box.swizzle, data});
+          {&warp, warp.instruction, lane, &barrier, barrier.phase, place, box.layout, data});
     }
     warp.maybe_give_way();
   });
@@ -184,8 +185,8 @@ void store(Decoder& d) {
         if (!queue.agent) queue.agent = warp.block.cluster.new_agent();
         BulkStores::Store store{warp.event(Event::kBulkStore, queue.agent, queue.committed + 1)};
         claim_chunks(warp, tile, box, store.event, [&](uint32_t at, SharedPlace chunk) {
-          const BoxRow& row = box.rows[at / box.row_bytes];
-          const int column = at % box.row_bytes;
+          const BoxRow& row = box.rows[at / box.layout.row_bytes];
+          const int column = at % box.layout.row_bytes;
           // A chunk that begins inside the tensor is written whole.
           if (column >= row.end) return;
           store.transfers.push_back(
@@ -217,6 +218,12 @@ void prefetch(Decoder& d) {
 
 }  // namespace
 
+uint32_t TileLayout::locate(uint32_t start, uint32_t at) const {
+  // A row that is narrower than its swizzle takes the whole span, and leaves the rest untouched.
+  if (row_bytes < swizzle) at = at / row_bytes * swizzle + at % row_bytes;
+  return swizzled(start + at, swizzle);
+}
+
 void Delivery::land() const {
   if (barrier->phase != phase) {
     fail("wrong transaction count: the phase ended before these ", data->size(),
@@ -224,7 +231,7 @@ void Delivery::land() const {
   }
   uint8_t* shared = place.block->storage.shared.data();
   for (uint32_t at = 0; at < data->size(); at += kChunkBytes) {
-    std::memcpy(shared + swizzled(place.offset + at, swizzle), &(*data)[at], kChunkBytes);
+    std::memcpy(shared + layout.locate(place.offset, at), &(*data)[at], kChunkBytes);
   }
   barrier->update(0, -int64_t(data->size()));
 }

@@ -154,6 +154,9 @@ void convert(Decoder& d) {
   emit_scalar(d, d.out(0), [=](RawOperands x) {
     if (from.kind != Type::kFloat) return finish.write(to.format, integer_value(from, x[0]));
     double value = finish.read(from.format, x[0]);
+    if (finish.rounding == Rounding::kNearestAway && std::isnan(value)) {
+      return x[0] >> kTf32Shift << kTf32Shift;  // cvt.rna alone keeps a NaN's sign and payload.
+    }
     if (to_integer >= 0) value = round_to_integer(value, Rounding(to_integer));
     if (to.kind != Type::kFloat) return saturate(to, value);
     const uint64_t first = finish.write(to.format, value);

@@ -26,27 +26,20 @@ struct Descriptor {
   // The chunk of row (or column) `m` that begins `k_bytes` into the reduction.
   uint32_t k_major(int m, int k_bytes) const {
     if (!span) return start + m % 8 * 16 + m / 8 * stride + k_bytes / 16 * leading;
-    return swizzled(start + m % 8 * span + m / 8 * stride + k_bytes, span);
+    return swizzle(start + m % 8 * span + m / 8 * stride + k_bytes);
   }
 
   // The chunk of step `k` that begins `m_bytes` into the rows (or columns).
   uint32_t mn_major(int m_bytes, int k) const {
     if (!span) return start + m_bytes / 16 * stride + k % 8 * 16 + k / 8 * leading;
-    return swizzled(
-        start + m_bytes % span + m_bytes / span * leading + k % 8 * span + k / 8 * stride, span);
+    return swizzle(start + m_bytes % span + m_bytes / span * leading + k % 8 * span +
+                   k / 8 * stride);
   }
 
-  void check(const Launch& launch, bool transposed, int width) const {
-    if (!span) return;
-    const uint32_t pattern = 8 * span;
-    if (base_offset) launch.refuse_unconfirmed("a base offset in a wgmma descriptor");
-    if (start % pattern >= uint32_t(span)) {
-      launch.refuse_unconfirmed("a wgmma operand that starts inside its swizzle pattern");
-    }
-    const bool uses_stride = transposed || width > 8, uses_leading = transposed && 2 * width > span;
-    if ((uses_stride && stride % pattern) || (uses_leading && leading % pattern)) {
-      launch.refuse_unconfirmed("wgmma strides that are not whole swizzle patterns");
-    }
+  // The pattern follows the address, and begins `base_offset` lines of 128 bytes late.
+  uint32_t swizzle(uint32_t address) const {
+    const uint32_t origin = 128 * base_offset;
+    return origin + swizzled(address - origin, span);
   }
 
   uint32_t start, leading, stride;
@@ -77,7 +70,6 @@ uint64_t agreed(std::span<Warp* const> warps, Register source, uint64_t bits = ~
 
 void read_tile(Block& block, const Descriptor& tile, bool transposed, const Event& event,
                const Knowledge& knowledge, int depth, std::span<Panel> panels) {
-  tile.check(block.cluster.launch, transposed, panels.size() * kPanelWidth);
   auto read = [&](uint32_t offset, auto& elements) {
     std::memcpy(elements, block.place(offset, kChunkBytes, kChunkBytes).data(), kChunkBytes);
     block.storage.history.record(offset, kChunkBytes, event, knowledge);
