@@ -5,23 +5,35 @@
 namespace jaxconv::cuda::hopper {
 namespace {
 
-// For one multiprocessor, in cycles of its clock. These come from published figures for matrix
-// products; `.ci/gpu`'s sweep shows how far they are off.
+// Fitted to a sweep of all schemes on an H200. For one multiprocessor, in cycles of its clock.
+constexpr double kTensorSlowdown = 1.16;  // Power holds the tensor cores below their peak.
 constexpr double kSharedBytesPerCycle = 128;
-constexpr double kL2BytesPerCycle = 44;
-constexpr double kStoredBytesPerCycle = 40;
-constexpr double kTileCycles = 600;  // Finding the tile, and draining the tensor cores.
-constexpr double kLeastStepCycles = 200;
+constexpr double kL2BytesPerCycle = 60;
+constexpr double kRowCycles = 2.2;  // TMA takes as long over a short row as over a full one,
+constexpr double kOverhangRowCycles = 2.1;  // and longer over one that ends past the last channel.
+constexpr double kTileCycles = 2400;        // Finding the tile, and draining the tensor cores.
+constexpr double kBoxCycles = 670, kScatterCycles = 500;  // For each outbox of a warp.
+constexpr double kClusterLaunchSeconds = 2.2e-6;
+
+int loaded_bytes(const Layout& layout) {
+  return layout.a_bytes() + layout.b_bytes() / layout.scheme.cluster;
+}
 
 double step_cycles(const Layout& layout, const Work& work) {
   const auto& [tile, partition, stage, stages, swizzle, double_buffered, cluster] = layout.scheme;
   const double wgmmas = layout.k_taps * work.slices * stage.m / tile.m * stage.n / tile.n;
-  const double multiplying = wgmmas * tile.n / 2;
-  // Filling a stage is taken to get in the way of wgmma's reads half of the time.
-  const double shared_bytes = wgmmas * (tile.m + tile.n) * kSliceBytes + layout.stage_bytes() / 2;
-  const double l2_bytes = work.filled * (layout.a_bytes() + layout.b_bytes() / cluster);
-  return std::max({multiplying, shared_bytes / kSharedBytesPerCycle, l2_bytes / kL2BytesPerCycle,
-                   kLeastStepCycles});
+  const double multiplying = kTensorSlowdown * wgmmas * tile.n / 2;
+  const double reading = wgmmas * (tile.m + tile.n) * kSliceBytes / kSharedBytesPerCycle;
+  const double rows = layout.a_bytes() / swizzle;
+  const double loading = std::max(loaded_bytes(layout) / kL2BytesPerCycle, rows * kRowCycles) +
+                         work.overhanging * rows * kOverhangRowCycles;
+  return std::max({multiplying, reading, loading});
+}
+
+double storing_cycles(const Layout& layout, const Work& work, Dtype written) {
+  const int row_bytes = Layout::padded(layout.scheme.partition.n) * size_of(written);
+  const int boxes = layout.fragments() * row_bytes / layout.outbox_span(written);
+  return kTileCycles + boxes * (kBoxCycles + work.scattered * kScatterCycles);
 }
 
 }  // namespace
@@ -34,12 +46,11 @@ void estimate(Plan& plan, const Request& request, const Layout& layout, const Wo
   const double steps = work.tiles * scheme.cluster * work.steps;
   plan.issued_flops = 2 * steps * layout.k_taps * work.slices * scheme.stage.m * scheme.stage.n *
                       kSliceBytes / size;
-  plan.loaded_bytes = steps * (layout.a_bytes() + layout.b_bytes() / scheme.cluster);
+  plan.loaded_bytes = steps * loaded_bytes(layout);
 
-  const int result_size = splits > 1 ? sizeof(float) : size_of(problem.result_dtype);
   const double summing = work.steps / splits * step_cycles(layout, work);
   const double storing =
-      kTileCycles + scheme.stage.m * scheme.stage.n * result_size / kStoredBytesPerCycle;
+      storing_cycles(layout, work, splits > 1 ? Dtype::kFloat32 : problem.result_dtype);
   const double waves =
       ceil_div(work.tiles * splits, request.device.multiprocessors / scheme.cluster);
   plan.wave_fill = work.tiles * splits * scheme.cluster / (waves * request.device.multiprocessors);
@@ -49,8 +60,9 @@ void estimate(Plan& plan, const Request& request, const Layout& layout, const Wo
           : waves * (summing + storing);
 
   const double bytes = operand_bytes(problem) + result_bytes(problem, splits);
-  plan.seconds = kLaunchSeconds + overlapped({cycles / sustained_hertz(request.device),
-                                              memory_seconds(request.device, bytes)});
+  plan.seconds =
+      kLaunchSeconds + (scheme.cluster > 1) * kClusterLaunchSeconds +
+      overlapped({cycles / sustained_hertz(request.device), memory_seconds(request.device, bytes)});
 }
 
 }  // namespace jaxconv::cuda::hopper

@@ -9,10 +9,11 @@ namespace jaxconv::cuda::hopper {
 
 // Averages, for one block.
 struct Work {
-  int64_t tiles;  // Of the whole problem, before splitting; a cluster's count as one.
-  double steps;   // Of one tile, before splitting.
-  double slices;  // wgmmas along K, for each tap of a step.
-  double filled;  // The share of a stage that comes from memory, and is not fill.
+  int64_t tiles;       // Of the whole problem, before splitting; a cluster's count as one.
+  double steps;        // Of one tile, before splitting.
+  double slices;       // wgmmas along K, for each tap of a step.
+  double overhanging;  // The share of the rows of A that end past the tensor's last channel.
+  bool scattered;
 };
 
 // Sets the plan's time, matrix work and traffic.

@@ -40,6 +40,7 @@ void PipelinePlan::cut_into_tiles(const Matrices& matrices) {
                .groups = FastDivisor(problem_.groups),
                .phases = FastDivisor(matrices.phases),
                .row_tiles = FastDivisor(row_tiles)};
+  work_.scattered = matrices.phases > 1;
   work_.tiles = row_tiles * column_tiles * problem_.groups * matrices.phases;
 }
 
@@ -78,7 +79,7 @@ Output PipelinePlan::output(const Driver& driver, const Buffers& buffers) const 
           .columns = int(problem_.result_channels() / problem_.groups),
           .channels = int(problem_.result_channels()),
           .bias_period = FastDivisor(original_.result_channels()),
-          .scattered = schedule_.phases.value > 1,
+          .scattered = work_.scattered,
           .part_stride = part_stride(original_)};
 }
 

@@ -28,6 +28,11 @@ class PipelinePlan : public Plan {
   // For the constructor of each plan, which then sets `work_`.
   void cut_into_tiles(const Matrices& matrices);
 
+  // Work::overhanging, when a group's `channels` load `width` at a time.
+  double overhanging(int64_t channels, int width) const {
+    return channels % width ? 1. / (ceil_div(channels, width) * problem_.groups) : 0;
+  }
+
   // One copy of `whole` for each split worth offering.
   template <class Derived>
   static Plans with_splits(const Request& request, const Derived& whole) {

@@ -9,6 +9,8 @@ namespace jaxconv::cuda {
 namespace hopper {
 namespace {
 
+constexpr double kWorthTrimming = 0.96;
+
 class ConvolvePlan : public PipelinePlan {
  public:
   static Plans offer(const Request& request, const Kernel& kernel, int k_taps) {
@@ -36,9 +38,13 @@ class ConvolvePlan : public PipelinePlan {
                     layout_.scheme.stage.m);
     describe_weights(request.device, columns);
 
-    work_.steps = mean_taps() * blocks();
+    const double all_taps = mean_taps();
+    gather_.trims = true;
+    const double needed_taps = mean_taps();
+    gather_.trims = needed_taps < kWorthTrimming * all_taps;
+    work_.steps = (gather_.trims ? needed_taps : all_taps) * blocks();
     work_.slices = double(ceil_div(depth_, slice_channels())) / blocks();
-    work_.filled = double(depth_) / (blocks() * block_channels());
+    work_.overhanging = overhanging(depth_, block_channels());
   }
 
   int slice_channels() const { return kSliceBytes / size_of(problem_.dtype); }

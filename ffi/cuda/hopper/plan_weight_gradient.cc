@@ -39,7 +39,7 @@ class WeightGradientPlan : public PipelinePlan {
     }
     work_.steps = fixed_.steps;
     work_.slices = layout_.slices();
-    work_.filled = 1;
+    work_.overhanging = overhanging(problem_.group_inputs(), a.chunk_width());
   }
 
   TensorMap map_of_runs() const {

@@ -93,7 +93,8 @@ struct Accumulator {
     take(piece, 0);
 #pragma unroll 1
     for (int index = 0; index < kPieces; take<1>(piece, ++index)) {
-      piece.row = warp_row(index / kPiecesAcross);
+      piece.fragment = index / kPiecesAcross;
+      piece.row = warp_row(piece.fragment);
       piece.column = tile_column + first_column() + index % kPiecesAcross * kPieceColumns;
       if (piece.column < columns) finish(piece);
     }

@@ -27,10 +27,11 @@ class ConvolveTile : public Place<Rows::kLayout> {
   }
 
   __device__ ConvolveTile(const Arguments& a, int index) : Base(a.schedule, index), a_(a) {
-    // Phases differ in length. Rotating them from wave to wave gives every block a fair mix.
-    const int run = a.schedule.column_tiles.value * a.schedule.groups.value;
-    const int wave = a.wave.divide(index - phase * run);
-    phase = a.schedule.phases.divmod(phase + wave).remainder;
+    if (a.schedule.phases.value > 1) {
+      // Phases differ in length. Rotating them from wave to wave gives every block a fair mix.
+      const int run = a.schedule.column_tiles.value * a.schedule.groups.value;
+      phase = a.schedule.phases.divmod(phase + a.wave.divide(index - phase * run)).remainder;
+    }
     constexpr int kPositions = kLayout.positions_per_tile();
     taps_ = a.gather.taps_for(phase, row - Base::rank() * kPositions,
                               kLayout.scheme.cluster * kPositions);

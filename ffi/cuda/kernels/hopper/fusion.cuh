@@ -8,26 +8,51 @@
 
 namespace jaxconv::cuda::hopper {
 
-// Registers are too few to hide the latency of memory, so the residual comes to L2 while the
-// tile is multiplied.
+// Which rows of the result a warp's rows are, or -1. Finding one takes a chain of divisions, so
+// the lanes find them all at once: each half of the warp takes a fragment.
 template <Layout kLayout>
-__device__ void prefetch_residual(const Output& output, const auto& tile,
-                                  const Accumulator<kLayout>& accumulator) {
-  const Epilogue& epilogue = output.epilogue;
-  if (!epilogue.residual) return;
-  const int size = size_of(epilogue.result_dtype), lane = ptx::lane_index();
-  const int column = tile.column + accumulator.first_column();
-  const int bytes = min(output.columns - column, kLayout.scheme.partition.n) * size;
-#pragma unroll 1
-  for (int f = lane / kWarpRows; f < kLayout.fragments(); f += 32 / kWarpRows) {
-    const int pixel = tile.pixel(accumulator.warp_row(f) + lane % kWarpRows);
-    if (pixel < 0) continue;
-    const char* row = static_cast<const char*>(epilogue.residual) +
-                      output.element(pixel, tile.group, column) * size;
-#pragma unroll 1
-    for (int byte = 0; byte < bytes; byte += 128) ptx::prefetch_to_l2(row + byte);
+class RowPixels {
+  static constexpr int kPairs = ceil_div(kLayout.fragments(), 2);
+
+ public:
+  __device__ RowPixels(const Output& output, const auto& tile,
+                       const Accumulator<kLayout>& accumulator) {
+    if (!output.scattered && !output.epilogue.residual) return;
+    const int lane = ptx::lane_index();
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const int fragment = min(2 * i + lane / kWarpRows, kLayout.fragments() - 1);
+      pixels_[i] = tile.pixel(accumulator.warp_row(fragment) + lane % kWarpRows);
+    }
   }
-}
+
+  // Lane r gets row r's.
+  __device__ int of(int fragment) const {
+    static_assert(kPairs <= 2);
+    return __shfl_sync(~0u, fragment < 2 ? pixels_[0] : pixels_[kPairs - 1],
+                       fragment % 2 * kWarpRows + ptx::lane_index() % kWarpRows);
+  }
+
+  // Registers are too few to hide the latency of memory, so the residual comes to L2 while the
+  // tile is multiplied.
+  __device__ void prefetch_residual(const Output& output, int group, int column) const {
+    const Epilogue& epilogue = output.epilogue;
+    if (!epilogue.residual) return;
+    const int size = size_of(epilogue.result_dtype);
+    const int bytes = min(output.columns - column, kLayout.scheme.partition.n) * size;
+#pragma unroll
+    for (int pixel : pixels_) {
+      if (pixel < 0) continue;
+      const char* row =
+          static_cast<const char*>(epilogue.residual) + output.element(pixel, group, column) * size;
+#pragma unroll 1
+      for (int byte = 0; byte < bytes; byte += 128) ptx::prefetch_to_l2(row + byte);
+    }
+  }
+
+ private:
+  int pixels_[kPairs] = {};
+};
 
 template <int kColumns>
 __device__ void add_bias(const Output& output, int group, Piece<kColumns>& piece) {

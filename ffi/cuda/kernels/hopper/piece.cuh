@@ -9,6 +9,7 @@ namespace jaxconv::cuda::hopper {
 template <int kColumns>
 struct Piece {
   float sums[kColumns / 2];
+  int fragment;
   int row;     // Within the tile.
   int column;  // Within the group.
   int pixels;  // In lane r: the row of the result that row r is, or -1. Found only if needed.

@@ -59,17 +59,20 @@ struct Pipeline {
       if (kLayout.take_turns() && owner != warp / kWarpgroupWarps) return ring.skip(tile.steps);
 
       Accumulator<kLayout> accumulator{.warp = warp};
-      if constexpr (Tile::kFuses) prefetch_residual(output, tile, accumulator);
-      tile.multiply(ring, accumulator);
-      accumulator.for_each_piece(tile.column, output.columns, [&](auto& piece) {
-        if constexpr (Tile::kFuses) {
-          if (output.scattered || output.epilogue.residual) {
-            piece.pixels = tile.pixel(piece.row + ptx::lane_index() % kWarpRows);
-          }
+      if constexpr (Tile::kFuses) {
+        const RowPixels pixels(output, tile, accumulator);
+        pixels.prefetch_residual(output, tile.group, tile.column + accumulator.first_column());
+        tile.multiply(ring, accumulator);
+        accumulator.for_each_piece(tile.column, output.columns, [&](auto& piece) {
+          piece.pixels = pixels.of(piece.fragment);
           fuse(output, tile.group, piece);
-        }
-        outbox.store(output, tile, piece);
-      });
+          outbox.store(output, tile, piece);
+        });
+      } else {
+        tile.multiply(ring, accumulator);
+        accumulator.for_each_piece(tile.column, output.columns,
+                                   [&](auto& piece) { outbox.store(output, tile, piece); });
+      }
     });
     outbox.drain();
   }

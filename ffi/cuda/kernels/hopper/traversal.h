@@ -63,6 +63,7 @@ struct Gather {
 
   Traversal traversal;
   int images;
+  bool trims;  // Whether to look for taps that see only padding; it delays every tile.
   Axis axes[kMaxRank];
 
   // The taps of a phase, less those at either end that see only padding from all the rows.
@@ -70,9 +71,10 @@ struct Gather {
   constexpr Taps taps_for(int phase, int first_row, int rows) const {
     Taps taps{};
     for (int i = kMaxRank - 1; i >= 0; --i) {
-      const auto& all = axes[i].taps[pop_digit(phase, axes[i].phases)];
+      const auto& all = axes[i].taps[phase ? pop_digit(phase, axes[i].phases) : 0];
       taps.count[i] = all.count, taps.offset[i] = all.offset, taps.first[i] = all.first;
     }
+    if (!trims) return taps;
     const Pixel low = traversal.cursor_at(first_row);
     const Pixel high = traversal.cursor_at(first_row + rows - 1);
     bool between = low.image == high.image;  // Do the rows lie between the two, on this axis?
