@@ -9,6 +9,7 @@ from jaxconv._tuning.contest import Contest, Entrant, Random, cores, hold
 from jaxconv._tuning.timing import on_gpu
 
 _MATRIX_SIDE = 8192
+_PEAK_TRIES = 30
 
 
 def _seconds(name: str, entrant: Entrant, *inputs: Random) -> float | None:
@@ -37,4 +38,6 @@ def flops_per_second(dtype: str) -> float | None:
         seconds = _seconds(f"{dtype} product", product, matrix, matrix)
         return seconds and 2 * _MATRIX_SIDE**3 / seconds
     with ThreadPoolExecutor(cores()) as threads:
-        return sum(threads.map(_native.cpu.fma_peak, [dtype] * cores()))
+        # New threads may share one core for a while, which would halve the peak.
+        tries = (threads.map(_native.cpu.fma_peak, [dtype] * cores()) for _ in range(_PEAK_TRIES))
+        return max(map(sum, tries))
