@@ -53,6 +53,77 @@ int stencil_width(int64_t vectors) {
   return best;
 }
 
+// What the two lanewise drivers have in common.
+struct Strands {
+  const int lanes;
+  const int64_t width;  // Of a group.
+  const Block whole, granule;
+  const double multiply_add;
+  const double turning;  // For each vector of the result.
+
+  explicit Strands(const Plan& plan)
+      : lanes(plan.isa.variant->lanes),
+        width(plan.problem.group_inputs()),
+        whole{.pixels = {1, 1, most_pixels(plan.problem)},
+              .taps = sizes(plan.problem.axes, &Axis::kernel),
+              .inputs = width,
+              .outputs = plan.problem.output_channels},
+        granule{.pixels = {1, 1, kTileRows},
+                .taps = whole.taps,
+                .inputs = width,
+                .outputs = std::max(kStrands * lanes, 16)},
+        // Each vector is loaded, and converted if it has 16-bit values, for one turn or for two.
+        multiply_add(kMultiplyAdd + (plan.problem.dtype == Dtype::kFloat32 ? 0.5 : 1) /
+                                        std::min<int64_t>(width, kStrands)),
+        turning(width > 1 ? width : 0) {}
+
+  double vectors(const Block& block) const { return ceil_div(block.outputs, lanes); }
+  double weight_vectors(const Block& block) const {
+    return vectors(block) * width * volume(whole.taps);
+  }
+  double copy_cycles(const Block& block) const {
+    return weight_vectors(block) * (width > 1 ? 3 * lanes : kCopy);
+  }
+  // A task that takes part of each pixel jumps through memory.
+  double row_cycles(const Block& block) const {
+    return block.outputs < whole.outputs ? 8 * kNewRow : kNewRow;
+  }
+  double cache_share(const Block& block, const Machine& machine) const {
+    const double floats =
+        3 * weight_vectors(block) * lanes + block.pixels[2] * (block.outputs / 4 + kListedPixel);
+    return floats * sizeof(float) / machine.l2_bytes;
+  }
+};
+
+// Blocks a weight gradient, and splits its sum if that gives more threads a task.
+double fit_and_split(Plan& plan, const Machine& machine, Search& search, auto estimate,
+                     auto boxes) {
+  const Problem& problem = plan.problem;
+  search.fit(estimate);
+  const double cycles = estimate(search.block()).cycles();
+  const int64_t threads = machine.threads_worth_waking(cycles, machine.cores);
+
+  // Each split of the pixels makes more tasks, but writes a copy of dw that must be added up.
+  constexpr int64_t kMaxWorkspaceBytes = 64 << 20;
+  const auto best_split = [&](const Block& block) {
+    const Estimate unsplit = estimate(block);
+    const int64_t most = std::min<int64_t>(
+        {boxes(block), 8 * threads, kMaxWorkspaceBytes / 4 / problem.w_elements()});
+    std::pair<double, int64_t> best{unsplit.cycles_on(threads), 1};
+    for (int64_t splits = 2; splits <= most; splits += ceil_div(splits, 8)) {
+      const double part = double(ceil_div(boxes(block), splits)) / boxes(block);
+      const Estimate split{unsplit.tasks * splits, unsplit.task_cycles * part};
+      const double add_up = 4.0 * splits * problem.w_elements() / threads + machine.wake_cycles / 2;
+      best = std::min(best, {split.cycles_on(threads) + add_up, splits});
+    }
+    return best;
+  };
+  search.spread([&](const Block& block) { return best_split(block).first; });
+  plan.block = search.block();
+  plan.splits = best_split(plan.block).second;
+  return cycles;
+}
+
 }  // namespace
 
 double block_direct(Plan& plan, const Machine& machine, int64_t threads) {
@@ -84,7 +155,8 @@ double block_direct(Plan& plan, const Machine& machine, int64_t threads) {
     const double multiply =
         dot ? block.outputs * (steps * (std::ceil(depth / steps / lanes) * each + 0.5) + 4)
             : vectors * (depth * each + steps * 0.3 + 2);
-    const double read = depth / lanes + kNewRow;
+    // A narrow group takes a few lines from each pixel, which are seldom in the first cache.
+    const double read = depth / lanes + (channels.groups > 1 ? steps : 1) * kNewRow;
     const double packed = depth * (dot ? block.outputs : vectors * lanes);
     // A thread packs again only when it moves to other weights.
     const double repeats = chunks * copies > 1 || block.outputs < channels.outputs
@@ -111,28 +183,42 @@ double block_direct(Plan& plan, const Machine& machine, int64_t threads) {
   return cycles;
 }
 
-double block_depthwise(Plan& plan, const Machine& machine) {
-  const int lanes = plan.isa.variant->lanes, panel = lanes * kDepthwiseVectors;
-  const int64_t taps = volume(sizes(largest_phase(plan.problem), &Axis::kernel));
-  const Block whole{.pixels = {1, 1, most_pixels(plan.problem)},
-                    .taps = {1, 1, taps},
-                    .outputs = plan.problem.groups};
-  // Every multiply-add has a load of its own, and 16-bit types a conversion too.
-  const double each = plan.problem.dtype == Dtype::kFloat32 ? 1 : 1.5;
+double block_lanewise(Plan& plan, const Machine& machine) {
+  const Strands strands(plan);
+  const double taps = volume(sizes(largest_phase(plan.problem), &Axis::kernel));
+  const double phases = count_phases(plan.problem);
 
   const auto estimate = [&](const Block& block) -> Estimate {
-    const double vectors = round_up(block.outputs, panel) / lanes, pixels = block.pixels[2];
-    const double floats = taps * vectors * lanes * 4 + pixels * (block.outputs / 4 + kListedPixel);
-    return {
-        double(count_phases(plan.problem)) * ceil_div(whole.pixels[2], block.pixels[2]) *
-            ceil_div(whole.outputs, block.outputs),
-        pixels * (vectors * (taps * each + kCopy) + kNewRow) + taps * vectors * kCopy + kNewBlock,
-        floats * sizeof(float) / machine.l2_bytes};
+    const double vectors = strands.vectors(block), pixels = block.pixels[2];
+    const double blocks = phases * ceil_div(strands.whole.pixels[2], block.pixels[2]);
+    const double multiply = strands.width * taps * strands.multiply_add + strands.turning;
+    // A thread packs again only when it moves to other channels.
+    const double pack = std::min(1.0, machine.cores / blocks) * strands.copy_cycles(block);
+    return {blocks * ceil_div(strands.whole.outputs, block.outputs),
+            pixels * (vectors * (multiply + kCopy) + strands.row_cycles(block)) + pack + kNewBlock,
+            strands.cache_share(block, machine)};
   };
-  Search search(whole, {.pixels = {1, 1, kTileRows}, .taps = whole.taps, .outputs = panel});
+  Search search(strands.whole, strands.granule);
   const double cycles = search.fit_and_spread(estimate, machine, machine.cores);
   plan.block = search.block();
   return cycles;
+}
+
+double block_lanewise_gradient(Plan& plan, const Machine& machine) {
+  const Strands strands(plan);
+  const int64_t pixels = strands.whole.pixels[2];
+  const double rows = round_up(plan.problem.taps(), kGradientTaps);
+  const auto boxes = [&](const Block& block) { return ceil_div(pixels, block.pixels[2]); };
+
+  const auto estimate = [&](const Block& block) -> Estimate {
+    const double multiply = strands.width * rows * strands.multiply_add * 1.2;
+    return {double(ceil_div(strands.whole.outputs, block.outputs)),
+            pixels * (strands.vectors(block) * (multiply + kCopy) + strands.row_cycles(block)) +
+                boxes(block) * kNewBlock + strands.copy_cycles(block),
+            strands.cache_share(block, machine)};
+  };
+  Search search(strands.whole, strands.granule);
+  return fit_and_split(plan, machine, search, estimate, boxes);
 }
 
 double block_stencil(Plan& plan, const Machine& machine) {
@@ -224,29 +310,7 @@ double block_weight_gradient(Plan& plan, const Machine& machine) {
                         .outputs = dot        ? kDotColumns
                                    : by_group ? lanes * plan.isa.variant->panel_vectors
                                               : 16});
-  search.fit(estimate);
-  const double cycles = estimate(search.block()).cycles();
-  const int64_t threads = machine.threads_worth_waking(cycles, machine.cores);
-
-  // Each split of the pixels makes more tasks, but writes a copy of dw that must be added up.
-  constexpr int64_t kMaxWorkspaceBytes = 64 << 20;
-  const auto best_split = [&](const Block& block) {
-    const Estimate unsplit = estimate(block);
-    const int64_t most = std::min<int64_t>(
-        {boxes(block), 8 * threads, kMaxWorkspaceBytes / 4 / problem.w_elements()});
-    std::pair<double, int64_t> best{unsplit.cycles_on(threads), 1};
-    for (int64_t splits = 2; splits <= most; splits += ceil_div(splits, 8)) {
-      const double part = double(ceil_div(boxes(block), splits)) / boxes(block);
-      const Estimate split{unsplit.tasks * splits, unsplit.task_cycles * part};
-      const double add_up = 4.0 * splits * problem.w_elements() / threads + machine.wake_cycles / 2;
-      best = std::min(best, {split.cycles_on(threads) + add_up, splits});
-    }
-    return best;
-  };
-  search.spread([&](const Block& block) { return best_split(block).first; });
-  plan.block = search.block();
-  plan.splits = best_split(plan.block).second;
-  return cycles;
+  return fit_and_split(plan, machine, search, estimate, boxes);
 }
 
 }  // namespace jaxconv::cpu

@@ -7,7 +7,8 @@
 namespace jaxconv::cpu {
 
 double block_direct(Plan& plan, const Machine& machine, int64_t threads);
-double block_depthwise(Plan& plan, const Machine& machine);
+double block_lanewise(Plan& plan, const Machine& machine);
+double block_lanewise_gradient(Plan& plan, const Machine& machine);
 double block_stencil(Plan& plan, const Machine& machine);
 double block_weight_gradient(Plan& plan, const Machine& machine);
 

@@ -76,11 +76,7 @@ void lengthen_rows(Problem& problem) {
 
 Box hull(const Box& a, const Box& b) {
   if (empty(a) || empty(b)) return empty(a) ? b : a;
-  Box both;
-  for (int i = 0; i < kMaxRank; ++i) {
-    both[i] = {std::min(a[i].begin, b[i].begin), std::max(a[i].end, b[i].end)};
-  }
-  return both;
+  return {hull(a[0], b[0]), hull(a[1], b[1]), hull(a[2], b[2])};
 }
 
 Range inside(int64_t first, int64_t step, int64_t count, int64_t size) {

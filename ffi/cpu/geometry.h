@@ -27,6 +27,14 @@ inline Range intersect(Range a, Range b) {
   return {std::max(a.begin, b.begin), std::min(a.end, b.end)};
 }
 
+inline Range hull(Range a, Range b) { return {std::min(a.begin, b.begin), std::max(a.end, b.end)}; }
+
+// One of `parts` nearly equal parts of [0, size).
+inline Range share_of(int64_t size, int64_t part, int64_t parts) {
+  const auto start = [=](int64_t i) { return size / parts * i + size % parts * i / parts; };
+  return {start(part), start(part + 1)};
+}
+
 using Box = std::array<Range, kMaxRank>;
 
 inline bool empty(const Box& box) { return box[0].empty() || box[1].empty() || box[2].empty(); }
@@ -46,6 +54,12 @@ Range inside(int64_t first, int64_t step, int64_t count, int64_t size);
 // The taps of one output, and the outputs of one tap, that read the input and not its padding.
 Range taps_inside(const Axis& axis, int64_t output);
 Range outputs_inside(const Axis& axis, int64_t tap);
+
+// From the input of a window's first tap to that of another.
+inline Point distance(const Axes& axes, const Box& window, const Point& tap) {
+  const auto along = [&](int i) { return (tap[i] - window[i].begin) * axes[i].dilation; };
+  return {along(0), along(1), along(2)};
+}
 
 // Takes a flat index apart into one block on each axis, the fastest axis first.
 class BlockIndex {

@@ -11,18 +11,25 @@ namespace {
 // A stencil holds all the inputs of a group at once.
 constexpr int64_t kMaxStencilInputs = 32;
 
-// The depthwise driver packs all the taps at once, and reads the source again for each.
-constexpr int64_t kMaxDepthwiseTaps = 64;
+// The lanewise drivers hold all the taps at once.
+constexpr int64_t kMaxLanewiseTaps = 256;
 
-bool can_run(const Kernel& kernel, const Problem& problem) {
+// Whether whole groups, with as many inputs as outputs, fill a vector.
+bool has_diagonals(const Problem& problem, int lanes) {
+  return problem.groups > 1 && problem.group_outputs() == problem.group_inputs() &&
+         lanes % problem.group_inputs() == 0 && problem.taps() <= kMaxLanewiseTaps;
+}
+
+bool can_run(const Kernel& kernel, const Problem& problem, int lanes) {
   const Channels channels(problem);
   const bool gradient = problem.operation == Operation::kBackwardWeight;
   switch (kernel.driver) {
     case Driver::kDirect:
       return !gradient;
-    case Driver::kDepthwise:
-      return !gradient && channels.groups > 1 && channels.inputs == 1 && channels.outputs == 1 &&
-             volume(sizes(largest_phase(problem), &Axis::kernel)) <= kMaxDepthwiseTaps;
+    case Driver::kLanewise:
+      return !gradient && has_diagonals(problem, lanes);
+    case Driver::kLanewiseGradient:
+      return gradient && has_diagonals(problem, lanes);
     case Driver::kStencil:
       return !gradient && channels.inputs <= kMaxStencilInputs;
     case Driver::kWeightGradient:
@@ -36,7 +43,7 @@ bool worth_trying(const Kernel& kernel, const Problem& problem, int lanes) {
   const Channels channels(problem);
   const bool narrow = channels.outputs < lanes;
   if (kernel.lanes == Lanes::kChannels)
-    return channels.groups > 1 && (narrow || channels.inputs <= 8);
+    return channels.groups > 1 && (narrow || channels.inputs <= std::max(lanes, 8));
   return kernel.lanes == Lanes::kOutputs || narrow;
 }
 
@@ -63,8 +70,10 @@ double choose_blocks(Plan& plan, const Request& request) {
   switch (plan.kernel.driver) {
     case Driver::kDirect:
       return block_direct(plan, request.machine, request.threads);
-    case Driver::kDepthwise:
-      return block_depthwise(plan, request.machine);
+    case Driver::kLanewise:
+      return block_lanewise(plan, request.machine);
+    case Driver::kLanewiseGradient:
+      return block_lanewise_gradient(plan, request.machine);
     case Driver::kStencil:
       return block_stencil(plan, request.machine);
     case Driver::kWeightGradient:
@@ -86,16 +95,17 @@ std::string describe(const Point& sizes) {
 Plan make_plan(const Request& request) {
   const Problem problem = simplify(request.problem);
   const InstructionSet isa = request.machine.isa;
+  const int lanes = isa.variant->lanes;
   const bool forced = std::ranges::any_of(kKernels, [&](const Kernel& kernel) {
-    return kernel.name == request.kernel && can_run(kernel, problem);
+    return kernel.name == request.kernel && can_run(kernel, problem, lanes);
   });
 
   Plan best;
   double best_cycles = INFINITY;
   for (const Kernel& kernel : kKernels) {
     const bool wanted =
-        forced ? kernel.name == request.kernel : worth_trying(kernel, problem, isa.variant->lanes);
-    if (!wanted || !can_run(kernel, problem)) continue;
+        forced ? kernel.name == request.kernel : worth_trying(kernel, problem, lanes);
+    if (!wanted || !can_run(kernel, problem, lanes)) continue;
     Plan plan{problem, request.problem.result_channels(), isa, kernel};
     plan.pairs = make_pairs(plan);
     const double cycles = choose_blocks(plan, request);
@@ -116,7 +126,7 @@ int64_t Plan::count_tasks() const {
   const int64_t output_blocks = by_group()
                                     ? ceil_div(channels.outputs, block.outputs) * channels.groups
                                     : ceil_div(channels.all_outputs(), block.outputs);
-  if (kernel.driver == Driver::kWeightGradient) {
+  if (problem.operation == Operation::kBackwardWeight) {
     return output_blocks * ceil_div(channels.inputs, block.inputs) *
            count_blocks(sizes(problem.axes, &Axis::kernel), block.taps) * splits;
   }

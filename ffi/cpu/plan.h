@@ -8,7 +8,7 @@
 
 namespace jaxconv::cpu {
 
-enum class Driver { kDirect, kDepthwise, kStencil, kWeightGradient };
+enum class Driver { kDirect, kLanewise, kStencil, kWeightGradient, kLanewiseGradient };
 
 // What the lanes of a vector hold.
 enum class Lanes {
@@ -28,15 +28,16 @@ struct Kernel {
 inline constexpr Kernel kKernels[] = {
     {"direct_outer", Driver::kDirect, Lanes::kOutputs},
     {"direct_dot", Driver::kDirect, Lanes::kSum},
-    {"depthwise", Driver::kDepthwise, Lanes::kChannels},
+    {"lanewise", Driver::kLanewise, Lanes::kChannels},
     {"stencil_channels", Driver::kStencil, Lanes::kChannels},
     {"stencil_pixels", Driver::kStencil, Lanes::kPixels},
     {"gradient_outer", Driver::kWeightGradient, Lanes::kOutputs},
     {"gradient_dot", Driver::kWeightGradient, Lanes::kSum},
     {"gradient_channels", Driver::kWeightGradient, Lanes::kChannels},
+    {"gradient_lanewise", Driver::kLanewiseGradient, Lanes::kChannels},
 };
 
-// How much of each axis is in the cache at one time. The direct and depthwise drivers count all
+// How much of each axis is in the cache at one time. The direct and lanewise drivers count all
 // pixels and all taps along the last axis.
 struct Block {
   int64_t images = 1;

@@ -15,8 +15,11 @@ inline constexpr int kTileRows = 6;
 // The most columns that one dot product takes.
 inline constexpr int kDotColumns = 4;
 
-// The depthwise product loads for every multiply-add, so a wider one would gain nothing.
-inline constexpr int kDepthwiseVectors = 2;
+// The lanewise kernels sum two strands of weights at once.
+inline constexpr int kStrands = 2;
+
+// In their weight gradient, five taps leave registers for turning dy.
+inline constexpr int kGradientTaps = 5;
 
 // A stretch of a sum over which both operands are contiguous.
 struct Step {
@@ -53,13 +56,28 @@ struct Tile {
   std::span<const Step> steps;
 };
 
-// Where a microkernel leaves its rows of float32 sums.
+// Where a microkernel leaves the float32 sums of a tile.
+struct TileSums {
+  float* rows[kTileRows];
+  bool add;  // To what an earlier part of the sum left there.
+  // If there is one, these are the last terms: the rows get max(sum + bias, floor).
+  const float* bias = nullptr;
+  float floor = 0;
+};
+
+// Rows of sums in a thread's buffer.
 struct Sums {
   float* data;
   int64_t pitch;
-  bool add;  // To what an earlier part of the sum left there.
+  bool add;
 
   Sums at(int64_t row, int64_t column) const { return {data + row * pitch + column, pitch, add}; }
+
+  TileSums tile() const {
+    TileSums tile{.add = add};
+    for (int r = 0; r < kTileRows; ++r) tile.rows[r] = data + r * pitch;
+    return tile;
+  }
 };
 
 // Up to kMaxChain taps whose inputs lie one vector apart, so that neighbouring outputs share loads.

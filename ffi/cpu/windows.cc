@@ -3,34 +3,45 @@
 #include <tuple>
 
 namespace jaxconv::cpu {
+namespace {
+
+// Where the first tap inside the source reads.
+int64_t first_input(const Axis& axis, int64_t output, Range taps) {
+  return taps.empty() ? 0 : output * axis.stride + taps.begin * axis.dilation - axis.padding_low;
+}
+
+// The first output after this one that may have other taps.
+int64_t end_of_taps(const Axis& axis, int64_t output, Range taps) {
+  if (taps.empty()) return output + 1;
+  // They stay the same until the last one leaves the source or an earlier one enters.
+  const int64_t leaves = outputs_inside(axis, taps.end - 1).end;
+  if (taps.begin == 0) return leaves;
+  const int64_t earlier = (taps.begin - 1) * axis.dilation - axis.padding_low;
+  return std::min(leaves, ceil_div(-earlier, axis.stride));
+}
+
+}  // namespace
 
 void PixelList::fill(const Phase& phase, int64_t images, Range pixels) {
   pixels.end =
       std::clamp(images * volume(sizes(phase.axes, &Axis::output)), pixels.begin, pixels.end);
   const int64_t width = phase.axes[2].output;
-  runs_.clear();
+  rows_.clear();
   for (int64_t row = pixels.begin / width; !pixels.empty() && row * width < pixels.end; ++row) {
-    add_row(phase, row,
-            intersect({0, width}, {pixels.begin - row * width, pixels.end - row * width}));
+    add_row(phase, row, intersect({0, width}, pixels + -row * width));
   }
-  std::ranges::sort(runs_, [](const Run& a, const Run& b) {
-    return std::tie(a.window, a.result) < std::tie(b.window, b.result);
+  const auto taps_of = [](const Row& row) { return std::tie(row.depth_taps, row.height_taps); };
+  std::ranges::sort(rows_, {}, [](const Row& row) {
+    return std::tie(row.depth_taps, row.height_taps, row.result);
   });
 
-  windows_.resize(pixels.size());
+  runs_.clear();
+  window_numbers_.resize(pixels.size());
   sources_.resize(pixels.size());
   results_.resize(pixels.size());
-  const int64_t stride = std::min(phase.axes[2].stride, phase.axes[2].input);
-  const Box* window = nullptr;
-  int64_t pixel = 0;
-  for (const Run& run : runs_) {
-    if (!window || *window != run.window) window = &run.window;
-    const int64_t source_step = empty(*window) ? 0 : stride * phase.source.step[2];
-    for (int64_t i = 0; i < run.count; ++i, ++pixel) {
-      windows_[pixel] = window;
-      sources_[pixel] = run.source + i * source_step;
-      results_[pixel] = run.result + i * phase.result.step[2];
-    }
+  for (auto first = rows_.begin(), end = first; first != rows_.end(); first = end) {
+    while (end != rows_.end() && taps_of(*end) == taps_of(*first)) ++end;
+    add_runs(phase, {first, end});
   }
 }
 
@@ -39,30 +50,41 @@ void PixelList::add_row(const Phase& phase, int64_t row, Range columns) {
   BlockIndex index(row);
   const int64_t h = index.take(height.output), d = index.take(depth.output);
   const int64_t image = row / (height.output * depth.output);
+  const Range depth_taps = taps_inside(depth, d), height_taps = taps_inside(height, h);
+  const Point first{first_input(depth, d, depth_taps), first_input(height, h, height_taps), 0};
+  rows_.push_back({depth_taps, height_taps, phase.result.at({d, h, 0}, image),
+                   phase.source.at(first, image), columns});
+}
 
-  for (int64_t w = columns.begin; w < columns.end;) {
-    Box window{taps_inside(depth, d), taps_inside(height, h), taps_inside(width, w)};
-    // The window stays the same until its last tap leaves the source or an earlier tap enters.
-    int64_t end = empty(window) ? w + 1 : outputs_inside(width, window[2].end - 1).end;
-    if (window[2].begin > 0) {
-      const int64_t earlier = (window[2].begin - 1) * width.dilation - width.padding_low;
-      end = std::min(end, ceil_div(-earlier, width.stride));
-    }
-    end = std::min(end, columns.end);
+// The rows have the same taps in depth and height, so each stretch of columns has one window.
+void PixelList::add_runs(const Phase& phase, std::span<const Row> rows) {
+  const Axis& width = phase.axes[2];
+  Range all = rows[0].columns;
+  for (const Row& row : rows) all = hull(all, row.columns);
 
-    const Point pixel{d, h, w};
-    Run run{.result = phase.result.at(pixel, image), .count = end - w};
-    if (!empty(window)) {
-      Point first;
-      for (int i = 0; i < kMaxRank; ++i) {
-        const Axis& axis = phase.axes[i];
-        first[i] = pixel[i] * axis.stride + window[i].begin * axis.dilation - axis.padding_low;
+  for (Range same{0, all.begin}; same.end < all.end;) {
+    const Range taps = taps_inside(width, same.end);
+    same = {same.end, end_of_taps(width, same.end, taps)};
+    const int64_t source_step = std::min(width.stride, width.input) * phase.source.step[2];
+    const int64_t result_step = phase.result.step[2];
+    const int64_t begin = runs_.empty() ? 0 : runs_.back().end;
+    int64_t end = begin;
+    for (const Row& row : rows) {
+      const Range columns = intersect(row.columns, same);
+      if (columns.empty()) continue;
+      int64_t source = row.source + first_input(width, columns.begin, taps) * phase.source.step[2];
+      int64_t result = row.result + columns.begin * result_step;
+      for (int64_t i = 0; i < columns.size(); ++i, source += source_step, result += result_step) {
+        sources_[end] = source;
+        results_[end++] = result;
       }
-      run.window = window;
-      run.source = phase.source.at(first, image);
     }
-    runs_.push_back(run);
-    w = end;
+    if (end == begin) continue;
+    Box window{rows[0].depth_taps, rows[0].height_taps, taps};
+    if (empty(window)) window = {};
+    if (runs_.empty() || runs_.back().window != window) runs_.push_back({window});
+    runs_.back().end = end;
+    std::fill(&window_numbers_[begin], window_numbers_.data() + end, runs_.size() - 1);
   }
 }
 
@@ -78,10 +100,7 @@ void list_steps(const Phase& phase, const Chunk& chunk, const Box& window, Steps
       const Range taps = intersect(window[2], {chunk.taps.begin - row, chunk.taps.end - row});
       const int64_t together = adjacent ? taps.size() : 1;
       for (int64_t w = taps.begin; w < taps.end; w += together) {
-        const Point distance{(d - window[0].begin) * depth.dilation,
-                             (h - window[1].begin) * height.dilation,
-                             (w - window[2].begin) * width.dilation};
-        steps.add(phase.source.at(distance) + chunk.inputs.begin,
+        steps.add(phase.source.at(distance(phase.axes, window, {d, h, w})) + chunk.inputs.begin,
                   (row + w - chunk.taps.begin) * inputs, together * inputs);
       }
     }

@@ -14,11 +14,11 @@ class PixelList {
   void fill(const Phase& phase, int64_t images, Range pixels);
 
   int64_t size() const { return results_.size(); }
-  const Box& window(int64_t pixel) const { return *windows_[pixel]; }
-  bool same_window(int64_t a, int64_t b) const { return windows_[a] == windows_[b]; }
-  int64_t end_of_window(int64_t pixel) const {
-    return std::upper_bound(windows_.begin(), windows_.end(), windows_[pixel]) - windows_.begin();
-  }
+  // Windows are numbered in the order of the list.
+  int window_number(int64_t pixel) const { return window_numbers_[pixel]; }
+  const Box& window(int64_t pixel) const { return runs_[window_number(pixel)].window; }
+  bool same_window(int64_t a, int64_t b) const { return window_number(a) == window_number(b); }
+  int64_t end_of_window(int64_t pixel) const { return runs_[window_number(pixel)].end; }
   Range tile_after(Range tile) const { return {tile.end, std::min(tile.end + kTileRows, size())}; }
 
   // Where the first tap of each window reads, and where the result goes.
@@ -31,16 +31,24 @@ class PixelList {
   }
 
  private:
-  // Neighbours in a row that have the same window.
+  // Some neighbours along the width. The offsets are those of column zero.
+  struct Row {
+    Range depth_taps, height_taps;
+    int64_t result, source;
+    Range columns;
+  };
+
   struct Run {
     Box window;
-    int64_t source, result, count;
+    int64_t end;
   };
 
   void add_row(const Phase& phase, int64_t row, Range columns);
+  void add_runs(const Phase& phase, std::span<const Row> rows);
 
+  std::vector<Row> rows_;
   std::vector<Run> runs_;
-  std::vector<const Box*> windows_;
+  std::vector<int> window_numbers_;
   Offsets sources_, results_;
 };
 

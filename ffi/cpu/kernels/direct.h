@@ -21,29 +21,28 @@ class Direct {
         inputs_(channels_.inputs / plan.terms_per_lane()),
         most_pixels_(most_pixels(plan.problem)),
         dot_(plan.kernel.lanes == Lanes::kSum),
-        call_width_(dot_ ? kDotColumns : kPanelWidth),
         tiles_(plan, buffers.lhs, phase_, pixels_),
         weights_(plan, buffers.rhs),
         epilogue_(plan, buffers) {}
 
   void run(int64_t task) {
     if (!start(task)) return;
-    const Block& block = plan_.block;
-    const int64_t taps = volume(sizes(phase_.axes, &Axis::kernel));
     // A phase without taps still has its zeros to write.
-    const int64_t chunks =
-        std::max<int64_t>(ceil_div(taps, block.taps[2]) * ceil_div(inputs_, block.inputs), 1);
-    // With one chunk, no sums have to wait, and every tile uses the same rows.
-    const int64_t pitch = round_up(block.outputs, kLanes), pixel_pitch = chunks > 1 ? pitch : 0;
+    const int64_t chunks = std::max<int64_t>(
+        ceil_div(taps_, plan_.block.taps[2]) * ceil_div(inputs_, plan_.block.inputs), 1);
+    // If no sums wait for a later chunk in the buffer, every tile uses the same rows of it.
+    const int64_t pitch = round_up(plan_.block.outputs, kLanes);
+    const int64_t pixel_pitch = chunks > 1 && !in_place_ ? pitch : 0;
     float* const sums = scratch(Buffer::kSums, kTileRows * pitch + pixels_.size() * pixel_pitch);
 
     for (int64_t i = 0; i < chunks; ++i) {
-      BlockIndex index(i);
-      const Range inputs = index.take(inputs_, block.inputs);
-      select({taps > 0 ? index.take(taps, block.taps[2]) : Range{}, inputs});
+      select(chunk(i));
+      next_weights_.clear();
+      if (i + 1 < chunks)
+        weights_.list_lines(phase_, chunk(i + 1), group_, outputs_, next_weights_);
       for (Range tile = pixels_.tile_after({}); !tile.empty(); tile = pixels_.tile_after(tile)) {
         convolve(tile, {sums + tile.begin * pixel_pitch, pitch, /*add=*/i > 0},
-                 /*finish=*/i == chunks - 1);
+                 /*last=*/i == chunks - 1);
       }
     }
   }
@@ -62,55 +61,60 @@ class Direct {
       phase_ = make_phase(plan_.problem, phase);
       // Tiles count a pair as one element.
       phase_.source = Grid::dense(sizes(phase_.axes, &Axis::input), channels_.groups * inputs_);
+      taps_ = volume(sizes(phase_.axes, &Axis::kernel));
       epilogue_.select(outputs + group * channels_.outputs);
+      in_place_ = epilogue_.fits_microkernel(dot_ ? 1 : kLanes);
     }
     pixels_.fill(phase_, plan_.problem.batch, index.take(most_pixels_, plan_.block.pixels[2]));
     return pixels_.size() > 0;
   }
 
+  Chunk chunk(int64_t number) const {
+    BlockIndex index(number);
+    const Range inputs = index.take(inputs_, plan_.block.inputs);
+    return {taps_ > 0 ? index.take(taps_, plan_.block.taps[2]) : Range{}, inputs};
+  }
+
   // Weights that fit in one chunk stay packed from task to task.
   void select(const Chunk& chunk) {
-    if (chunk_ == chunk) return;
-    chunk_ = chunk;
-    weights_.pack(phase_, chunk, group_, outputs_);
-    tiles_.select(chunk, group_ * inputs_, ceil_div(outputs_.size(), call_width_));
+    if (chunk_ != chunk) weights_.pack(phase_, chunk_.emplace(chunk), group_, outputs_);
+    tiles_.select(chunk, group_ * inputs_);
   }
 
-  void convolve(Range pixels, Sums sums, bool finish) {
+  // What the next tile reads and writes, and this tile's share of the next chunk.
+  Queue look_ahead(Range pixels, bool first_write) {
+    lines_.clear();
+    if (const Range next = pixels_.tile_after(pixels); !next.empty()) {
+      tiles_.list_lines(next.begin, lines_);
+      if (first_write && !hardware_follows(outputs_.size() * size_of(plan_.problem.result_dtype))) {
+        epilogue_.list_lines(pixels_.results(next), lines_);
+      }
+    }
+    if (next_weights_.size() > 0) {
+      lines_.add(next_weights_.take_share(ceil_div(pixels_.size(), kTileRows)));
+    }
+    return lines_.all();
+  }
+
+  void convolve(Range pixels, Sums buffer, bool last) {
     const Tile tile = tiles_.make(pixels);
-    if (tile.steps.empty() && sums.add && !finish) return;
+    const bool finish = last && !in_place_;
+    if (tile.steps.empty() && buffer.add && !last) return;
     const auto results = pixels_.results(pixels);
-    const auto next_results = pixels_.results(finish ? pixels_.tile_after(pixels) : Range{});
-    if (finish && !sums.add) {
-      if (const auto in_place = epilogue_.in_place(results, dot_ ? 1 : kLanes)) {
-        sums = *in_place;
-        finish = false;
-      }
-    }
+    TileSums sums = buffer.tile();
+    if (in_place_) epilogue_.aim(sums, results, last);
+    Queue ahead = look_ahead(pixels, /*first_write=*/in_place_ ? !buffer.add : last);
 
-    int64_t call = 0;
-    for (int64_t first = 0; first < outputs_.size(); first += kStripWidth) {
-      const Range strip{first, std::min(first + kStripWidth, outputs_.size())};
-      for (int64_t column = strip.begin; column < strip.end; column += call_width_, ++call) {
-        const Range columns{column, std::min(column + call_width_, strip.end)};
-        prefetch_results(next_results, columns);
-        if (dot_) {
-          dot_product(tile, weights_.panels().from(column), columns.size(), sums.at(0, column),
-                      tiles_.ahead(call));
-        } else {
-          outer_product(tile, weights_.panels().from(call).data, columns.size(), plan_.pairs,
-                        sums.at(0, column), tiles_.ahead(call));
-        }
+    const int64_t width = finish ? kStripWidth : outputs_.size();
+    for (int64_t first = 0; first < outputs_.size(); first += width) {
+      const Range strip{first, std::min(first + width, outputs_.size())};
+      if (dot_) {
+        dot_product(tile, weights_.panels(), strip, sums, ahead);
+      } else {
+        outer_product(tile, weights_.panels(), strip, plan_.pairs, sums, ahead);
       }
-      if (finish) epilogue_.write_pixels(sums.at(0, first), results, strip);
+      if (finish) epilogue_.write_pixels(buffer.at(0, first), results, strip);
     }
-  }
-
-  // One call's share of the next tile's results: in the order of memory, if they are one stretch.
-  void prefetch_results(std::span<const int64_t> pixels, Range columns) const {
-    if (pixels.empty() || outputs_.size() != phase_.result.step[2])
-      return epilogue_.prefetch(pixels, columns);
-    epilogue_.prefetch(pixels.first(1), {columns.begin * kTileRows, columns.end * kTileRows});
   }
 
   const Plan& plan_;
@@ -118,10 +122,10 @@ class Direct {
   const int64_t inputs_;  // Of a group, in lanes.
   const int64_t most_pixels_;
   const bool dot_;
-  const int call_width_;
 
   // The task at hand.
-  int64_t phase_index_ = 0, group_ = 0;
+  int64_t phase_index_ = 0, group_ = 0, taps_ = 0;
+  bool in_place_ = false;  // The sums go straight to the result.
   Range outputs_;
   Phase phase_;
   PixelList pixels_;
@@ -130,6 +134,7 @@ class Direct {
   Tiles tiles_;
   PackedWeights weights_;
   Epilogue epilogue_;
+  Lines lines_, next_weights_;
 };
 
 }  // namespace jaxconv::cpu::JAXCONV_ISA

@@ -28,14 +28,21 @@ JAXCONV_INLINE Vector smooth_activation(bool silu, Vector x) {
   return x / (1.0f + exponential(-gate));
 }
 
+inline bool is_smooth(Activation activation) {
+  return activation == Activation::kSilu || activation == Activation::kGelu;
+}
+
+// The other activations only raise a value to this.
+inline float floor_of(Activation activation) {
+  return activation == Activation::kRelu ? 0 : -INFINITY;
+}
+
 // Calls body(activate), so that its loops need not ask which activation they have.
 JAXCONV_INLINE void with_activation(Activation activation, auto&& body) {
-  if (activation == Activation::kSilu || activation == Activation::kGelu) {
+  if (is_smooth(activation)) {
     return body([=](Vector x) { return smooth_activation(activation == Activation::kSilu, x); });
   }
-  // This way round, the comparison passes NaN on.
-  const Vector floor = splat(activation == Activation::kRelu ? 0 : -INFINITY);
-  body([=](Vector x) { return x < floor ? floor : x; });
+  body([floor = splat(floor_of(activation))](Vector x) { return at_least(x, floor); });
 }
 
 class Epilogue {
@@ -45,8 +52,6 @@ class Epilogue {
         residual_{buffers.residual, plan.problem.result_dtype, plan.problem.result_elements()},
         bias_source_{buffers.bias, plan.problem.bias.value_or(Dtype::kFloat32), plan.bias_channels},
         activation_(plan.problem.activation),
-        identity_(residual_.dtype == Dtype::kFloat32 && !buffers.bias && !buffers.residual &&
-                  activation_ == Activation::kNone),
         bias_(scratch(Buffer::kBias, plan.block.outputs)) {}
 
   // The channels of the result that the next sums belong to.
@@ -94,15 +99,29 @@ class Epilogue {
     });
   }
 
-  // The result itself, if a microkernel that stores `width` columns at a time can leave this tile
-  // there with nothing more to do.
-  std::optional<Sums> in_place(std::span<const int64_t> pixels, int width) const {
-    if (!identity_ || pixels.size() != kTileRows || channels_.size() % width != 0) return {};
-    const int64_t pitch = pixels[1] - pixels[0];
-    for (int r = 2; r < kTileRows; ++r) {
-      if (pixels[r] - pixels[r - 1] != pitch) return {};
+  // Whether a microkernel that stores `width` columns at a time can do all this by itself.
+  bool fits_microkernel(int width) const {
+    return residual_.dtype == Dtype::kFloat32 && !residual_.data && !is_smooth(activation_) &&
+           channels_.size() % width == 0;
+  }
+
+  // Then this points the first rows of a tile at the result.
+  void aim(TileSums& sums, std::span<const int64_t> pixels, bool last_terms) const {
+    if (last_terms && (bias_source_.data || activation_ != Activation::kNone)) {
+      sums.bias = bias_;
+      sums.floor = floor_of(activation_);
     }
-    return Sums{static_cast<float*>(result_) + pixels[0] + channels_.begin, pitch, false};
+    float* const first = static_cast<float*>(result_) + channels_.begin;
+    JAXCONV_UNROLL
+    for (size_t r = 0; r < kTileRows; ++r) {
+      if (r < pixels.size()) sums.rows[r] = first + pixels[r];
+    }
+  }
+
+  // What write_pixels will touch.
+  void list_lines(std::span<const int64_t> pixels, Lines& lines) const {
+    lines.add(result_, residual_.dtype, pixels, channels_);
+    if (residual_.data) lines.add(residual_.data, residual_.dtype, pixels, channels_);
   }
 
   // Starts to fetch what write_pixels will touch.
@@ -143,7 +162,6 @@ class Epilogue {
   Source residual_;  // Has the type and size of the result, even if its data is null.
   Source bias_source_;
   Activation activation_;
-  bool identity_;
   float* bias_;  // Of the selected channels; zeros if there is none.
   Range channels_;
 };

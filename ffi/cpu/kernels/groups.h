@@ -66,6 +66,9 @@ class GroupPacker {
     }
   }
 
+  // The channels of the source that it reads.
+  Range columns() const { return columns_; }
+
   void pack(const Source& source, std::span<const int64_t> rows, float* to, int64_t pitch) const {
     if (pickers_.empty())
       return pack_panels<kLanes>({source, rows, columns_.begin}, columns_.size(), to, pitch);

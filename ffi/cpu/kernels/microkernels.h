@@ -9,7 +9,6 @@ namespace jaxconv::cpu::JAXCONV_ISA {
 
 inline constexpr int kPanelVectors = JAXCONV_REGISTERS / 8;
 inline constexpr int kPanelWidth = kPanelVectors * kLanes;
-inline constexpr int kDepthwiseWidth = kDepthwiseVectors * kLanes;
 
 // So many columns of a tile go from prefetch to epilogue together, which keeps loads, arithmetic
 // and stores close enough for the processor to overlap them.
@@ -23,57 +22,99 @@ struct Panels {
   Panels from(int64_t panel) const { return {data + panel * pitch, pitch}; }
 };
 
-JAXCONV_INLINE void deposit(Sums sums, int row, int column, Vector value) {
-  float* to = sums.at(row, column).data;
-  store(to, sums.add ? value + load(to) : value);
+template <int kVectors>
+JAXCONV_INLINE void deposit(const TileSums& sums, int64_t column,
+                            const Vector (&block)[kTileRows][kVectors], bool add, bool last) {
+  const auto store_all = [&](auto finish) __attribute__((always_inline)) {
+    JAXCONV_UNROLL
+    for (int r = 0; r < kTileRows; ++r) {
+      float* const to = sums.rows[r] + column;
+      JAXCONV_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const int i = v * kLanes;
+        store(to + i, finish(add ? block[r][v] + load(to + i) : block[r][v], i));
+      }
+    }
+  };
+  if (!last || !sums.bias) return store_all([](Vector sum, int) { return sum; });
+  const float* const bias = sums.bias + column;
+  const Vector floor = splat(sums.floor);
+  store_all([=](Vector sum, int i) { return at_least(sum + load(bias + i), floor); });
 }
 
 template <int kVectors>
-JAXCONV_INLINE void deposit(const Sums sums, const Vector (&block)[kTileRows][kVectors]) {
+JAXCONV_INLINE void deposit(const TileSums& sums, int64_t column,
+                            const Vector (&block)[kTileRows][kVectors]) {
+  deposit(sums, column, block, sums.add, /*last=*/true);
+}
+
+// block[r][c] += rows[r][i] * packed[c].
+template <bool kPairs, int kVectors>
+JAXCONV_INLINE void add_outer(const float* const* rows, int64_t i, const float* packed,
+                              Vector (&block)[kTileRows][kVectors]) {
+  Vector columns[kVectors];
+  JAXCONV_UNROLL
+  for (int v = 0; v < kVectors; ++v) columns[v] = load(packed + v * kLanes);
   JAXCONV_UNROLL
   for (int r = 0; r < kTileRows; ++r) {
+    const Vector value = broadcast(rows[r] + i);
     JAXCONV_UNROLL
-    for (int v = 0; v < kVectors; ++v) deposit(sums, r, v * kLanes, block[r][v]);
+    for (int v = 0; v < kVectors; ++v) {
+      if constexpr (kPairs) {
+        block[r][v] = multiply_add_pairs(value, columns[v], block[r][v]);
+      } else {
+        accumulate(block[r][v], value, columns[v]);
+      }
+    }
   }
 }
 
-// sums[r][c] = sum over i of tile[r][i] * panel[i][c], for kVectors vectors of columns.
+// sums[r][c] = sum over i of tile[r][i] * panel[i][c], for kVectors vectors of each panel.
 template <int kVectors, bool kPairs>
-[[gnu::noinline]] void outer_product(const Tile& tile, const float* panel, const Sums& sums,
-                                     Stream ahead) {
-  Vector block[kTileRows][kVectors] = {};
-  for (const Step& step : tile.steps) {
-    const float* packed = panel + int64_t{step.packed} * kPanelWidth;
-    int64_t i = step.row;
-    const int64_t end = i + step.length;
-    do {
-      Vector columns[kVectors];
-      JAXCONV_UNROLL
-      for (int v = 0; v < kVectors; ++v) columns[v] = load(packed + v * kLanes);
-      JAXCONV_UNROLL
-      for (int r = 0; r < kTileRows; ++r) {
-        const Vector value = broadcast(tile.rows[r] + i);
+[[gnu::noinline]] Queue outer_product(const Tile& whole, Panels panels, Range columns,
+                                      const TileSums& sums, Queue ahead) {
+  constexpr int kTerms = 4;  // To a round of the loop.
+  const Tile tile = whole;
+  for (int64_t column = columns.begin; column < columns.end; column += kPanelWidth) {
+    const float* const panel = panels.from(size_t(column) / kPanelWidth).data;
+    Vector block[kTileRows][kVectors] = {};
+    for (const Step& step : tile.steps) {
+      const float* packed = panel + int64_t{step.packed} * kPanelWidth;
+      int64_t i = step.row;
+      const int64_t end = i + step.length;
+      for (; i + kTerms <= end; i += kTerms, packed += kTerms * kPanelWidth) {
+        ahead.ask();
         JAXCONV_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          block[r][v] = kPairs ? multiply_add_pairs(value, columns[v], block[r][v])
-                               : multiply_add(value, columns[v], block[r][v]);
+        for (int t = 0; t < kTerms; ++t) {
+          add_outer<kPairs>(tile.rows, i + t, packed + t * kPanelWidth, block);
         }
       }
-      packed += kPanelWidth;
-      ahead.advance();
-    } while (++i < end);
+      for (; i < end; ++i, packed += kPanelWidth) add_outer<kPairs>(tile.rows, i, packed, block);
+    }
+    // A short sum has had too few rounds to ask for as many lines as it writes.
+    ahead.ask(kTileRows * kVectors * sizeof(Vector) / kCacheLine);
+    deposit(sums, column, block);
   }
-  deposit(sums, block);
+  return ahead;
 }
 
-// A tile times one panel, of up to kPanelWidth columns.
-JAXCONV_INLINE void outer_product(const Tile& tile, const float* panel, int64_t columns, bool pairs,
-                                  const Sums& sums, Stream ahead) {
-  with_constant<kPanelVectors>(ceil_div(columns, kLanes), [&]<int kVectors>() {
+// A tile times the panels of some columns, the first of which starts a panel.
+JAXCONV_INLINE void outer_product(const Tile& tile, Panels panels, Range columns, bool pairs,
+                                  const TileSums& sums, Queue& ahead) {
+  const auto multiply = [&]<int kVectors>(Range some) {
     if constexpr (kHasPairs) {
-      if (pairs) return outer_product<kVectors, true>(tile, panel, sums, ahead);
+      if (pairs) return outer_product<kVectors, true>(tile, panels, some, sums, ahead);
     }
-    outer_product<kVectors, false>(tile, panel, sums, ahead);
+    return outer_product<kVectors, false>(tile, panels, some, sums, ahead);
+  };
+  const int64_t ragged = ceil_div(columns.size(), kLanes) % kPanelVectors;
+  const int64_t middle = round_up(columns.end, kLanes) - ragged * kLanes;
+  if (middle > columns.begin) {
+    ahead = multiply.template operator()<kPanelVectors>({columns.begin, middle});
+  }
+  if (ragged == 0) return;
+  with_constant<kPanelVectors - 1>(ragged, [&]<int kVectors>() {
+    ahead = multiply.template operator()<kVectors>({middle, columns.end});
   });
 }
 
@@ -81,10 +122,10 @@ JAXCONV_INLINE void outer_product(const Tile& tile, const float* panel, int64_t 
 // end of a step, but masks that in both operands, so that no NaN gets in.
 template <int kRows, int kColumns>
 JAXCONV_INLINE void multiply_lanes(const float* const* rows, std::span<const Step> steps,
-                                   Panels panels, Vector (&block)[kRows][kColumns], Stream& ahead) {
+                                   Panels panels, Vector (&block)[kRows][kColumns], Queue& ahead) {
   for (const Step& step : steps) {
     const auto add_terms = [&](int64_t i, auto mask) __attribute__((always_inline)) {
-      ahead.advance();
+      ahead.ask();
       Vector values[kRows];
       JAXCONV_UNROLL
       for (int c = 0; c < kColumns; ++c) {
@@ -107,60 +148,43 @@ JAXCONV_INLINE void multiply_lanes(const float* const* rows, std::span<const Ste
 
 // sums[r][c] = sum over i of tile[r][i] * panels[c][i].
 template <int kColumns>
-[[gnu::noinline]] void dot_product(const Tile& tile, Panels panels, const Sums& sums,
-                                   Stream ahead) {
+[[gnu::noinline]] Queue dot_product(const Tile& tile, Panels panels, int64_t column,
+                                    const TileSums& sums, Queue ahead) {
   // With 16 registers, several columns leave room for only half of the rows.
   constexpr int kRows = kColumns == 1 || JAXCONV_REGISTERS == 32 ? kTileRows : kTileRows / 2;
-  ahead.step = ceil_div(ahead.step * kRows, kTileRows);
   for (int first = 0; first < kTileRows; first += kRows) {
     Vector block[kRows][kColumns] = {};
-    multiply_lanes(tile.rows + first, tile.steps, panels, block, ahead);
+    multiply_lanes(tile.rows + first, tile.steps, panels.from(column), block, ahead);
     JAXCONV_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      float* row = sums.at(first + r, 0).data;
+      float* row = sums.rows[first + r] + column;
       JAXCONV_UNROLL
       for (int c = 0; c < kColumns; ++c) {
-        row[c] = sum_of_lanes(block[r][c]) + (sums.add ? row[c] : 0);
+        const float sum = sum_of_lanes(block[r][c]) + (sums.add ? row[c] : 0);
+        row[c] = sums.bias ? at_least(sum + sums.bias[column + c], sums.floor) : sum;
       }
     }
   }
+  return ahead;
 }
 
-// A tile times up to kDotColumns panels, of one column each.
-JAXCONV_INLINE void dot_product(const Tile& tile, Panels panels, int64_t columns, const Sums& sums,
-                                Stream ahead) {
-  with_constant<kDotColumns>(
-      columns, [&]<int kColumns>() { dot_product<kColumns>(tile, panels, sums, ahead); });
+// A tile times some panels, of one column each.
+JAXCONV_INLINE void dot_product(const Tile& tile, Panels panels, Range columns,
+                                const TileSums& sums, Queue& ahead) {
+  for (int64_t column = columns.begin; column < columns.end; column += kDotColumns) {
+    with_constant<kDotColumns>(columns.end - column, [&]<int kColumns>() {
+      ahead = dot_product<kColumns>(tile, panels, column, sums, ahead);
+    });
+  }
 }
 
-// sums[r][lane] = sum over vectors i of tile[r][i][lane] * panel[i][lane].
-[[gnu::noinline]] inline void lane_product(const Tile& tile, const float* panel, const Sums& sums,
-                                           Stream ahead) {
+// sums[r][column + lane] = sum over vectors i of tile[r][i][lane] * panel[i][lane].
+[[gnu::noinline]] inline Queue lane_product(const Tile& tile, const float* panel, int64_t column,
+                                            const TileSums& sums, Queue ahead) {
   Vector block[kTileRows][1] = {};
   multiply_lanes(tile.rows, tile.steps, {panel, 0}, block, ahead);
-  deposit(sums, block);
-}
-
-// sums[r][c] = sum over steps of source[rows[r] + step.row + c] * panel[step.packed][c].
-// read(pointer, c) loads the vector that starts c elements on.
-template <class T>
-JAXCONV_INLINE void depthwise_product(const T* source, auto read, std::span<const int64_t> rows,
-                                      std::span<const Step> steps, const float* panel, Sums sums) {
-  const T* starts[kTileRows];
-  JAXCONV_UNROLL
-  for (size_t r = 0; r < kTileRows; ++r) starts[r] = source + rows[std::min(r, rows.size() - 1)];
-  Vector block[kTileRows][kDepthwiseVectors] = {};
-  for (const Step& step : steps) {
-    JAXCONV_UNROLL
-    for (int v = 0; v < kDepthwiseVectors; ++v) {
-      const Vector weights = load(panel + step.packed * kDepthwiseWidth + v * kLanes);
-      JAXCONV_UNROLL
-      for (int r = 0; r < kTileRows; ++r) {
-        block[r][v] = multiply_add(read(starts[r] + step.row, v * kLanes), weights, block[r][v]);
-      }
-    }
-  }
-  deposit(sums, block);
+  deposit(sums, column, block);
+  return ahead;
 }
 
 // Slides all chains of kLength or more taps over the patch. Each input is loaded once for all the
@@ -194,7 +218,10 @@ template <int kWidth>
     Vector block[kWidth] = {};
     slide(patch + first * kLanes, chains, weights, block);
     JAXCONV_UNROLL
-    for (int i = 0; i < kWidth; ++i) deposit(sums.at(first, 0), i, 0, block[i]);
+    for (int i = 0; i < kWidth; ++i) {
+      float* const to = sums.at(first + i, 0).data;
+      store(to, sums.add ? block[i] + load(to) : block[i]);
+    }
   }
 }
 

@@ -45,6 +45,15 @@ JAXCONV_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
 #endif
 }
 
+// sum += a * b. With 16 registers GCC would shuffle the sums of an unrolled loop until some spill.
+JAXCONV_INLINE void accumulate(Vector& sum, Vector a, Vector b) {
+#if defined(JAXCONV_INTRINSIC) && JAXCONV_REGISTERS == 16
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = multiply_add(a, b, sum);
+#endif
+}
+
 // Each lane of a and b holds two bfloat16, and both products go into the sum. The instruction
 // always flushes subnormals, as XLA has the processor do for all arithmetic.
 JAXCONV_INLINE Vector multiply_add_pairs(Vector a, Vector b, Vector sum) {
@@ -66,10 +75,20 @@ JAXCONV_INLINE Vector in_register(Vector vector) {
   return vector;
 }
 
+// This way round, the comparison passes NaN on.
+template <class T>
+JAXCONV_INLINE T at_least(T value, T floor) {
+  return value < floor ? floor : value;
+}
+
+JAXCONV_INLINE Ints lane_numbers() {
+  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load_as<Ints>(kNumbers);
+}
+
 // Zeroes all lanes from `count` on, whatever they hold.
 JAXCONV_INLINE Vector keep_first(Vector vector, int count) {
-  static constexpr int32_t kLaneNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return Vector(Ints(vector) & (load_as<Ints>(kLaneNumbers) < count));
+  return Vector(Ints(vector) & (lane_numbers() < count));
 }
 
 // Lane i of the result is lane indices[i] of the vector.
@@ -98,6 +117,10 @@ struct Interleave {
 template <int kRun, int kOdd>
 struct Alternate {
   static constexpr int lane(int i) { return i / kRun % 2 * (kLanes - kRun) + i + kOdd * kRun; }
+};
+
+struct SwapNeighbours {
+  static constexpr int lane(int i) { return i ^ 1; }
 };
 
 template <class Pattern, int... kLane>

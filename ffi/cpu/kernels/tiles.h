@@ -19,27 +19,24 @@ class Tiles {
     if (plan.pairs) source_ = source_.as_pairs();
   }
 
-  // Each tile will go to `calls` microkernels. The chunk's inputs count from `first_input`.
-  void select(const Chunk& chunk, int64_t first_input, int64_t calls) {
+  // The chunk's inputs count from `first_input`. Must follow any change of the pixels.
+  void select(const Chunk& chunk, int64_t first_input) {
     chunk_ = chunk;
     first_input_ = first_input;
-    streams_.resize(calls);
     window_.reset();
-    streams_window_.reset();
+    lines_window_.reset();
+    listed_run_ = -1;
   }
 
   // Valid until the next one is made.
-  Tile make(Range pixels) {
-    const Tile tile = can_read_in_place(pixels) ? in_place(pixels) : copy(pixels);
-    if (streams_window_ != window_) plan_streams();
-    const int64_t next = source_of(std::min(pixels.end, pixels_.size() - 1));
-    next_tile_ = reinterpret_cast<uintptr_t>(source_.data) + next * size_of(source_.dtype);
-    return tile;
+  [[gnu::always_inline]] Tile make(Range pixels) {
+    return can_read_in_place(pixels) ? in_place(pixels) : copy(pixels);
   }
 
-  // One call's share of prefetching the tile that follows.
-  Stream ahead(int64_t call) const {
-    return {next_tile_ + streams_[call].address, streams_[call].step};
+  // What the tile from this pixel on will read, if it is like the one just made.
+  void list_lines(int64_t pixel, Lines& lines) const {
+    const auto first = reinterpret_cast<uintptr_t>(source_.data);
+    lines.add(lines_.all(), first + source_of(pixel) * size_of(source_.dtype));
   }
 
  private:
@@ -50,18 +47,27 @@ class Tiles {
     return steps_.list();
   }
 
-  bool can_read_in_place(Range pixels) {
+  [[gnu::noinline]] void start_run(int64_t pixel) {
+    listed_run_ = pixels_.window_number(pixel);
+    steps_of(pixels_.window(pixel));
+    if (lines_window_ != window_) plan_lines();
+  }
+
+  [[gnu::always_inline]] bool can_read_in_place(Range pixels) {
     const int64_t last = pixels.end - 1;
+    if (pixels_.window_number(last) != listed_run_) start_run(last);
     if (source_.dtype != Dtype::kFloat32 || !pixels_.same_window(pixels.begin, last)) return false;
     // A dot product loads whole vectors, even at the end of a step.
-    const auto steps = steps_of(pixels_.window(last));
+    const auto steps = steps_.list();
     return !dot_ || steps.empty() ||
            source_of(last) + steps.back().row + steps.back().length + kLanes <= source_.size;
   }
 
   // Follows can_read_in_place, which has listed the steps.
-  Tile in_place(Range pixels) const {
-    Tile tile{.steps = steps_.list()};
+  [[gnu::always_inline]] Tile in_place(Range pixels) const {
+    Tile tile;
+    tile.steps = steps_.list();
+    JAXCONV_UNROLL
     for (int r = 0; r < kTileRows; ++r) {
       const int64_t pixel = std::min(pixels.begin + r, pixels.end - 1);
       tile.rows[r] = static_cast<const float*>(source_.data) + source_of(pixel);
@@ -70,8 +76,9 @@ class Tiles {
   }
 
   // As floats, with zeros for the taps that only some of the pixels have.
-  Tile copy(Range pixels) {
+  [[gnu::noinline]] Tile copy(Range pixels) {
     const bool mixed = !pixels_.same_window(pixels.begin, pixels.end - 1);
+    if (mixed) listed_run_ = -1;
     Box all = pixels_.window(pixels.begin);
     for (int64_t i = pixels.begin; mixed && i < pixels.end; ++i) all = hull(all, pixels_.window(i));
     copied_steps_.clear();
@@ -92,24 +99,23 @@ class Tiles {
     return tile;
   }
 
-  // The next tile most often has the same steps, and each step of its six pixels is one stretch of
-  // memory. The last steps come first: they reach rows of the source that are not yet in the cache.
-  void plan_streams() {
-    streams_window_ = window_;
-    std::ranges::fill(streams_, Stream{});
-    const auto steps = steps_.list();
+  // The last steps come first: they reach rows of the source that are not yet in the cache.
+  void plan_lines() {
+    lines_window_ = window_;
+    lines_.clear();
     const Axis& width = phase_.axes[2];
     const int64_t advance = std::min(width.stride, width.input) * phase_.source.step[2];
-    if (steps.empty() || advance > 2 * steps.back().length) return;  // Mostly gaps.
-
-    int64_t rounds = 0;
-    for (const Step& step : steps) rounds += dot_ ? ceil_div(step.length, kLanes) : step.length;
-    const int64_t covered = std::min(steps.size(), streams_.size());
-    const int64_t parts = streams_.size() / covered, size = size_of(source_.dtype);
-    for (int64_t i = 0; i < covered * parts; ++i) {
-      const Step& step = steps[steps.size() - 1 - i / parts];
-      const int64_t bytes = ((kTileRows - 1) * advance + step.length) * size / parts;
-      streams_[i] = {uintptr_t(step.row * size + i % parts * bytes), ceil_div(bytes, rounds)};
+    const int64_t size = size_of(source_.dtype);
+    for (const Step& step : steps_.list() | std::views::reverse) {
+      // The hardware follows pixels that share lines.
+      if (advance * size < kCacheLine / 2) break;
+      if (advance <= step.length) {
+        lines_.add(step.row * size, ((kTileRows - 1) * advance + step.length) * size);
+        continue;
+      }
+      for (int r = 0; r < kTileRows; ++r) {
+        lines_.add((step.row + r * advance) * size, step.length * size);
+      }
     }
   }
 
@@ -126,9 +132,10 @@ class Tiles {
   std::optional<Box> window_;  // Whose steps are listed.
   Steps steps_, copied_steps_;
 
-  std::optional<Box> streams_window_;
-  std::vector<Stream> streams_;  // Counted from the next tile's first pixel.
-  uintptr_t next_tile_ = 0;
+  int listed_run_;  // Of the pixels, if its window is that one.
+
+  std::optional<Box> lines_window_;
+  Lines lines_;  // Counted from a tile's first pixel.
 };
 
 }  // namespace jaxconv::cpu::JAXCONV_ISA

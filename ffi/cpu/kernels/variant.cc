@@ -1,6 +1,6 @@
 // The entry to the kernels. Compiled once for each instruction set.
-#include "cpu/kernels/depthwise.h"
 #include "cpu/kernels/direct.h"
+#include "cpu/kernels/lanewise.h"
 #include "cpu/kernels/stencil.h"
 #include "cpu/kernels/weight_gradient.h"
 
@@ -16,18 +16,18 @@ void run(const Plan& plan, const Buffers& buffers, const Pool& pool) {
 }
 
 // Splits the pixels as far as the workspace allows.
+template <class Worker>
 void run_weight_gradient(Plan plan, const Buffers& buffers, const Pool& pool) {
   const int64_t size = plan.problem.w_elements();
   const bool aligned = reinterpret_cast<uintptr_t>(buffers.workspace) % alignof(float) == 0 &&
                        buffers.workspace_bytes % alignof(float) == 0;
   const int64_t room = aligned ? buffers.workspace_bytes / sizeof(float) / size : 0;
   plan.splits = std::clamp<int64_t>(room, 1, plan.splits);
-  if (plan.splits == 1) return run<WeightGradient>(plan, buffers, pool);
+  if (plan.splits == 1) return run<Worker>(plan, buffers, pool);
 
   Plan partial = plan;
   partial.problem.result_dtype = Dtype::kFloat32;
-  run<WeightGradient>(partial,
-                      {.lhs = buffers.lhs, .rhs = buffers.rhs, .result = buffers.workspace}, pool);
+  run<Worker>(partial, {.lhs = buffers.lhs, .rhs = buffers.rhs, .result = buffers.workspace}, pool);
 
   const Source parts{buffers.workspace, Dtype::kFloat32, plan.splits * size};
   const int64_t block = round_up(ceil_div(int64_t{1} << 17, plan.splits), kLanes);
@@ -42,12 +42,14 @@ void convolve(const Plan& plan, const Buffers& buffers, const Pool& pool) {
   switch (plan.kernel.driver) {
     case Driver::kDirect:
       return run<Direct>(plan, buffers, pool);
-    case Driver::kDepthwise:
-      return run<Depthwise>(plan, buffers, pool);
+    case Driver::kLanewise:
+      return run<Lanewise>(plan, buffers, pool);
     case Driver::kStencil:
       return run<Stencil>(plan, buffers, pool);
     case Driver::kWeightGradient:
-      return run_weight_gradient(plan, buffers, pool);
+      return run_weight_gradient<WeightGradient>(plan, buffers, pool);
+    case Driver::kLanewiseGradient:
+      return run_weight_gradient<LanewiseGradient>(plan, buffers, pool);
   }
 }
 

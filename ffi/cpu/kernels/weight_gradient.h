@@ -35,12 +35,14 @@ class WeightGradient {
     const int64_t pitch = round_up(outputs_.size(), kLanes);
     Sums sums{scratch(Buffer::kSums, round_up(count_rows(), kTileRows) * pitch), pitch, false};
 
-    for (int64_t i = boxes * split / plan_.splits; i < boxes * (split + 1) / plan_.splits; ++i) {
-      BlockIndex index(i);
-      pixels_ = index.take(pixels, block.pixels);
-      images_ = index.take(images, block.images);
+    const Range mine = share_of(boxes, split, plan_.splits);
+    locate(mine.begin, next_);
+    for (int64_t i = mine.begin; i < mine.end; ++i) {
+      std::swap(box_, next_);
       pack_x();
       pack_dy();
+      next_lines_.clear();
+      if (i + 1 < mine.end) look_ahead(i + 1);
       multiply(sums);
       sums.add = true;
     }
@@ -48,6 +50,14 @@ class WeightGradient {
   }
 
  private:
+  // Some pixels of dy, and the rows of x and dy that they multiply.
+  struct PixelBox {
+    Range images;
+    Box pixels;
+    Patch patch;
+    Offsets x, dy, x_partners, dy_partners;
+  };
+
   // Returns the task's split.
   int64_t start(int64_t task) {
     BlockIndex index(task);
@@ -68,33 +78,51 @@ class WeightGradient {
   int64_t count_rows() const { return volume(sizes(taps_)) * inputs_.size(); }
   int64_t count_vectors() const { return ceil_div(outputs_.size(), kLanes); }
 
-  Range partner_images() const { return images_ + plan_.partner.images; }
-  Box partner_pixels() const {
-    const Point& distance = plan_.partner.pixels;
-    return {pixels_[0] + distance[0], pixels_[1] + distance[1], pixels_[2] + distance[2]};
+  int64_t first_input() const { return group_ * channels_.inputs + inputs_.begin; }
+
+  void locate(int64_t number, PixelBox& box) const {
+    BlockIndex index(number);
+    box.pixels = index.take(plan_.summed().pixels, plan_.block.pixels);
+    box.images = index.take(plan_.summed().images, plan_.block.images);
+    box.patch.shape(phase_.axes, sizes(box.pixels), sizes(taps_), box.images.size());
+    const auto list = [&](const Extent& shift, Offsets& x, Offsets& dy) {
+      const auto& [d, h, w] = shift.pixels;
+      const Box pixels{box.pixels[0] + d, box.pixels[1] + h, box.pixels[2] + w};
+      const Range images = box.images + shift.images;
+      box.patch.list(phase_.source, corner(pixels), corner(taps_), images.begin, x);
+      list_box(phase_.result, pixels, images, dy);
+    };
+    list({}, box.x, box.dy);
+    if (plan_.pairs) list(plan_.partner, box.x_partners, box.dy_partners);
+  }
+
+  // The microkernels fetch the next box while they multiply this one.
+  void look_ahead(int64_t number) {
+    locate(number, next_);
+    const Range inputs =
+        plan_.by_group() ? Range{0, inputs_.size()} + first_input() : groups_.columns();
+    for (const Offsets* rows : {&next_.x, &next_.x_partners}) {
+      next_lines_.add(x_.data, x_.dtype, *rows, inputs);
+    }
+    for (const Offsets* rows : {&next_.dy, &next_.dy_partners}) {
+      next_lines_.add(dy_.data, dy_.dtype, *rows, outputs_);
+    }
   }
 
   void pack_x() {
-    patch_.shape(phase_.axes, sizes(pixels_), sizes(taps_), images_.size());
-    patch_.list(phase_.source, corner(pixels_), corner(taps_), images_.begin, offsets_);
-    if (plan_.pairs)
-      patch_.list(phase_.source, corner(partner_pixels()), corner(taps_), partner_images().begin,
-                  partners_);
-    plane_pitch_ = spread_pitch(patch_.size() * slot_);
+    plane_pitch_ = spread_pitch(box_.patch.size() * slot_);
     if (plan_.by_group()) {
       planes_ = scratch(Buffer::kSource, inputs_.size() * plane_pitch_);
-      pack_transposed({x_, offsets_, group_ * channels_.inputs + inputs_.begin, partners_},
-                      inputs_.size(), planes_, plane_pitch_);
+      pack_transposed({x_, box_.x, first_input(), box_.x_partners}, inputs_.size(), planes_,
+                      plane_pitch_);
     } else {
       planes_ = scratch(Buffer::kSource, count_vectors() * inputs_.size() * plane_pitch_);
-      groups_.pack(x_, offsets_, planes_, plane_pitch_);
+      groups_.pack(x_, box_.x, planes_, plane_pitch_);
     }
   }
 
   void pack_dy() {
-    list_box(phase_.result, pixels_, images_, offsets_);
-    if (plan_.pairs) list_box(phase_.result, partner_pixels(), partner_images(), partners_);
-    const Rows rows{dy_, offsets_, outputs_.begin, partners_};
+    const Rows rows{dy_, box_.dy, outputs_.begin, box_.dy_partners};
     const int width = plan_.kernel.lanes == Lanes::kOutputs ? kPanelWidth : slot_;
     const int64_t pitch = spread_pitch(rows.size() * width);
     float* panels = scratch(Buffer::kPacked, ceil_div(outputs_.size(), width) * pitch);
@@ -112,14 +140,15 @@ class WeightGradient {
   void locate_taps() {
     places_.clear();
     const auto reach = [&](int axis, int64_t tap) {
-      if (plan_.partner.pixels[axis] > 0) return pixels_[axis];
-      return intersect(outputs_inside(phase_.axes[axis], taps_[axis].begin + tap), pixels_[axis]);
+      if (plan_.partner.pixels[axis] > 0) return box_.pixels[axis];
+      return intersect(outputs_inside(phase_.axes[axis], taps_[axis].begin + tap),
+                       box_.pixels[axis]);
     };
     for (int64_t d = 0; d < taps_[0].size(); ++d) {
       for (int64_t h = 0; h < taps_[1].size(); ++h) {
         for (int64_t w = 0; w < taps_[2].size(); ++w) {
           places_.push_back(
-              {patch_.tap_slot({d, h, w}) * slot_, {reach(0, d), reach(1, h), reach(2, w)}});
+              {box_.patch.tap_slot({d, h, w}) * slot_, {reach(0, d), reach(1, h), reach(2, w)}});
         }
       }
     }
@@ -129,13 +158,13 @@ class WeightGradient {
   void list_steps(const Box& pixels) {
     steps_.clear();
     if (empty(pixels)) return;
-    const Grid packed = Grid::dense(sizes(pixels_), images_.size());
-    const Point origin = corner(pixels_);
+    const Grid packed = Grid::dense(sizes(box_.pixels), box_.images.size());
+    const Point origin = corner(box_.pixels);
     for (int64_t d = pixels[0].begin; d < pixels[0].end; ++d) {
       for (int64_t h = pixels[1].begin; h < pixels[1].end; ++h) {
         const Point first{d - origin[0], h - origin[1], pixels[2].begin - origin[2]};
-        steps_.add(patch_.pixel_slot(first) * slot_, packed.at(first) * slot_,
-                   pixels[2].size() * images_.size() * slot_);
+        steps_.add(box_.patch.pixel_slot(first) * slot_, packed.at(first) * slot_,
+                   pixels[2].size() * box_.images.size() * slot_);
       }
     }
   }
@@ -143,6 +172,7 @@ class WeightGradient {
   void multiply(Sums sums) {
     locate_taps();
     std::optional<Box> listed;
+    const int64_t tiles = ceil_div(count_rows(), kTileRows);
     int64_t tap = 0, input = 0;
     for (int64_t first = 0; first < count_rows(); first += kTileRows) {
       Tile tile;
@@ -154,29 +184,23 @@ class WeightGradient {
       }
       if (listed != reach) list_steps(listed.emplace(reach));
       tile.steps = steps_.list();
-      multiply(tile, sums.at(first, 0));
+      multiply(tile, sums.at(first, 0).tile(), next_lines_.take_share(tiles));
     }
   }
 
-  void multiply(Tile tile, Sums sums) const {
+  void multiply(Tile tile, const TileSums& sums, Queue ahead) const {
     if (tile.steps.empty() && sums.add) return;
-    const Stream ahead = Stream::idle(sums.data);
-    const int64_t outputs = outputs_.size();
+    const Range columns{0, outputs_.size()};
     if (plan_.kernel.lanes == Lanes::kOutputs) {
-      for (int64_t i = 0; i < outputs; i += kPanelWidth) {
-        outer_product(tile, panels_.from(i / kPanelWidth).data, outputs - i, plan_.pairs,
-                      sums.at(0, i), ahead);
-      }
+      outer_product(tile, panels_, columns, plan_.pairs, sums, ahead);
     } else if (plan_.kernel.lanes == Lanes::kSum) {
-      for (int64_t i = 0; i < outputs; i += kDotColumns) {
-        dot_product(tile, panels_.from(i), outputs - i, sums.at(0, i), ahead);
-      }
+      dot_product(tile, panels_, columns, sums, ahead);
     } else {
-      for (int64_t i = 0; i < outputs; i += kLanes) {
+      for (int64_t i = 0; i < columns.end; i += kLanes) {
         if (i > 0) {
           for (const float*& row : tile.rows) row += inputs_.size() * plane_pitch_;
         }
-        lane_product(tile, panels_.from(i / kLanes).data, sums.at(0, i), ahead);
+        ahead = lane_product(tile, panels_.from(i / kLanes).data, i, sums, ahead);
       }
     }
   }
@@ -210,16 +234,15 @@ class WeightGradient {
   GroupPacker groups_;
 
   // The box at hand.
-  Range images_;
-  Box pixels_;
-  Patch patch_;
+  PixelBox box_, next_;
+  Lines next_lines_;
   float* planes_;
   int64_t plane_pitch_;
   Panels panels_;
 
   std::vector<Place> places_;
   Steps steps_;
-  Offsets offsets_, partners_;
+  Offsets offsets_;
 };
 
 // Adds up the splits in their order, so that the bits do not depend on which finished first.

@@ -1,0 +1,232 @@
+// Depthwise layers with few taps, and small groups with as many inputs as outputs. They have little
+// arithmetic for each byte, so they make one pass over memory and copy nothing but the weights:
+//
+//   source --six pixels, in place--+
+//                                  +--lane by lane--> sums --epilogue--> result
+//   w ------strands----------------+
+//
+//   x ------five taps, in place----+
+//                                  +--lane by lane--> strands ---------> dw
+//   dy -----in place---------------+
+#pragma once
+
+#include "cpu/kernels/epilogue.h"
+#include "cpu/kernels/lanewise_products.h"
+
+namespace jaxconv::cpu::JAXCONV_ISA {
+
+// The taps of a window: where each reads the source, and where it lies in the strands.
+class Taps {
+ public:
+  Taps(const Source& source, const Diagonals& diagonals) : source_(source), diagonals_(diagonals) {}
+
+  void select(const Phase& phase, const Box& window, Range channels) {
+    channels_ = channels;
+    steps_.clear();
+    unseen_.clear();
+    const auto& [depth, height, width] = phase.axes;
+    for (int64_t d = window[0].begin; d < window[0].end; ++d) {
+      for (int64_t h = window[1].begin; h < window[1].end; ++h) {
+        for (int64_t w = window[2].begin; w < window[2].end; ++w) {
+          const int64_t row = phase.source.at(distance(phase.axes, window, {d, h, w}));
+          steps_.push_back({row, int32_t(diagonals_.place_of(phase.weights.at({d, h, w}))), 1});
+          // The others have been read for the pixel above, or for the one before.
+          if (h + height.stride >= window[1].end && w + width.stride >= window[2].end) {
+            add_unseen(channels + row);
+          }
+        }
+      }
+    }
+  }
+
+  std::span<const Step> steps() const { return steps_; }
+
+  // Whether the vectors that cover the channels of a window pass the end of the source.
+  bool overrun(int64_t source) const {
+    const int64_t end = channels_.begin + round_up(channels_.size(), kStrands * kLanes);
+    return !steps_.empty() && source + steps_.back().row + end > source_.size;
+  }
+
+  // What windows like this one will read for the first time.
+  void list_lines(std::span<const int64_t> sources, Lines& lines) const {
+    for (Range elements : unseen_) lines.add(source_.data, source_.dtype, sources, elements);
+  }
+
+ private:
+  void add_unseen(Range elements) {
+    if (unseen_.empty() || unseen_.back().end != elements.begin) unseen_.push_back(elements);
+    unseen_.back().end = elements.end;
+  }
+
+  const Source& source_;
+  const Diagonals& diagonals_;
+  Range channels_;
+  std::vector<Step> steps_;
+  std::vector<Range> unseen_;
+};
+
+// Forward and backward-data. A task is a block of pixels and of channels, in one phase.
+class Lanewise {
+ public:
+  Lanewise(const Plan& plan, const Buffers& buffers)
+      : plan_(plan),
+        most_pixels_(most_pixels(plan.problem)),
+        source_{buffers.lhs, plan.problem.dtype, plan.problem.lhs_elements()},
+        w_{buffers.rhs, plan.problem.dtype, plan.problem.rhs_elements()},
+        epilogue_(plan, buffers),
+        diagonals_(plan.problem),
+        strands_(scratch(Buffer::kPacked, diagonals_.floats(plan.block.outputs))),
+        pitch_(spread_pitch(round_up(plan.block.outputs, kStrands * kLanes))),
+        buffer_{scratch(Buffer::kSums, kTileRows * pitch_), pitch_, false},
+        taps_(source_, diagonals_) {}
+
+  void run(int64_t task) {
+    start(task);
+    for (Range same{0, 0}; same.end < pixels_.size();) {
+      same = {same.end, pixels_.end_of_window(same.end)};
+      taps_.select(phase_, pixels_.window(same.begin), channels_);
+      for (int64_t i = same.begin; i < same.end; i += kTileRows) {
+        convolve({i, std::min(i + kTileRows, same.end)});
+      }
+    }
+  }
+
+ private:
+  void start(int64_t task) {
+    // Tasks that read the same pixels follow each other, and then those with the same weights.
+    BlockIndex index(task);
+    phase_ = make_phase(plan_.problem, index.take(count_phases(plan_.problem)));
+    pixels_.fill(phase_, plan_.problem.batch, index.take(most_pixels_, plan_.block.pixels[2]));
+    const Range channels = index.take(plan_.problem.output_channels, plan_.block.outputs);
+    if (channels == channels_) return;
+    channels_ = channels;
+    diagonals_.pack(w_, channels, strands_);
+    epilogue_.select(channels);
+    in_place_ = epilogue_.fits_microkernel(diagonals_.turns() == 1 ? kStrands * kLanes : kLanes);
+  }
+
+  Queue look_ahead(Range next) {
+    if (hardware_follows(channels_.size() * size_of(source_.dtype))) return {};
+    lines_.clear();
+    taps_.list_lines(pixels_.sources(next), lines_);
+    epilogue_.list_lines(pixels_.results(next), lines_);
+    return lines_.all();
+  }
+
+  // The pixels have the selected window.
+  void convolve(Range pixels) {
+    const auto sources = pixels_.sources(pixels), results = pixels_.results(pixels);
+    TileSums sums = buffer_.tile();
+    if (in_place_) epilogue_.aim(sums, results, /*last_terms=*/true);
+    Queue ahead = look_ahead(pixels_.tile_after(pixels));
+    with_cursor(source_.dtype, taps_.overrun(sources.back()), [&]<class C>() {
+      const int64_t width = in_place_ ? channels_.size() : kStripWidth;
+      for (int64_t first = 0; first < channels_.size(); first += width) {
+        const Range strip{first, std::min(first + width, channels_.size())};
+        ahead = lanewise_product(C(source_) + channels_.begin, sources, taps_.steps(), diagonals_,
+                                 strands_, strip, sums, ahead);
+        if (!in_place_) epilogue_.write_pixels(buffer_.at(0, first), results, strip);
+      }
+    });
+  }
+
+  const Plan& plan_;
+  const int64_t most_pixels_;
+  const Source source_, w_;
+  Epilogue epilogue_;
+  const Diagonals diagonals_;
+  float* const strands_;
+  const int64_t pitch_;
+  const Sums buffer_;
+
+  // The task at hand.
+  Phase phase_;
+  Range channels_;
+  bool in_place_ = false;  // The sums go straight to the result.
+  PixelList pixels_;
+  Taps taps_;
+  Lines lines_;
+};
+
+// Backward-weight. A task is a block of channels, summed over one split of the pixels.
+class LanewiseGradient {
+ public:
+  // The result holds one dw for each split.
+  LanewiseGradient(const Plan& plan, const Buffers& buffers)
+      : plan_(plan),
+        phase_(make_phase(plan.problem, 0)),
+        x_{buffers.lhs, plan.problem.dtype, plan.problem.lhs_elements()},
+        dy_{buffers.rhs, plan.problem.dtype, plan.problem.rhs_elements()},
+        result_(buffers.result),
+        // Wide pixels share few sets of the first cache, so it holds fewer of them.
+        batch_(plan.problem.input_channels * size_of(x_.dtype) < 1024 ? 12 : 6),
+        diagonals_(plan.problem),
+        strands_(scratch(Buffer::kSums, diagonals_.floats(plan.block.outputs))),
+        taps_(x_, diagonals_) {}
+
+  void run(int64_t task) {
+    const Problem& problem = plan_.problem;
+    BlockIndex index(task);
+    channels_ = index.take(problem.output_channels, plan_.block.outputs);
+    const int64_t split = index.take(plan_.splits);
+    const Range mine = share_of(problem.output_pixels(), split, plan_.splits);
+
+    std::fill_n(strands_, diagonals_.floats(channels_.size()), 0.0f);
+    for (int64_t first = mine.begin; first < mine.end; first += plan_.block.pixels[2]) {
+      pixels_.fill(phase_, problem.batch, intersect(mine, Range{0, plan_.block.pixels[2]} + first));
+      add_block();
+    }
+    with_type(problem.result_dtype, [&]<class T>() {
+      diagonals_.unpack(strands_, channels_,
+                        static_cast<T*>(result_) + split * problem.w_elements());
+    });
+  }
+
+ private:
+  void add_block() {
+    for (Range same{0, 0}; same.end < pixels_.size();) {
+      same = {same.end, pixels_.end_of_window(same.end)};
+      taps_.select(phase_, pixels_.window(same.begin), channels_);
+      for (int64_t i = same.begin; i < same.end; i += batch_) {
+        add({i, std::min(i + batch_, same.end)});
+      }
+    }
+  }
+
+  Queue look_ahead(Range next) {
+    if (hardware_follows(channels_.size() * size_of(x_.dtype))) return {};
+    lines_.clear();
+    taps_.list_lines(pixels_.sources(next), lines_);
+    lines_.add(dy_.data, dy_.dtype, pixels_.results(next), channels_);
+    return lines_.all();
+  }
+
+  // The pixels have the selected window.
+  void add(Range pixels) {
+    const Queue ahead = look_ahead({pixels.end, std::min(pixels.end + batch_, pixels_.size())});
+    const auto x = pixels_.sources(pixels), dy = pixels_.results(pixels);
+    const bool overrun =
+        taps_.overrun(x.back()) || dy.back() + channels_.end + kStrands * kLanes > dy_.size;
+    with_cursor(x_.dtype, overrun, [&]<class C>() {
+      lanewise_gradient(C(x_) + channels_.begin, C(dy_) + channels_.begin,
+                        {x.data(), dy.data(), pixels.size()}, taps_.steps(), diagonals_, strands_,
+                        channels_.size(), ahead);
+    });
+  }
+
+  const Plan& plan_;
+  const Phase phase_;
+  const Source x_, dy_;
+  void* const result_;
+  const int64_t batch_;  // Pixels that are summed in registers.
+  const Diagonals diagonals_;
+  float* const strands_;
+
+  // The task at hand.
+  Range channels_;
+  PixelList pixels_;
+  Taps taps_;
+  Lines lines_;
+};
+
+}  // namespace jaxconv::cpu::JAXCONV_ISA
