@@ -40,6 +40,8 @@ class cpu:
     @staticmethod
     def fma_peak(dtype: str = "float32") -> float: ...
     @staticmethod
+    def limit_threads(most: int) -> None: ...
+    @staticmethod
     def configure(
         isa: str = "",
         kernel: str = "",

@@ -17,10 +17,10 @@ from jaxconv._bench import sweep
 from jaxconv._bench.layers import OPERATIONS, custom_layer, shipped_layers
 from jaxconv._bench.measure import Request
 from jaxconv._bench.models import lax_conv, shipped_models
-from jaxconv._bench.report import Report
+from jaxconv._bench.report import Report, speedup
 from jaxconv._tuning import cache
 from jaxconv._tuning.candidates import Candidate
-from jaxconv._tuning.contest import Contest, Entrant, hold
+from jaxconv._tuning.contest import Contest, Entrant, cores, hold
 
 SMALL = ["--x", "2,12,12,8", "--w", "3,3,8,16"]
 
@@ -83,6 +83,7 @@ def test_bench_measures_a_shape_and_shows_it_again_from_its_file(without_gpu, tm
         assert row["results"]["jaxconv"]["difference"] < 1e-5
         assert report.roofline_share(row) > 0
         assert report.line(row) in printed
+        assert ("vs serial" in printed) == bool(speedup(row, "serial")) == (cores() > 1)
 
     assert main(["bench", "--load", str(data), "--markdown", str(page), "--chart", str(chart)]) == 0
     assert "| custom | backward_weight | float32 |" in page.read_text(encoding="utf-8")

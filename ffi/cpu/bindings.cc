@@ -79,6 +79,7 @@ void bind_cpu(nb::module_ module) {
       "The one in use. Raises ValueError if JAXCONV_CPU_ISA names none.");
   module.def("fma_peak", fma_peak, "dtype"_a = "float32", nb::call_guard<nb::gil_scoped_release>(),
              "Measures the FLOP/s of the calling thread on operands of this type, in about 50 ms.");
+  module.def("limit_threads", limit_threads, "most"_a, "Process-wide. Zero lifts the limit.");
   module.def("configure", configure_for_tests, "isa"_a = "", "kernel"_a = "", "l1_bytes"_a = 0,
              "l2_bytes"_a = 0, "cores"_a = 0, "wake_cycles"_a = 0,
              "Process-wide, for tests. Omitted arguments return to their defaults.");

@@ -54,10 +54,13 @@ void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t byte
 #endif
 }
 
+std::atomic<int64_t> thread_limit = 0;
+
 void execute(const Call& call, ffi::ThreadPool& xla_pool) {
   prefer_huge_pages(call.first.result, call.instances * call.problem.result_elements() *
                                            size_of(call.problem.result_dtype));
-  const Plan plan = plan_for(call.problem, std::max<int64_t>(xla_pool.num_threads(), 1));
+  const int64_t available = std::max<int64_t>(xla_pool.num_threads(), 1), limit = thread_limit;
+  const Plan plan = plan_for(call.problem, limit > 0 ? std::min(available, limit) : available);
   const Pool pool{plan.threads, [&](auto task) { xla_pool.Schedule(std::move(task)); }};
   for (int64_t instance = 0; instance < call.instances; ++instance) {
     plan.isa.variant->convolve(plan, call.buffers(instance), pool);
@@ -73,6 +76,8 @@ ffi::Error execute_handler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
 }  // namespace
 
 void configure(const Settings& settings) { Planner::instance().configure(settings); }
+
+void limit_threads(int64_t most) { thread_limit = most; }
 
 Plan plan_for(const Problem& problem, std::optional<int64_t> threads) {
   return Planner::instance().plan(problem, threads);

@@ -13,6 +13,9 @@ struct Settings {
 
 void configure(const Settings& settings);
 
+// Process-wide, for measuring what threads gain. Zero lifts the limit.
+void limit_threads(int64_t most);
+
 // Cached. Without a number of threads, plans for all the cores.
 Plan plan_for(const Problem& problem, std::optional<int64_t> threads = {});
 

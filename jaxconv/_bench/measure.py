@@ -4,18 +4,20 @@ import dataclasses
 import fnmatch
 import functools
 import importlib.util
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 import jaxconv
+from jaxconv import _native
 from jaxconv._bench import ceilings
 from jaxconv._bench.layers import OPERATIONS, Layer, shipped_layers
 from jaxconv._bench.models import Model, lax_conv, shipped_models
 from jaxconv._environment import describe_environment
-from jaxconv._tuning.contest import Contest, Entrant, hold, tolerance_for
+from jaxconv._tuning.contest import Contest, Entrant, cores, hold, tolerance_for
 from jaxconv._tuning.timing import on_gpu
 
 HEADER = "header"
@@ -72,6 +74,22 @@ def _matches(workload: Layer | Model, pattern: str) -> bool:
     return workload.kind == pattern or fnmatch.fnmatchcase(workload.name, pattern)
 
 
+class _Serial(Entrant):
+    """Keeps our CPU kernels to one thread, which shows what the other threads gain."""
+
+    def compile(self, shapes: Sequence[Any]) -> Callable[..., Any]:
+        program = super().compile(shapes)
+
+        def call(*inputs: Any) -> Any:
+            _native.cpu.limit_threads(1)
+            try:
+                return jax.block_until_ready(program(*inputs))
+            finally:
+                _native.cpu.limit_threads(0)
+
+        return call
+
+
 def _layer_contest(
     name: str, layer: Layer, operation: str, dtype: str, request: Request
 ) -> Contest:
@@ -83,6 +101,8 @@ def _layer_contest(
         entrants = {"reference": Entrant(layer.function(operation, sound)), **entrants}
     if on_gpu() and layer.rank == 3:  # XLA transposes these to channels-first unless told not to.
         entrants["lax_nhwc"] = Entrant(peer, {"xla_gpu_force_conv_nhwc": True})
+    if request.implementation == "cpu" and cores() > 1:
+        entrants["serial"] = _Serial(entrants["jaxconv"].function)
     if request.implementation == "cpu" and importlib.util.find_spec("torch"):
         from jaxconv._bench.onednn import OneDnn
 

@@ -14,8 +14,8 @@ VERSION = 1
 
 Row = dict[str, Any]
 
-# Each peer, and the entrants of which it is the fastest.
-_PEERS = {"lax": ("lax", "lax_nhwc"), "oneDNN": ("onednn",)}
+# Each peer, and the entrants of which it is the fastest. "serial" is jaxconv on one thread.
+_PEERS = {"lax": ("lax", "lax_nhwc"), "oneDNN": ("onednn",), "serial": ("serial",)}
 
 
 def seconds(row: Row, who: str = "jaxconv") -> float | None:

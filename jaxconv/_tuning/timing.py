@@ -20,7 +20,7 @@ from jaxconv._explain import default_device
 Call = Callable[[], Any]
 
 _DEVICE_ROUNDS = 11
-_HOST_ROUNDS = 5
+_HOST_ROUNDS = 9
 _TURN_SECONDS = 0.02
 _PATIENCE_SECONDS = 1.0  # A function that has used this much sits out the remaining rounds.
 
