@@ -32,7 +32,7 @@ _SHAPES: tuple[tuple[tuple[int, ...], tuple[int, ...], dict[str, Any]], ...] = (
     ((2, 300, 80), (5, 80, 96), {"padding": 3, "dilation": 2}),
     ((2, 23, 25, 3), (7, 7, 3, 20), {"padding": 3, "stride": 2}),
     ((2, 13, 14, 32), (3, 3, 4, 32), {"padding": 1, "groups": 8}),
-    ((2, 90, 96), (4, 48, 96), {"padding": 2, "groups": 2}),
+    ((10, 91, 96), (20, 48, 96), {"padding": 2, "groups": 2}),
     ((2, 17, 18, 40), (7, 7, 1, 40), {"padding": 3, "groups": 40}),
     ((2, 17, 18, 40), (3, 3, 1, 40), {"padding": 1, "stride": 2, "groups": 40}),
     ((2, 70, 72), (4, 1, 72), {"padding": ((3, 0),), "groups": 72}),

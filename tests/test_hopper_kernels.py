@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import pytest
 from harness import (
+    DTYPES,
     FLOAT32,
     best_plan,
     check_exact,
@@ -67,9 +68,65 @@ def test_the_bias_repeats_where_pixels_are_folded_into_channels(implementation):
         check_exact(convolution.replace(bias_dtype=FLOAT32), implementation, tiling)
 
 
+SERIES = {
+    "ragged_in_time_and_batch": layer((11, 37, 2 * 48), 12, 2 * 48, groups=2, padding=[(6, 6)]),
+    "one_short_series": layer((1, 5, 16), 4, 8, padding=[(0, 0)]),
+    "causal_past_a_patch": layer((8, 70, 24), 48, 40, padding=[(47, 0)]),
+    "cropped_and_overpadded": layer((3, 30, 40), 8, 16, padding=[(-4, 21)]),
+    "several_blocks_of_channels": layer((2, 21, 16), 4, 136, padding=[(1, 1)]),
+}
+
+
+def series_scheme(operation):
+    family = "hopper_series" + "_weights" * (operation == Operation.BACKWARD_WEIGHT)
+    return next(scheme for scheme in SCHEMES if scheme.kernel == family)
+
+
+@pytest.mark.parametrize("split_k", [1, 2])
+@pytest.mark.parametrize("name", SERIES)
+@every_operation
+@on_cuda_kernels
+def test_series_are_exact_and_keep_nan_in_its_window(implementation, name, operation, split_k):
+    forward = SERIES[name]
+    if name == "several_blocks_of_channels" and operation != Operation.BACKWARD_DATA:
+        forward = layer((2, 21, 136), 4, 16, padding=[(1, 1)])
+    if name == "one_short_series" and split_k > 1:
+        forward = layer((1, 41, 16), 8, 8)
+    number = number_of(name, split_k)
+    dtypes = DTYPES[:2] if operation == Operation.BACKWARD_WEIGHT else DTYPES
+    convolution = variant(forward, operation, dtypes[number % len(dtypes)])
+    tiling = dataclasses.replace(series_scheme(operation), split_k=split_k)
+    check_exact(with_some_epilogue(convolution, number), implementation, tiling, poison=True)
+
+
+@pytest.mark.parametrize(
+    ("operation", "forward", "reason"),
+    [
+        (Operation.FORWARD, layer((8, 40, 48), 6, 48), "in multiples of 4"),
+        (Operation.FORWARD, layer((8, 40, 48), 8, 48, dilation=2), "undilated"),
+        (Operation.FORWARD, layer((8, 40, 8, 48), (8, 1), 48), "one spatial axis"),
+        (Operation.BACKWARD_DATA, layer((8, 40, 48), 8, 48, stride=2), "stride of 1"),
+        (Operation.BACKWARD_WEIGHT, layer((8, 40, 48), 8, 48), "even length, not 33"),
+    ],
+)
+def test_the_series_kernels_refuse_what_they_would_get_wrong(operation, forward, reason):
+    convolution = variant(forward, operation, "bfloat16")
+    with pytest.raises(ValueError, match=reason):
+        best_plan(convolution, _native.cuda.h100(), series_scheme(operation).name)
+
+
+@on_cuda_kernels
+def test_a_halo_reaches_further_than_im2col(implementation):
+    convolution = layer((1, 8, 20, 8), 3, 8, "bfloat16", dilation=(1, 150), padding=[1, 150])
+    scheme = next(scheme for scheme in SCHEMES if scheme.kernel == "hopper_halo")
+    check_exact(convolution, implementation, scheme, poison=True)
+
+
 @pytest.mark.parametrize("scheme", SCHEMES, ids=lambda scheme: scheme.name)
 def test_plans_count_what_the_kernel_does_and_no_banks_conflict(simulator, scheme):
     forward = layer((1, 2, 16, 8, 40), (2, 3, 1), 48, padding=[(1, 0), (1, 1), (0, 0)])
+    if "series" in scheme.kernel:
+        forward = layer((9, 50, 40), 20, 48, padding=[(19, 0)])
     number = number_of(scheme.name)
     operation = Operation.BACKWARD_WEIGHT if "weights" in scheme.kernel else Operation(number % 2)
     convolution = variant(forward, operation, "bfloat16")
@@ -118,13 +175,6 @@ def test_a_halo_loads_far_less_input_than_im2col(simulator, name, x):
     assert input_bytes("hopper") >= 2.5 * input_bytes("hopper_halo")
 
 
-WASTEFUL_WEIGHT_GRADIENTS = {
-    "resnet50_3x3_512": "idle multiprocessors are estimated to cost less than a split",
-    "vit_b16_patches": "48 channels fill three quarters of a 64-row fragment",
-    "wav2vec2_positions": "48 channels fill three quarters of a 64-row fragment",
-}
-
-
 def is_bound_by_compute(one):
     # An H100 multiplies about this many times faster than it moves bytes.
     return one.flops / (2 * one.elements) > 270
@@ -132,9 +182,7 @@ def is_bound_by_compute(one):
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize("name", [name for name in LAYERS if is_bound_by_compute(LAYERS[name])])
-def test_most_tensor_core_slots_are_useful(name, operation, request):
-    if operation == "backward_weight" and name in WASTEFUL_WEIGHT_GRADIENTS:
-        request.applymarker(pytest.mark.xfail(reason=WASTEFUL_WEIGHT_GRADIENTS[name], strict=True))
+def test_most_tensor_core_slots_are_useful(name, operation):
     plan = best_plan(full_size(name, operation), _native.cuda.h100())
     assert LAYERS[name].flops / plan["issued_flops"] * plan["wave_fill"] >= 0.8
 

@@ -64,6 +64,8 @@ def pool(scheme, operation):
         dense((16, 16), 3, (40, wide), padding=1),
         dense((2, 17, 8), 3, (72, 40), padding=[(2, 0), (0, 1), (1, 1)]),
         dense((45,), 3, (48, 48), groups=3, padding=1),
+        layer((11, 41, 2 * 48), 20, 2 * 48, groups=2, padding=10),
+        layer((3, 70, 40), 8, 24, padding=[(7, -2)]),
         dense((9, 8), (3, 2), (13, wide - 3), padding=[(-1, 2), (1, 0)]),
         dense((10, 9), 3, (4, 4), groups=18, padding=1),
         dense((11, 9), 3, (8, 8), groups=9, stride=2, padding=1),

@@ -14,6 +14,9 @@ namespace jaxconv::cuda {
 inline constexpr size_t kMaxWorkspaceBytes = 120 << 20;
 inline constexpr size_t kWorkspaceAlignment = 256;
 
+// The kernels count pixels, terms and tiles in 32 bits, and a ragged tile runs past the last.
+inline constexpr int64_t kMaxCount = (int64_t{1} << 31) - (1 << 16);
+
 struct Request {
   Problem problem;
   Device device;

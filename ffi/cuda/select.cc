@@ -56,9 +56,12 @@ Plans rank_plans(const Request& request) {
 std::shared_ptr<const Plan> select_plan(const Request& request) {
   static std::mutex mutex;
   static std::map<Request, std::shared_ptr<const Plan>> cache;
-  std::lock_guard lock(mutex);
+  std::unique_lock lock(mutex);
   if (auto found = cache.find(request); found != cache.end()) return found->second;
+  // Planning can take milliseconds, during which other GPUs' threads must go on launching.
+  lock.unlock();
   auto plan = rank_plans(request).front();
+  lock.lock();
   if (cache.size() == kMaxCachedPlans) cache.clear();
   return cache[request] = plan;
 }

@@ -201,6 +201,12 @@ PROBES = {
     "tiled_ragged_row": partial(load, sizes=(11, 4), box=(16, 4), start=(0, 0), strides=(16,)),
     "tiled_steps": partial(load, sizes=(8, 9, 9), box=(8, 7, 5), start=(0, -1, 1), steps=(1, 2, 3)),
     "tiled_5d": partial(load, sizes=(8, 3, 3, 3, 3), box=(8, 2, 2, 2, 2), start=(0, 2, -1, 1, 0)),
+    "tiled_strides_descend": partial(
+        load, sizes=(8, 3, 5), box=(8, 4, 4), start=(0, 0, -1), strides=(80, 16)
+    ),
+    "store_strides_descend": partial(
+        store, sizes=(8, 3, 5), box=(8, 4, 4), start=(0, 0, 2), strides=(80, 16)
+    ),
     "tiled_stride_0": partial(
         load, sizes=(8, 3, 2), box=(8, 3, 2), start=(0, 0, 0), strides=(0, 16)
     ),

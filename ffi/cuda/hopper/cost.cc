@@ -10,7 +10,8 @@ constexpr double kTensorSlowdown = 1.16;  // Power holds the tensor cores below 
 constexpr double kSharedBytesPerCycle = 128;
 constexpr double kL2BytesPerCycle = 60;
 constexpr double kRowCycles = 2.2;  // TMA takes as long over a short row as over a full one,
-constexpr double kOverhangRowCycles = 2.1;  // and longer over one that ends past the last channel.
+constexpr double kOverhangRowCycles = 1.2;  // longer over one that ends past the last channel,
+constexpr double kStraddleRowCycles = 2.6;  // and over twice as long if it lies in two cache lines.
 constexpr double kTileCycles = 2400;        // Finding the tile, and draining the tensor cores.
 constexpr double kBoxCycles = 670, kScatterCycles = 500;  // For each outbox of a warp.
 constexpr double kClusterLaunchSeconds = 2.2e-6;
@@ -25,8 +26,9 @@ double step_cycles(const Layout& layout, const Work& work) {
   const double multiplying = kTensorSlowdown * wgmmas * tile.n / 2;
   const double reading = wgmmas * (tile.m + tile.n) * kSliceBytes / kSharedBytesPerCycle;
   const double rows = layout.a_bytes() / swizzle;
-  const double loading = std::max(loaded_bytes(layout) / kL2BytesPerCycle, rows * kRowCycles) +
-                         work.overhanging * rows * kOverhangRowCycles;
+  const double loading =
+      std::max(loaded_bytes(layout) / kL2BytesPerCycle, rows * kRowCycles) +
+      rows * (work.overhanging * kOverhangRowCycles + work.straddling * kStraddleRowCycles);
   return std::max({multiplying, reading, loading});
 }
 

@@ -13,6 +13,7 @@ struct Work {
   double steps;        // Of one tile, before splitting.
   double slices;       // wgmmas along K, for each tap of a step.
   double overhanging;  // The share of the rows of A that end past the tensor's last channel.
+  double straddling;   // The share that lie in two lines of the cache.
   bool scattered;
 };
 

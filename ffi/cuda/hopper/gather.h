@@ -7,7 +7,7 @@
 
 namespace jaxconv::cuda::hopper {
 
-// With a halo, a position is a patch, and the taps of a kernel column count as one.
+// With a halo, a position is a patch, and the taps that share a load count as one.
 // Throws std::invalid_argument if the loads cannot reach every tap.
 Gather make_gather(const Problem& problem, const Layout& layout);
 

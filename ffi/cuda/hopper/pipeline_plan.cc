@@ -8,10 +8,10 @@
 
 namespace jaxconv::cuda::hopper {
 
-PipelinePlan::PipelinePlan(const Request& request, const Kernel& kernel, const Layout& layout)
+PipelinePlan::PipelinePlan(const Request& request, const Kernel& kernel, const Halo& halo)
     : original_(request.problem),
-      problem_(reshaped_for_tma(request.problem)),
-      layout_(layout),
+      problem_(halo.series ? as_one_image(original_) : reshaped_for_tma(original_)),
+      layout_(kernel.scheme, halo),
       clusters_(request.device.multiprocessors / kernel.scheme.cluster) {
   kernels = {&kernel};
   const int multiple = kRowAlignment / size_of(problem_.dtype);
@@ -42,6 +42,22 @@ void PipelinePlan::cut_into_tiles(const Matrices& matrices) {
                .row_tiles = FastDivisor(row_tiles)};
   work_.scattered = matrices.phases > 1;
   work_.tiles = row_tiles * column_tiles * problem_.groups * matrices.phases;
+}
+
+void PipelinePlan::describe_rows(int64_t channels, int width) {
+  const int64_t loads = ceil_div(channels, width), size = size_of(problem_.dtype);
+  work_.overhanging = channels % width ? 1. / (loads * problem_.groups) : 0;
+  // Groups start at multiples of 16 bytes, so eight of them show every place in a line.
+  constexpr int kLineBytes = 128, kPlaces = kLineBytes / kRowAlignment;
+  const int64_t sampled = std::min<int64_t>(loads, kPlaces);
+  int straddling = 0;
+  for (int group = 0; group < kPlaces; ++group) {
+    for (int64_t first = 0; first < sampled * width; first += width) {
+      const int64_t row = problem_.groups > 1 ? width : std::min<int64_t>(width, channels - first);
+      straddling += (group * channels + first) * size % kLineBytes + row * size > kLineBytes;
+    }
+  }
+  work_.straddling = double(straddling) / (kPlaces * sampled);
 }
 
 std::vector<int> PipelinePlan::splits_for(const Request& request) const {

@@ -7,9 +7,6 @@
 
 namespace jaxconv::cuda::hopper {
 
-// The kernels count in 32 bits, and a tile may overhang.
-inline constexpr int64_t kMaxCount = (int64_t{1} << 31) - (1 << 17);
-
 // The product, for each group and phase.
 struct Matrices {
   int64_t rows;  // Or patches.
@@ -23,15 +20,13 @@ class PipelinePlan : public Plan {
 
  protected:
   // Throws std::invalid_argument unless TMA can address the tensors.
-  PipelinePlan(const Request& request, const Kernel& kernel, const Layout& layout);
+  PipelinePlan(const Request& request, const Kernel& kernel, const Halo& halo);
 
   // For the constructor of each plan, which then sets `work_`.
   void cut_into_tiles(const Matrices& matrices);
 
-  // Work::overhanging, when a group's `channels` load `width` at a time.
-  double overhanging(int64_t channels, int width) const {
-    return channels % width ? 1. / (ceil_div(channels, width) * problem_.groups) : 0;
-  }
+  // Sets the shares of slow rows in `work_`, when a group's `channels` load `width` at a time.
+  void describe_rows(int64_t channels, int width);
 
   // One copy of `whole` for each split worth offering.
   template <class Derived>

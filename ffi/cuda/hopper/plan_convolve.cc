@@ -1,4 +1,4 @@
-// Plans for forward and backward-data  (kernels/hopper/convolve.cuh).
+// Plans for forward and backward-data (kernels/hopper/convolve.cuh).
 #include "cuda/hopper/gather.h"
 #include "cuda/hopper/pipeline_plan.h"
 #include "cuda/kernels/transpose.h"
@@ -13,14 +13,13 @@ constexpr double kWorthTrimming = 0.96;
 
 class ConvolvePlan : public PipelinePlan {
  public:
-  static Plans offer(const Request& request, const Kernel& kernel, int k_taps) {
-    return with_splits(request, ConvolvePlan(request, kernel, k_taps));
+  static Plans offer(const Request& request, const Kernel& kernel, const Halo& halo) {
+    return with_splits(request, ConvolvePlan(request, kernel, halo));
   }
 
  private:
-  ConvolvePlan(const Request& request, const Kernel& kernel, int k_taps)
-      : PipelinePlan(request, kernel, {.scheme = kernel.scheme, .k_taps = k_taps}),
-        gather_(make_gather(problem_, layout_)) {
+  ConvolvePlan(const Request& request, const Kernel& kernel, const Halo& halo)
+      : PipelinePlan(request, kernel, halo), gather_(make_gather(problem_, layout_)) {
     const bool forward = problem_.operation == Operation::kForward;
     depth_ = forward ? problem_.group_inputs() : problem_.group_outputs();
     const int64_t columns = forward ? problem_.group_outputs() : problem_.group_inputs();
@@ -38,13 +37,16 @@ class ConvolvePlan : public PipelinePlan {
                     layout_.scheme.stage.m);
     describe_weights(request.device, columns);
 
-    const double all_taps = mean_taps();
+    double all_taps = 0;
+    for (int phase = 0; phase < matrices.phases; ++phase) {
+      all_taps += double(gather_.taps_for(phase, 0, 1).total()) / matrices.phases;
+    }
     gather_.trims = true;
     const double needed_taps = mean_taps();
     gather_.trims = needed_taps < kWorthTrimming * all_taps;
     work_.steps = (gather_.trims ? needed_taps : all_taps) * blocks();
     work_.slices = double(ceil_div(depth_, slice_channels())) / blocks();
-    work_.overhanging = overhanging(depth_, block_channels());
+    describe_rows(depth_, block_channels());
   }
 
   int slice_channels() const { return kSliceBytes / size_of(problem_.dtype); }
@@ -86,7 +88,9 @@ class ConvolvePlan : public PipelinePlan {
     if (!layout_.has_halo())
       return output_map(problem_.result_elements() / problem_.result_channels(), 1, 1);
     const auto& [d, h, w] = gather_.axes;
-    return output_map(w.result_size, h.result_size, d.result_size * problem_.batch, kPatchWidth);
+    const TensorMap map =
+        output_map(w.result_size, h.result_size, d.result_size * problem_.batch, kPatchWidth);
+    return layout_.series ? map.with_swapped(2) : map;
   }
 
   const void* transpose_weights(const Stream& stream, const Buffers& buffers) const {
@@ -119,7 +123,7 @@ class ConvolvePlan : public PipelinePlan {
                                     .weights_k_contiguous = k_contiguous(),
                                     .channel_blocks = FastDivisor(blocks()),
                                     .block_channels = block_channels(),
-                                    .line_tap_step = gather_.axes[1].tap_step,
+                                    .line_tap_step = gather_.axes[1].tap_step / layout_.k_taps,
                                     .last_block_slices = ceil_div(last_block, slice_channels()),
                                     .wave = FastDivisor(clusters_),
                                     .gather = gather_});
@@ -134,11 +138,15 @@ class ConvolvePlan : public PipelinePlan {
 }  // namespace hopper
 
 Plans plan_hopper(const Request& request, const Kernel& kernel) {
-  return hopper::ConvolvePlan::offer(request, kernel, 1);
+  return hopper::ConvolvePlan::offer(request, kernel, {});
 }
 
 Plans plan_hopper_halo(const Request& request, const Kernel& kernel) {
-  return hopper::ConvolvePlan::offer(request, kernel, hopper::kHaloTaps);
+  return hopper::ConvolvePlan::offer(request, kernel, hopper::kImageHalo);
+}
+
+Plans plan_hopper_series(const Request& request, const Kernel& kernel) {
+  return hopper::ConvolvePlan::offer(request, kernel, hopper::kSeriesHalo);
 }
 
 }  // namespace jaxconv::cuda

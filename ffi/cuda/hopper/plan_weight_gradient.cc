@@ -7,15 +7,17 @@ namespace jaxconv::cuda {
 namespace hopper {
 namespace {
 
+constexpr int kSliceLines = kSliceBytes / 2 / kPatchWidth;  // Of a patch, in one wgmma.
+
 class WeightGradientPlan : public PipelinePlan {
  public:
-  static Plans offer(const Request& request, const Kernel& kernel, int m_taps) {
-    return with_splits(request, WeightGradientPlan(request, kernel, m_taps));
+  static Plans offer(const Request& request, const Kernel& kernel, const Halo& halo) {
+    return with_splits(request, WeightGradientPlan(request, kernel, halo));
   }
 
  private:
-  WeightGradientPlan(const Request& request, const Kernel& kernel, int m_taps)
-      : PipelinePlan(request, kernel, {.scheme = kernel.scheme, .m_taps = m_taps}) {
+  WeightGradientPlan(const Request& request, const Kernel& kernel, const Halo& halo)
+      : PipelinePlan(request, kernel, halo) {
     // x is read just as in the forward pass.
     Problem forward = problem_;
     forward.operation = Operation::kForward;
@@ -25,8 +27,9 @@ class WeightGradientPlan : public PipelinePlan {
     output_gradient_ = layout_.has_halo() ? map_of_patches() : map_of_runs();
 
     const int chunks = ceil_div(problem_.group_inputs(), a.chunk_width());
-    const int64_t loaded_rows = problem_.taps() / m_taps * chunks * a.chunk_width();
-    cut_into_tiles({.rows = round_up(loaded_rows, kFragmentRows) * m_taps,
+    const int64_t loaded_rows =
+        gather.taps_for(0, 0, 1).total() * int64_t{chunks} * a.chunk_width();
+    cut_into_tiles({.rows = round_up(loaded_rows, layout_.tap_rows()) * layout_.m_taps,
                     .columns = problem_.group_outputs()});
     fixed_ = {.input = {.rank = problem_.rank, .group_channels = int(problem_.group_inputs())},
               .dtype = problem_.dtype,
@@ -35,11 +38,21 @@ class WeightGradientPlan : public PipelinePlan {
               .traversal = gather.traversal};
     for (int i = 0; i < kMaxRank; ++i) {
       fixed_.kernel[i] = FastDivisor(gather.axes[i].taps[0].count);
-      fixed_.dilation[i] = problem_.axes[i].dilation;
+      fixed_.dilation[i] = gather.axes[i].spacing.value;
     }
-    work_.steps = fixed_.steps;
     work_.slices = layout_.slices();
-    work_.overhanging = overhanging(problem_.group_inputs(), a.chunk_width());
+    if (layout_.series) stop_at_end_of_series(gather.traversal);
+    work_.steps = fixed_.steps;
+    describe_rows(problem_.group_inputs(), a.chunk_width());
+  }
+
+  void stop_at_end_of_series(const Traversal& patches) {
+    const int down = patches.positions[1].value, across = patches.positions[2].value;
+    fixed_.steps = down * across;
+    fixed_.whole_steps = fixed_.steps - across;
+    const int last_lines = problem_.axes[1].output - (down - 1) * layout_.patch_height();
+    fixed_.last_slices = last_lines / kSliceLines;
+    work_.slices = double(problem_.axes[1].output) / kSliceLines / down;
   }
 
   TensorMap map_of_runs() const {
@@ -51,12 +64,18 @@ class WeightGradientPlan : public PipelinePlan {
 
   TensorMap map_of_patches() const {
     const auto& [d, h, w] = problem_.axes;
-    // Where a patch overhung dy, its zeros would meet real pixels of x, which may be NaN.
-    require(h.output % layout_.patch_height() == 0 && w.output % kPatchWidth == 0,
-            "needs an output made of ", layout_.patch_height(), " x ", kPatchWidth, " patches");
-    return TensorMap::tiled(
+    // Where a patch overhung dy, its zeros would meet real pixels of x, which may be NaN. Past the
+    // last series there are none.
+    if (layout_.series) {
+      require(h.output % kSliceLines == 0, "needs an output of even length, not ", h.output);
+    } else {
+      require(h.output % layout_.patch_height() == 0 && w.output % kPatchWidth == 0,
+              "needs an output made of ", layout_.patch_height(), " x ", kPatchWidth, " patches");
+    }
+    const TensorMap map = TensorMap::tiled(
         problem_.dtype, {problem_.output_channels, w.output, h.output, d.output, problem_.batch},
         {layout_.b_across_k().chunk_width(), kPatchWidth, layout_.patch_height(), 1, 1});
+    return layout_.series ? map.with_swapped(1) : map;
   }
 
   TensorMap make_output_map() const override {
@@ -81,11 +100,15 @@ class WeightGradientPlan : public PipelinePlan {
 }  // namespace hopper
 
 Plans plan_hopper_weights(const Request& request, const Kernel& kernel) {
-  return hopper::WeightGradientPlan::offer(request, kernel, 1);
+  return hopper::WeightGradientPlan::offer(request, kernel, {});
 }
 
 Plans plan_hopper_halo_weights(const Request& request, const Kernel& kernel) {
-  return hopper::WeightGradientPlan::offer(request, kernel, hopper::kHaloTaps);
+  return hopper::WeightGradientPlan::offer(request, kernel, hopper::kImageWeightHalo);
+}
+
+Plans plan_hopper_series_weights(const Request& request, const Kernel& kernel) {
+  return hopper::WeightGradientPlan::offer(request, kernel, hopper::kSeriesWeightHalo);
 }
 
 }  // namespace jaxconv::cuda

@@ -1,6 +1,7 @@
 #include "cuda/hopper/reshape.h"
 
 #include "cuda/hopper/tensor_map.h"
+#include "error.h"
 
 namespace jaxconv::cuda::hopper {
 namespace {
@@ -31,6 +32,13 @@ Problem reshaped_for_tma(Problem problem) {
   for (Axis& axis : problem.axes) {
     if (axis.output == 1) axis.stride = 1;
   }
+  return problem;
+}
+
+Problem as_one_image(Problem problem) {
+  require(problem.rank == 1, "takes one spatial axis, not ", problem.rank);
+  problem.axes = {Axis{}, problem.axes[2], {.input = problem.batch, .output = problem.batch}};
+  problem.rank = 2, problem.batch = 1;
   return problem;
 }
 

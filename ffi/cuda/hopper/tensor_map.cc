@@ -67,6 +67,13 @@ TensorMap TensorMap::im2col(Dtype dtype, int rank, int64_t images,
   return map;
 }
 
+TensorMap TensorMap::with_swapped(int axis) const {
+  TensorMap map = *this;
+  map.strides[axis] = strides[axis - 1];
+  map.strides[axis - 1] = strides[axis - 1] * sizes[axis + 1];
+  return map;
+}
+
 void TensorMap::set_dense_strides() {
   int64_t stride = size_of(dtype);
   for (cuuint32_t i = 0; i + 1 < axes; ++i) {
@@ -89,7 +96,7 @@ CUtensorMap TensorMap::encode(const Driver& driver, void* tensor,
                     : dtype == Dtype::kBfloat16 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
                                                 : CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
   const auto swizzle = swizzle_for(box[0] * size_of(dtype));
-  const auto promotion = promotion_for(strides[0]);
+  const auto promotion = promotion_for(sizes[0] * size_of(dtype));
   constexpr auto kPlain = CU_TENSOR_MAP_INTERLEAVE_NONE;
   constexpr auto kZeroFill = CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
   CUtensorMap map;

@@ -1,6 +1,7 @@
 // tf32 wgmma needs the reduction contiguous, so a float32 forward pass first turns its weights.
 #pragma once
 
+#include "cuda/kernels/ptx/shared_pointer.cuh"
 #include "cuda/kernels/scheme.h"
 #include "cuda/kernels/transpose.h"
 
@@ -14,8 +15,7 @@ struct Transpose {
 
   // One block turns one square.
   __device__ static void run(const Arguments& a) {
-    extern __shared__ float shared[];
-    auto& square = *reinterpret_cast<Arguments::Square*>(shared);
+    auto& square = *reinterpret_cast<Arguments::Square*>(ptx::shared_memory());
     const int output_squares = ceil_div(a.outputs, kSide),
               input_squares = ceil_div(a.inputs, kSide);
     const int output = blockIdx.x % output_squares * kSide;

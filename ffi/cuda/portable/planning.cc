@@ -8,8 +8,6 @@
 namespace jaxconv::cuda {
 namespace {
 
-// A little short of 2^31, so that a ragged tile can run past the end.
-constexpr int64_t kMaxRows = (int64_t{1} << 31) - (1 << 16);
 constexpr int64_t kMaxChannels = (int64_t{1} << 30) - 1;
 
 constexpr double kL2BytesPerCycle = 23.7;   // For each multiprocessor.
@@ -19,12 +17,12 @@ constexpr int kReservedSharedBytes = 1024;  // For each block.
 
 void require_indexable(const Problem& problem) {
   const int64_t pixels = std::max(problem.input_pixels(), problem.output_pixels());
-  require(pixels <= kMaxRows, "indexes at most ", kMaxRows, " pixels (batch times image), not ",
+  require(pixels <= kMaxCount, "indexes at most ", kMaxCount, " pixels (batch times image), not ",
           pixels, ". Split the batch.");
   const int64_t channels = std::max(problem.input_channels, problem.output_channels);
   require(channels <= kMaxChannels, "takes at most ", kMaxChannels, " channels, not ", channels);
   const int64_t terms = problem.taps() * std::max(problem.group_inputs(), problem.group_outputs());
-  require(terms <= kMaxRows, "takes at most ", kMaxRows, " taps times channels in a group, not ",
+  require(terms <= kMaxCount, "takes at most ", kMaxCount, " taps times channels in a group, not ",
           terms);
 }
 
@@ -68,7 +66,8 @@ double estimate_seconds(const Request& request, const Workload& workload) {
   const double l2_cycles =
       (workload.loaded_bytes + written) / (kL2BytesPerCycle * device.multiprocessors);
   const double moving =
-      memory_seconds(device, std::min(operand_bytes(problem), workload.loaded_bytes) + written);
+      memory_seconds(device, std::min(operand_bytes(problem), workload.loaded_bytes) + written) /
+      workload.bandwidth_share;
   return kLaunchSeconds + overlapped({cycles / hertz, std::max(l2_cycles / hertz, moving)});
 }
 

@@ -53,8 +53,11 @@ struct Accumulator {
   __device__ void add_product(const Stage& stage) {
     using Multiplied = float[kLayout.scheme.tile.n / 2];
     using Text = ptx::WgmmaText<kDtype, !kA.k_contiguous, !kB.k_contiguous>;
+    constexpr int kLineBytes = kPatchWidth * kA.span;
+    // Where a fragment has several taps, its chunks overlap: each starts a line after the last.
+    constexpr bool kStacked = kLayout.tap_rows() < kFragmentRows;
     const uint64_t a = ptx::matrix_descriptor(stage.a + kA.offset(first_row() / kLayout.m_taps, 0),
-                                              kA.span, kA.chunk_bytes());
+                                              kA.span, kStacked ? kLineBytes : kA.chunk_bytes());
     const uint64_t b =
         ptx::matrix_descriptor(stage.b + kB.offset(first_column(), 0), kB.span, kB.chunk_bytes());
     ptx::wgmma_fence();
@@ -64,9 +67,8 @@ struct Accumulator {
       for (int slice = 0; slice < kSlices; ++slice) {
 #pragma unroll
         for (int f = 0; f < kFragments; ++f) {
-          const int lines_down = tap + f % kLayout.m_taps;
-          const int a_offset = kA.offset(f / kLayout.m_taps * kFragmentRows, slice) +
-                               lines_down * kPatchWidth * kA.span;
+          const auto [loaded_row, lines_down] = kLayout.source_of_row(f * kFragmentRows);
+          const int a_offset = kA.offset(loaded_row, slice) + (tap + lines_down) * kLineBytes;
           ptx::wgmma<Text>(reinterpret_cast<Multiplied&>(sums[f]),
                            ptx::advance_descriptor(a, a_offset),
                            ptx::advance_descriptor(b, tap * kB.bytes() + kB.offset(0, slice)));

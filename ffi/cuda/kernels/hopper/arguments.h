@@ -62,10 +62,11 @@ struct WeightGradientArguments {
   Output output;
   Schedule schedule;
   Dtype dtype;
-  int steps;                   // A step of the reduction is a run of pixels, or a patch.
-  FastDivisor channel_chunks;  // Rows are chunks of channels, tap after tap.
+  int steps;                     // A step of the reduction is a run of pixels, or a patch.
+  int whole_steps, last_slices;  // In a series, the other steps' wgmmas stop at its end.
+  FastDivisor channel_chunks;    // Rows are chunks of channels, tap after tap.
   Traversal traversal;
-  FastDivisor kernel[kMaxRank];  // With a halo, the taps of a kernel column count as one.
+  FastDivisor kernel[kMaxRank];  // With a halo, the taps that share a load count as one.
   int dilation[kMaxRank];
 };
 

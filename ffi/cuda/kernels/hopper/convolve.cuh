@@ -136,6 +136,9 @@ template <Scheme kScheme>
 using Convolve = Pipeline<ConvolveTile<Im2colRows<kScheme>>>;
 
 template <Scheme kScheme>
-using ConvolvePatches = Pipeline<ConvolveTile<PatchRows<kScheme>>>;
+using ConvolvePatches = Pipeline<ConvolveTile<PatchRows<kScheme, kImageHalo>>>;
+
+template <Scheme kScheme>
+using ConvolveSeries = Pipeline<ConvolveTile<PatchRows<kScheme, kSeriesHalo>>>;
 
 }  // namespace jaxconv::cuda::hopper

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 
 #include "cuda/kernels/scheme.h"
 
@@ -23,7 +24,9 @@ inline constexpr int kOutboxBytes = kWarpRows * 128;
 
 // A line of a patch is one period of the swizzle, so an operand may start at any line.
 inline constexpr int kPatchWidth = 8;
-inline constexpr int kHaloTaps = 3;
+
+// Swizzle patterns follow absolute addresses, and the longest repeats after so many bytes.
+inline constexpr int kSwizzlePeriod = 1024;
 
 // The 16-byte pieces of each `span`-byte row are permuted so that the same piece of eight
 // consecutive rows never shares a bank. TMA and wgmma apply the same rule.
@@ -54,11 +57,24 @@ struct Operand {
   }
 };
 
-struct Layout {
-  Scheme scheme;
-  // With a halo, one load of A serves several taps. They are part of the reduction in forward and
-  // backward-data, and successive fragments in backward-weight.
+// What one load of A serves. With a halo, that is several taps: part of the reduction in forward
+// and backward-data, and successive rows in backward-weight.
+struct Halo {
   int k_taps = 1, m_taps = 1;
+  // The layer is 1D: a patch's lines are positions, and its columns are images.
+  bool series = false;
+
+  constexpr int taps() const { return k_taps * m_taps; }
+};
+
+inline constexpr Halo kImageHalo{.k_taps = 3}, kImageWeightHalo{.m_taps = 3};
+inline constexpr Halo kSeriesHalo{.k_taps = 4, .series = true};
+inline constexpr Halo kSeriesWeightHalo{.m_taps = 16, .series = true};
+
+struct Layout : Halo {
+  Scheme scheme;
+
+  constexpr Layout(const Scheme& scheme, const Halo& halo) : Halo(halo), scheme(scheme) {}
 
   // Consumers either share each tile, or take whole tiles in turn ("ping-pong"), so that one
   // multiplies while the other stores.
@@ -69,11 +85,21 @@ struct Layout {
   constexpr int tap_depth() const { return scheme.stage.k / k_taps; }
   constexpr int slices() const { return 2 * tap_depth() / kSliceBytes; }
 
-  constexpr bool has_halo() const { return k_taps * m_taps > 1; }
-  constexpr int halo_lines() const { return k_taps * m_taps - 1; }
+  constexpr bool has_halo() const { return taps() > 1; }
+  constexpr int halo_lines() const { return taps() - 1; }
   constexpr int halo_rows() const { return halo_lines() * kPatchWidth; }
   constexpr int patch_height() const {
     return (m_taps > 1 ? scheme.stage.k : scheme.stage.m) / kPatchWidth;
+  }
+  // In backward-weight, so many rows have one tap, and the next ones the tap below. A series stacks
+  // narrow chunks this way, so that 48 channels fill whole fragments.
+  constexpr int tap_rows() const {
+    return series && m_taps > 1 ? scheme.swizzle / 2 : kFragmentRows;
+  }
+  // Which of the loaded rows a row of the product is, and how many lines down it reads.
+  constexpr std::pair<int, int> source_of_row(uint32_t row) const {
+    const uint32_t block = row / tap_rows();
+    return {block / m_taps * tap_rows() + row % tap_rows(), block % m_taps};
   }
   // What a tile's `row` counts: rows, or whole patches.
   constexpr int positions_per_tile() const { return k_taps > 1 ? 1 : scheme.stage.m; }
@@ -103,7 +129,8 @@ struct Layout {
 
   constexpr int a_bytes() const { return (k_taps > 1 ? a_along_k() : a_across_k()).bytes(); }
   constexpr int b_bytes() const { return 2 * padded(scheme.stage.n) * scheme.stage.k; }
-  constexpr int stage_bytes() const { return a_bytes() + b_bytes(); }
+  constexpr int b_start() const { return round_up(a_bytes(), kSwizzlePeriod); }
+  constexpr int stage_bytes() const { return b_start() + b_bytes(); }
 
   // A full and an empty barrier for each stage, and one for each consumer's turn.
   constexpr int barrier_bytes() const { return 8 * (2 * scheme.stages + kConsumers); }

@@ -40,7 +40,7 @@ class Ring {
   __device__ Stage next_empty(bool announces) {
     const Stage next = stage(index_);
     ptx::mbarrier_wait(next.empty, lap_ ^ 1);
-    if (announces) ptx::mbarrier_arrive_expecting(next.full, kLayout.stage_bytes());
+    if (announces) ptx::mbarrier_arrive_expecting(next.full, kLayout.a_bytes() + kLayout.b_bytes());
     advance();
     return next;
   }
@@ -100,7 +100,7 @@ class Ring {
   __device__ static uint32_t turn(int consumer) { return barrier(2 * kStages + consumer); }
   __device__ static Stage stage(int i) {
     const uint32_t a = ptx::shared_base() + i * kLayout.stage_bytes();
-    return {a, a + kLayout.a_bytes(), barrier(i), barrier(kStages + i)};
+    return {a, a + kLayout.b_start(), barrier(i), barrier(kStages + i)};
   }
 
   __device__ void advance() {

@@ -12,7 +12,7 @@ namespace jaxconv::cuda::hopper {
 // gathers them anew for each tap.
 template <Scheme kScheme>
 struct Im2colRows {
-  static constexpr Layout kLayout{kScheme};
+  static constexpr Layout kLayout{kScheme, {}};
   static constexpr bool kMayScatter = true;
 
   __device__ static void load(ptx::Landing to, const Input& input, int channel, const Pixel& cursor,
@@ -29,11 +29,11 @@ struct Im2colRows {
   }
 };
 
-// A patch of one image, kPatchWidth wide, loaded with a halo below it. One load serves all the
+// A patch of one image, kPatchWidth wide, loaded with a halo below it. One load serves several
 // taps of a kernel column: the next tap's operand is the same rows, one line further down.
-template <Scheme kScheme>
+template <Scheme kScheme, Halo kHalo>
 struct PatchRows {
-  static constexpr Layout kLayout{.scheme = kScheme, .k_taps = kHaloTaps};
+  static constexpr Layout kLayout{kScheme, kHalo};
   static constexpr bool kMayScatter = false;
 
   __device__ static void load(ptx::Landing to, const Input& input, int channel, const Pixel& cursor,

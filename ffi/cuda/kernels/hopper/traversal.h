@@ -53,6 +53,7 @@ struct Gather {
   struct Axis {
     FastDivisor phases;
     int source_size, result_size;
+    uint32_t result_pitch;  // In pixels.
     FastDivisor spacing;
     int tap_step;
     int extent;  // How far a load reaches past its cursor: nothing, unless it is a patch.
@@ -63,6 +64,7 @@ struct Gather {
 
   Traversal traversal;
   int images;
+  uint32_t image_pitch;
   bool trims;  // Whether to look for taps that see only padding; it delays every tile.
   Axis axes[kMaxRank];
 
@@ -88,14 +90,13 @@ struct Gather {
   // The pixel of the result that a position of a phase is, or -1 if it lies outside.
   constexpr int result_pixel(int phase, const Pixel& at) const {
     bool inside = at.image < images;
-    uint32_t index = 0, stride = 1;
+    uint32_t index = at.image * image_pitch;
     for (int i = kMaxRank - 1; i >= 0; --i) {
       const int position = at.position[i] * axes[i].phases.value + pop_digit(phase, axes[i].phases);
       inside &= position < axes[i].result_size;
-      index += position * stride;
-      stride *= axes[i].result_size;
+      index += position * axes[i].result_pitch;
     }
-    return inside ? int(index + at.image * stride) : -1;
+    return inside ? int(index) : -1;
   }
 
  private:

@@ -5,7 +5,7 @@
 //
 // Pixels are the reduction, so both operands lie across K. 16-bit wgmma reads them as they are.
 // A step is a run of pixels, with one im2col load for each chunk of A. With a halo it is a patch
-// instead, and each chunk serves the fragments of all the taps of a kernel column.
+// instead, and each chunk serves the rows of several taps of a kernel column.
 #pragma once
 
 #include "cuda/kernels/hopper/pipeline.cuh"
@@ -66,9 +66,8 @@ class WeightGradientTile : public Place<kTileLayout> {
   }
 
   __device__ Line line(int tile_row) const {
-    const auto [fragment, within] = divmod(row + tile_row, kFragmentRows);
-    const auto [loaded, lines_down] = divmod(fragment, kLayout.m_taps);
-    auto [tap, channel] = tap_and_channel(loaded * kFragmentRows + within);
+    const auto [loaded_row, lines_down] = Layout(kLayout).source_of_row(row + tile_row);
+    auto [tap, channel] = tap_and_channel(loaded_row);
     if constexpr (kLayout.has_halo()) {
       const auto [d, w] = a_.kernel[2].divmod(tap);
       tap = (d * kLayout.m_taps + lines_down) * a_.kernel[2].value + w;
@@ -128,8 +127,14 @@ class WeightGradientTile : public Place<kTileLayout> {
 
   template <Dtype kDtype>
   __device__ void multiply_as(Ring<kLayout>& ring, Accumulator<kLayout>& accumulator) const {
+    int step = first_step;
     accumulator.sum_over(ring, steps, [&](const Stage& stage) {
-      accumulator.template add_product<kDtype, kA, kB>(stage);
+      if constexpr (kLayout.series) {
+        const int slices = step++ < a_.whole_steps ? kLayout.slices() : a_.last_slices;
+        accumulator.template add_product<kDtype, kA, kB>(stage, slices);
+      } else {
+        accumulator.template add_product<kDtype, kA, kB>(stage);
+      }
     });
   }
 
@@ -137,10 +142,12 @@ class WeightGradientTile : public Place<kTileLayout> {
 };
 
 template <Scheme kScheme>
-using WeightGradient = Pipeline<WeightGradientTile<Layout{kScheme}>>;
+using WeightGradient = Pipeline<WeightGradientTile<Layout{kScheme, {}}>>;
 
 template <Scheme kScheme>
-using WeightGradientPatches =
-    Pipeline<WeightGradientTile<Layout{.scheme = kScheme, .m_taps = kHaloTaps}>>;
+using WeightGradientPatches = Pipeline<WeightGradientTile<Layout{kScheme, kImageWeightHalo}>>;
+
+template <Scheme kScheme>
+using WeightGradientSeries = Pipeline<WeightGradientTile<Layout{kScheme, kSeriesWeightHalo}>>;
 
 }  // namespace jaxconv::cuda::hopper

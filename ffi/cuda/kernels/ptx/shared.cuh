@@ -1,15 +1,11 @@
 // Shared memory, by 32-bit address.
 #pragma once
 
-#include <cstdint>
+#include "cuda/kernels/ptx/shared_pointer.cuh"
 
 namespace jaxconv::cuda::ptx {
 
-// Swizzle patterns follow absolute addresses, and the longest repeats every 1024 bytes.
-__device__ inline uint32_t shared_base() {
-  extern __shared__ __align__(1024) unsigned char dynamic_shared[];
-  return __cvta_generic_to_shared(dynamic_shared);
-}
+__device__ inline uint32_t shared_base() { return shared_address(shared_memory()); }
 
 __device__ inline uint4 load_shared_16(uint32_t address) {
   uint4 v;
