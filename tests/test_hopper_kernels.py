@@ -22,9 +22,8 @@ from harness import (
     with_some_epilogue,
 )
 
-from jaxconv import Operation, TilingScheme, _native, conv_general_dilated
+from jaxconv import Operation, TilingScheme, _native
 from jaxconv._bench.layers import OPERATIONS, shipped_layers
-from jaxconv._explain import convolutions_in
 
 pytestmark = needs_cuda_build
 
@@ -150,10 +149,7 @@ def test_scattered_stores_have_no_bank_conflicts(simulator, result_dtype):
 
 @functools.cache
 def full_size(name, operation):
-    one = LAYERS[name]
-    operands = (jax.ShapeDtypeStruct(o.shape, o.dtype) for o in one.operands(operation, "bfloat16"))
-    [convolution] = convolutions_in(one.function(operation, conv_general_dilated), *operands)
-    return convolution
+    return LAYERS[name].convolution(operation)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from harness import (
 )
 
 from jaxconv import Operation, TilingScheme, _native
+from jaxconv._bench.layers import OPERATIONS, shipped_layers
 from jaxconv._reference import reference
 
 pytestmark = pytest.mark.skipif(not _native.has_cuda, reason="this build has no CUDA kernels")
@@ -68,6 +69,7 @@ EDGES = {
         THIN_X,
         layer((2, 9, 20, 2), 3, 72, dilation=(2, 3), padding=[(3, -1), (4, 2)]),
     ),
+    "stem_with_unordered_terms": (THIN_X, layer((1, 23, 26, 3), 11, 16, stride=4, padding=2)),
     "to_image": (THIN_Y, layer((2, 9, 19, 72), 3, 3, padding=1)),
     "to_five_channels": (THIN_Y, layer((2, 41, 16), 4, 5, dilation=2, padding=[(0, 7)])),
 }
@@ -141,7 +143,7 @@ def test_plans_count_what_the_kernels_do(simulator, name, operation):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("name", ["dense", "depthwise_7", "causal", "groups_of_4"])
+@pytest.mark.parametrize("name", ["dense", "depthwise_7", "causal", "groups_of_4", "stem"])
 @every_operation
 def test_there_are_no_bank_conflicts(simulator, name, operation, dtype):
     families, forward = USUAL[name]
@@ -149,6 +151,27 @@ def test_there_are_no_bank_conflicts(simulator, name, operation, dtype):
     for scheme in (s for s in schemes_of(families[operation]) if s.stage[1] > 16):
         counted, _ = counters_and_plan(simulator, variant(forward, operation, dtype), scheme)
         assert counted["bank_conflicts_by_line"] == {}
+
+
+BOUND_BY_MEMORY = [
+    one
+    for one in shipped_layers(gpu_sized=True)
+    if one.groups >= 32 or (min(one.w[-2:]) <= 3 and one.name != "vit_b16_patches")
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("one", BOUND_BY_MEMORY, ids=lambda one: one.name)
+def test_the_plans_of_the_benchmark_have_no_bank_conflicts(simulator, one, operation, dtype):
+    convolution = one.convolution(operation, dtype)
+    simulator.configure(last_blocks=1)
+    simulator.reset_counters()
+    compute(convolution, [np.zeros(t.shape, t.dtype) for t in convolution.operands], "simulator")
+    counted = simulator.counters()
+    assert counted["loaded_bytes"] > 0 == counted["tma_bytes"]
+    assert counted["bank_conflicts_by_line"] == {}
 
 
 FULL_SIZE = {

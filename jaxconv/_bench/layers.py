@@ -11,6 +11,9 @@ from typing import Any
 import jax
 from jax import lax
 
+from jaxconv._convolution import Convolution
+from jaxconv._drop_in import conv_general_dilated
+from jaxconv._explain import convolutions_in
 from jaxconv._tuning.contest import Random
 
 Shape = tuple[int, ...]
@@ -72,11 +75,17 @@ class Layer:
     def operands(self, operation: str, dtype: str) -> tuple[Random, ...]:
         return tuple(Random(getattr(self, name), dtype) for name in OPERATIONS[operation][:2])
 
-    def function(self, operation: str, conv_general_dilated: Any) -> Callable[..., jax.Array]:
+    def convolution(self, operation: str, dtype: str = "bfloat16") -> Convolution:
+        """What jaxconv makes of one operation."""
+        shapes = (jax.ShapeDtypeStruct(o.shape, dtype) for o in self.operands(operation, dtype))
+        [found] = convolutions_in(self.function(operation, conv_general_dilated), *shapes)
+        return found
+
+    def function(self, operation: str, convolve: Any) -> Callable[..., jax.Array]:
         """Computes `operation` the way training does: gradients come from JAX's transposition."""
         spatial = "DHW"[-self.rank :]
         forward = functools.partial(
-            conv_general_dilated,
+            convolve,
             window_strides=self.stride,
             padding=self.padding,
             lhs_dilation=self.lhs_dilation,

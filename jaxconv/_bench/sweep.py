@@ -14,15 +14,12 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
-
 import jaxconv
 from jaxconv._bench.command import add_workload_arguments, request_from
 from jaxconv._bench.layers import Layer
 from jaxconv._bench.measure import HEADER, Request
 from jaxconv._convolution import Convolution
 from jaxconv._environment import describe_environment
-from jaxconv._explain import convolutions_in
 from jaxconv._tuning import cache
 from jaxconv._tuning.candidates import XLA, candidates, contest_of, verdict
 from jaxconv._tuning.contest import hold
@@ -37,12 +34,7 @@ def _convolutions(request: Request) -> Iterator[tuple[str, Convolution]]:
     for dtype in request.dtypes:
         for layer in layers:
             for operation in request.operations:
-                operands = layer.operands(operation, dtype)
-                [convolution] = convolutions_in(
-                    layer.function(operation, jaxconv.conv_general_dilated),
-                    *(jax.ShapeDtypeStruct(operand.shape, dtype) for operand in operands),
-                )
-                yield f"{layer.name} {operation} {dtype}", convolution
+                yield f"{layer.name} {operation} {dtype}", layer.convolution(operation, dtype)
 
 
 def measure(request: Request, done: Collection[str]) -> Iterator[tuple[str, Row]]:

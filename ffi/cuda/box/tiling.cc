@@ -102,7 +102,7 @@ std::vector<Cut> cuts_of(const std::array<Axis, kMaxRank>& axes, int index,
 
 // Completes a box whose sizes and steps are set.
 Box laid_out(Box box, const std::array<int, kMaxRank>& extent, const BoxFormat& format) {
-  const int dense = round_up(extent[kWidth] * format.pixel_pitch, 16);
+  const int dense = round_up(extent[kWidth] * format.pixel_pitch, 16) + format.row_padding;
   box.pitch[kWidth] = format.pixel_pitch;
   box.pitch[kHeight] = dense;
   for (int pitch = dense; format.bank_shift && pitch < dense + kBankBytes; pitch += 16) {

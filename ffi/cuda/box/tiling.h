@@ -33,6 +33,7 @@ struct BoxFormat {
   int pixel_bytes, pixel_pitch, copy_bytes, threads;
   // If possible, rows that are `rows_apart` start `bank_shift` bytes apart in the banks.
   int rows_apart = 1, bank_shift = 0;
+  int row_padding = 0;
 };
 
 // The source pixels of a tile, and the tile's own pixels.
@@ -56,20 +57,26 @@ int spread_over_tiles(Workload& workload, const Device& device, const Tiling& ti
 double seconds_if_it_fits(const Request& request, const Workload& workload);
 
 // The plan of a kernel that does not split. `describe(tiling)` gives its arguments and workload.
+// For the best tiling, `perfect` takes its place, and may take longer.
 Plans plan_tiles(const Request& request, const Kernel& kernel, const TilingOptions& options,
-                 auto describe) {
+                 auto describe, auto perfect) {
   require(request.split_k <= 1, "does not split its reduction, but split_k is ", request.split_k);
   const auto [arguments, workload] =
-      describe(best_tiling(request.problem, options, [&](const CountedTiling& tiling) {
+      perfect(best_tiling(request.problem, options, [&](const CountedTiling& tiling) {
         return seconds_if_it_fits(request, describe(tiling).second);
       }));
   return {make_plan(request, kernel, arguments, workload)};
 }
 
+Plans plan_tiles(const Request& request, const Kernel& kernel, const TilingOptions& options,
+                 auto describe) {
+  return plan_tiles(request, kernel, options, describe, describe);
+}
+
 // Plans for a reduction over tiles, which `describe(tiling, splits)` gives as arguments and
 // workload. `blocks` of them make up one part. Each split gets the tiling that suits it.
 Plans plan_split_tiles(const Request& request, const Kernel& kernel, const TilingOptions& options,
-                       int64_t blocks, int most_resident, auto describe) {
+                       int64_t blocks, int most_resident, auto describe, auto perfect) {
   const int64_t slots = request.device.multiprocessors;
   std::set<int> candidates;
   for (int resident = 1; resident <= most_resident; ++resident) {
@@ -87,10 +94,15 @@ Plans plan_split_tiles(const Request& request, const Kernel& kernel, const Tilin
       return seconds_if_it_fits(request, describe(tiling, splits).second);
     });
     if (splits > tiling.tiles && !request.split_k) break;
-    const auto [arguments, workload] = describe(tiling, splits);
+    const auto [arguments, workload] = perfect(tiling, splits);
     plans.push_back(make_plan(request, kernel, arguments, workload));
   }
   return plans;
+}
+
+Plans plan_split_tiles(const Request& request, const Kernel& kernel, const TilingOptions& options,
+                       int64_t blocks, int most_resident, auto describe) {
+  return plan_split_tiles(request, kernel, options, blocks, most_resident, describe, describe);
 }
 
 }  // namespace jaxconv::cuda

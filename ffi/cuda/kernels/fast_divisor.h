@@ -33,4 +33,11 @@ struct FastDivisor {
   int shift_ = 0;
 };
 
+// Removes the lowest digit of a mixed-radix `number`, and returns it.
+JAXCONV_HOST_DEVICE constexpr int take_digit(int& number, const FastDivisor& radix) {
+  const auto [rest, digit] = radix.divmod(number);
+  number = rest;
+  return digit;
+}
+
 }  // namespace jaxconv::cuda

@@ -1,6 +1,9 @@
 // Plans for layers that have a few channels on one side.
+#include <climits>
+
 #include "cuda/box/tiling.h"
 #include "cuda/kernels/thin/arguments.h"
+#include "cuda/thin/term_order.h"
 
 namespace jaxconv::cuda {
 namespace {
@@ -52,8 +55,10 @@ class ThinPlanner : PointerPlanner<ThinLayout> {
 
   Plans expand_plans() const {
     require(common_.x_is_thin || !is_strided(problem_), "takes no stride in backward-data");
-    return plan_tiles(request_, kernel_, {.gather = problem_.operation, .width_lattices = false},
-                      [&](const CountedTiling& tiling) { return expand(tiling); });
+    return plan_tiles(
+        request_, kernel_, {.gather = problem_.operation, .width_lattices = false},
+        [&](const CountedTiling& tiling) { return expand(tiling); },
+        [&](const CountedTiling& tiling) { return ordered_expand(tiling); });
   }
 
   Plans contract_plans() const {
@@ -72,16 +77,18 @@ class ThinPlanner : PointerPlanner<ThinLayout> {
     return plan_split_tiles(
         request_, kernel_, {.gather = gather, .granule = step_, .width_lattices = false},
         common_.slices.value * common_.term_blocks.value, layout_.blocks_per_multiprocessor(),
-        [&](const CountedTiling& tiling, int splits) { return correlate(tiling, splits); });
+        [&](const CountedTiling& tiling, int splits) { return correlate(tiling, splits); },
+        [&](const CountedTiling& tiling, int splits) { return ordered_correlate(tiling, splits); });
   }
 
  private:
   int pixel_bytes() const { return common_.thin_channels.value * element_bytes_; }
 
-  ThinArguments with_thin_box(const Tiling& tiling) const {
+  ThinArguments with_thin_box(const Tiling& tiling, int row_padding) const {
     ThinArguments a = common_;
     const int piece = a.thin.copy_bytes;
-    const BoxFormat format{piece, piece, piece, layout_.threads()};
+    BoxFormat format{piece, piece, piece, layout_.threads()};
+    format.row_padding = row_padding;
     Tiling in_pieces = a.tiling = tiling;
     TileAxis& width = in_pieces.axes[kWidth];
     width.source_size = width.source_size * pixel_bytes() / piece;
@@ -108,8 +115,8 @@ class ThinPlanner : PointerPlanner<ThinLayout> {
             .most_resident = layout_.blocks_per_multiprocessor()};
   }
 
-  Described expand(const CountedTiling& tiling) const {
-    ThinArguments a = with_thin_box(tiling);
+  Described expand(const CountedTiling& tiling, int row_padding = 0) const {
+    ThinArguments a = with_thin_box(tiling, row_padding);
     a.destination = destination_for(request_, 1, 16 / element_bytes_, a.wide_channels);
     a.k_steps = ceil_div(a.terms, step_);
     a.tile_offset = a.k_steps * (layout_.weight_step_bytes() + 2 * step_ * sizeof(int));
@@ -128,7 +135,7 @@ class ThinPlanner : PointerPlanner<ThinLayout> {
                                          100 * layout_.warps())) /
                        kIssuedPerCycle,
               .shared = tiles * partitions *
-                        (a.k_steps * (1.3 * gathers() + columns_ / 4) + rows_ * element_bytes_),
+                        (a.k_steps * (gathers() + columns_ / 4) + rows_ * element_bytes_),
               .latency = kFirstLoadCycles + 500 * a.k_steps +
                          tiles * (500 + copy_latency(a.pieces, a.thin.copy_bytes) +
                                   1.5 * rounds * instructions)};
@@ -156,6 +163,13 @@ class ThinPlanner : PointerPlanner<ThinLayout> {
     a.pixels.pitch[kDepth] = 4 * width.extent * height.extent;
     a.pixels = with_windows(a.pixels, tiling);
     a.pixels.bytes = 4 * (partitions * rows_ + 4);  // The four lanes of a row use other banks.
+    // Lanes that walk the rows of the box, gaps and all, read neighbouring words.
+    const bool by_box = width.step == 1 && width.positions.value % 32 != 0;
+    a.walk_width = by_box ? a.pixels.width : width.positions;
+    a.walk_height = by_box ? a.pixels.height : height.positions;
+    const int last_row =
+        (depth.positions.value - 1) * a.walk_height.value + height.positions.value - 1;
+    a.walk_length = last_row * a.walk_width.value + width.positions.value;
     Workload w = workload(1, a.tile_offset + a.terms * a.pixels.bytes);
     a.tile_step = spread_over_tiles(w, request_.device, tiling);
 
@@ -164,27 +178,27 @@ class ThinPlanner : PointerPlanner<ThinLayout> {
     const double loads =
         a.k_steps / steps_at_once * (a.k_steps > steps_at_once ? a.term_blocks.value : 1);
     const double multiplying = 100 + steps * (mmas() + 14) + 40 * loads + 70 * a.term_blocks.value;
-    const double batches = ceil_div(tiling.positions, 32);
+    const double batches = ceil_div(a.walk_length, 32);
     const double runs = ceil_div(a.thin_channels.value, 4);
     const double adding = batches * runs * (200 * tiling.phases + 14 * problem_.taps());
     const double rounds = ceil_div(partitions, layout_.warps());
-    w.cost = {.tensor = tiles * partitions * steps * mmas() * mma_cycles(request_.device),
-              .issue = tiles * (partitions * multiplying + adding + 100 * layout_.warps()) /
-                       kIssuedPerCycle,
-              .shared = tiles *
-                        (partitions * (8 * steps + 64 * loads + a.terms) + 1.5 * batches * a.terms),
-              .latency = kFirstLoadCycles + 100 * steps +
-                         tiles * (rounds * (1000 * loads + 2 * multiplying) +
-                                  4 * adding /
-                                      std::min<double>(layout_.warps(), batches * tiling.phases))};
+    w.cost = {
+        .tensor = tiles * partitions * steps * mmas() * mma_cycles(request_.device),
+        .issue =
+            tiles * (partitions * multiplying + adding + 100 * layout_.warps()) / kIssuedPerCycle,
+        .shared = tiles * (partitions * (8 * steps + 64 * loads + a.terms) + batches * a.terms),
+        .latency =
+            kFirstLoadCycles + 100 * steps +
+            tiles * (rounds * (1000 * loads + 2 * multiplying) +
+                     4 * adding / std::min<double>(layout_.warps(), batches * tiling.phases))};
     w.issued_flops = mma_flops(problem_.dtype) * mmas() * steps * partitions * tiling.tiles;
     w.loaded_bytes = tiling.source_pixels * a.wide.row_bytes * loads * steps_at_once / a.k_steps +
                      double(a.tile_step) * problem_.w_elements() * element_bytes_;
     return {a, w};
   }
 
-  Described correlate(const CountedTiling& tiling, int splits) const {
-    ThinArguments a = with_thin_box(tiling);
+  Described correlate(const CountedTiling& tiling, int splits, int row_padding = 0) const {
+    ThinArguments a = with_thin_box(tiling, row_padding);
     a.destination = destination_for(request_, splits, 1, 1);
     a.tile_step = splits;
     a.wide_box = result_box(tiling, {columns_ * element_bytes_, layout_.wide_pitch(problem_.dtype),
@@ -203,7 +217,7 @@ class ThinPlanner : PointerPlanner<ThinLayout> {
     w.cost = {
         .tensor = tiles * rounds * layout_.warps() * mmas() * mma_cycles(request_.device),
         .issue = tiles * (steps * instructions + copying + 100 * layout_.warps()) / kIssuedPerCycle,
-        .shared = tiles * (steps * (1.3 * gathers() + columns_ / 4) + stage_bytes / 64.),
+        .shared = tiles * (steps * (gathers() + columns_ / 4) + stage_bytes / 64.),
         .latency =
             kFirstLoadCycles + 50 * rows_ * a.term_warps.value +
             tiles * (1000 + copy_latency(a.pieces, a.thin.copy_bytes) +
@@ -213,6 +227,63 @@ class ThinPlanner : PointerPlanner<ThinLayout> {
     w.loaded_bytes =
         thin_bytes(a, tiling) * blocks + wide_pixels * a.wide.row_bytes * a.term_blocks.value;
     return {a, w};
+  }
+
+  // For one element of a word, four lanes take a term each, in the windows of eight positions.
+  Described ordered_expand(const CountedTiling& tiling) const {
+    const int in_word = 4 / element_bytes_, places = round_up(common_.terms, step_);
+    Described best = with_ordered_terms([&](int padding) { return expand(tiling, padding); },
+                                        {4, {windows(tiling, 0, 1, 8)}}, places);
+    // The elements of a word come from two loads.
+    ThinArguments& a = best.first;
+    const auto loads = std::to_array(a.order);
+    for (int i = 0; i < a.ordered_places; ++i) {
+      const int load = i / 4, lane = i % 4;
+      a.order[(load / in_word * 4 + lane) * in_word + load % in_word] = loads[i];
+    }
+    return best;
+  }
+
+  // Eight lanes take a term each, in the windows of four positions that are a word apart.
+  Described ordered_correlate(const CountedTiling& tiling, int splits) const {
+    const int in_word = 4 / element_bytes_;
+    GatherPattern pattern{8};
+    for (int i = 0; i < in_word; ++i) pattern.windows.push_back(windows(tiling, i, in_word, 4));
+    return with_ordered_terms([&](int padding) { return correlate(tiling, splits, padding); },
+                              pattern,
+                              common_.term_blocks.value * common_.term_warps.value * rows_);
+  }
+
+  // Where the windows of some positions of a row start, from a word's boundary.
+  std::vector<int> windows(const Tiling& tiling, int first, int step, int count) const {
+    const TileAxis& width = tiling.axes[kWidth];
+    const int start = int64_t{width.origin} * pixel_bytes() & (common_.thin.copy_bytes - 1);
+    std::vector<int> offsets;
+    for (int i = 0; i < count; ++i) {
+      offsets.push_back(start + (first + i * step) * width.step * pixel_bytes());
+    }
+    return offsets;
+  }
+
+  // Pads the rows of the box until the terms have an order without bank conflicts, if that is free.
+  Described with_ordered_terms(auto describe, const GatherPattern& pattern, int places) const {
+    Described best = describe(0);
+    if (places > kOrderedPlaces) return best;
+    const double tolerable = 1.01 * estimate_seconds(request_, best.second);
+    for (int padding = 0, fewest = INT_MAX; padding < 128 && fewest > 0; padding += 16) {
+      auto [a, workload] = describe(padding);
+      if (seconds_if_it_fits(request_, workload) > tolerable) break;
+      std::vector<int> offsets(a.terms);
+      for (int i = 0, tap[kMaxRank]; i < a.terms; ++i)
+        offsets[i] = a.locate(i, problem_.dtype, tap);
+      const TermOrder order = order_terms(offsets, pattern, places / pattern.terms);
+      if (order.conflicts >= fewest) continue;
+      fewest = order.conflicts;
+      a.ordered_places = places;
+      std::ranges::copy(order.terms, a.order);
+      best = {a, workload};
+    }
+    return best;
   }
 
   const int step_, rows_, columns_;

@@ -14,10 +14,15 @@ struct Position {
   int along[kMaxRank];
 };
 
-__device__ inline Position position_in_tile(const Tiling& tiling, int index) {
-  const int w = take_digit(index, tiling.axes[kWidth].positions);
-  const int h = take_digit(index, tiling.axes[kHeight].positions);
+__device__ inline Position position_at(int index, const FastDivisor& height,
+                                       const FastDivisor& width) {
+  const int w = take_digit(index, width);
+  const int h = take_digit(index, height);
   return {index, h, w};
+}
+
+__device__ inline Position position_in_tile(const Tiling& tiling, int index) {
+  return position_at(index, tiling.axes[kHeight].positions, tiling.axes[kWidth].positions);
 }
 
 // Where the window of a position starts, in bytes.

@@ -37,14 +37,14 @@ class LaneRows {
 
 // Gives the block's warps `rows` positions of a phase at a time, in turn: body(phase, first).
 // There are `warps`, of which this is number `warp`.
-__device__ inline void share_positions(const Tiling& tiling, int rows, int warp, int warps,
+__device__ inline void share_positions(int positions, int phases, int rows, int warp, int warps,
                                        auto body) {
   int first = warp * rows;
 #pragma unroll 1
-  for (int phase = 0; phase < tiling.phases; ++phase) {
+  for (int phase = 0; phase < phases; ++phase) {
 #pragma unroll 1
-    for (; first < tiling.positions; first += warps * rows) body(phase, first);
-    first -= round_up(tiling.positions, rows);
+    for (; first < positions; first += warps * rows) body(phase, first);
+    first -= round_up(positions, rows);
   }
 }
 

@@ -71,8 +71,8 @@ struct Grouped {
   __device__ static void convolve(const Arguments& a, const Tile& tile, Slice slice,
                                   const char* box) {
     const int warp = ptx::warp_index(), first_octet = warp % kWarpsAcross * kOctets;
-    share_positions(a.tiling, kRows, warp / kWarpsAcross, kThreads / 32 / kWarpsAcross,
-                    [&](int phase, int first) {
+    share_positions(a.tiling.positions, a.tiling.phases, kRows, warp / kWarpsAcross,
+                    kThreads / 32 / kWarpsAcross, [&](int phase, int first) {
                       const Rows rows(a.tiling, TilePhase(a.tiling, tile, phase), a.box,
                                       box + first_octet * kLoads * 16, first);
                       Sums sums = {};

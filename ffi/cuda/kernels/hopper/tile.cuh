@@ -17,10 +17,10 @@ struct Place {
   int first_step, steps;
 
   __device__ Place(const Schedule& schedule, int index) {
-    column = pop_digit(index, schedule.column_tiles) * kScheme.stage.n;
-    group = pop_digit(index, schedule.groups);
-    phase = pop_digit(index, schedule.phases);
-    row = (pop_digit(index, schedule.row_tiles) * kScheme.cluster + rank()) *
+    column = take_digit(index, schedule.column_tiles) * kScheme.stage.n;
+    group = take_digit(index, schedule.groups);
+    phase = take_digit(index, schedule.phases);
+    row = (take_digit(index, schedule.row_tiles) * kScheme.cluster + rank()) *
           kLayout.positions_per_tile();
     split = index;
   }

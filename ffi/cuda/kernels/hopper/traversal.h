@@ -9,13 +9,6 @@
 
 namespace jaxconv::cuda::hopper {
 
-// Takes the lowest digit off a mixed-radix number.
-constexpr int pop_digit(int& number, const FastDivisor& radix) {
-  const auto [quotient, remainder] = radix.divmod(number);
-  number = quotient;
-  return remainder;
-}
-
 // The walk of an im2col map. On each axis it visits `positions` places, `step` apart, from
 // `lower`; width runs fastest, and images slowest.
 struct Traversal {
@@ -25,7 +18,7 @@ struct Traversal {
   // A row's image, and how far along each axis it is.
   constexpr Pixel count_to(int row) const {
     Pixel pixel{};
-    for (int i = kMaxRank - 1; i >= 0; --i) pixel.position[i] = pop_digit(row, positions[i]);
+    for (int i = kMaxRank - 1; i >= 0; --i) pixel.position[i] = take_digit(row, positions[i]);
     pixel.image = row;
     return pixel;
   }
@@ -73,7 +66,7 @@ struct Gather {
   constexpr Taps taps_for(int phase, int first_row, int rows) const {
     Taps taps{};
     for (int i = kMaxRank - 1; i >= 0; --i) {
-      const auto& all = axes[i].taps[phase ? pop_digit(phase, axes[i].phases) : 0];
+      const auto& all = axes[i].taps[phase ? take_digit(phase, axes[i].phases) : 0];
       taps.count[i] = all.count, taps.offset[i] = all.offset, taps.first[i] = all.first;
     }
     if (!trims) return taps;
@@ -92,7 +85,8 @@ struct Gather {
     bool inside = at.image < images;
     uint32_t index = at.image * image_pitch;
     for (int i = kMaxRank - 1; i >= 0; --i) {
-      const int position = at.position[i] * axes[i].phases.value + pop_digit(phase, axes[i].phases);
+      const int position =
+          at.position[i] * axes[i].phases.value + take_digit(phase, axes[i].phases);
       inside &= position < axes[i].result_size;
       index += position * axes[i].result_pitch;
     }

@@ -97,7 +97,7 @@ class WeightGradientTile : public Place<kTileLayout> {
     Source source{group * a_.input.group_channels + channel};
 #pragma unroll
     for (int i = kMaxRank - 1; i >= 0; --i) {
-      source.offset[i] = pop_digit(tap, a_.kernel[i]) * a_.dilation[i];
+      source.offset[i] = take_digit(tap, a_.kernel[i]) * a_.dilation[i];
     }
     return source;
   }

@@ -26,11 +26,4 @@ struct Destination {
   bool aligned;  // Each thread's run of channels is whole, and takes one vector access.
 };
 
-// Removes the lowest digit of `number`, in base `base`, and returns it.
-JAXCONV_HOST_DEVICE constexpr int take_digit(int& number, const FastDivisor& base) {
-  const auto [rest, digit] = base.divmod(number);
-  number = rest;
-  return digit;
-}
-
 }  // namespace jaxconv::cuda

@@ -29,6 +29,9 @@ struct ThinLayout {
   constexpr int sum_pitch() const { return wide_pitch(Dtype::kFloat32); }
 };
 
+// Which term each of the first places of the product holds. Later ones are in their own order.
+inline constexpr int kOrderedPlaces = 320;
+
 struct ThinArguments {
   Source thin, wide;
   const char* weights;
@@ -49,6 +52,26 @@ struct ThinArguments {
   int k_steps;             // Of 32 bytes, in expand and contract.
   int tile_offset;         // In shared memory, past what stays there.
   FastDivisor term_warps;  // In correlate. The other warps share the positions.
+  // In contract: how lanes count through a tile's positions, which may leave gaps between rows.
+  FastDivisor walk_width, walk_height;
+  int walk_length;
+  int ordered_places;
+  int16_t order[kOrderedPlaces];
+
+  // A place without a term reads some other's address, which the answer ~term names.
+  constexpr int term_in(int place) const {
+    return place < ordered_places ? order[place] : place < terms ? place : ~0;
+  }
+
+  // In bytes, from the start of a position's window. `tap` gets the term's place on each axis.
+  constexpr int locate(int term, Dtype dtype, int (&tap)[kMaxRank]) const {
+    int offset = take_digit(term, thin_channels) * size_of(dtype);
+    for (int i = kMaxRank - 1; i >= 0; --i) {
+      tap[i] = take_digit(term, kernel[i]);
+      offset += tap[i] * tiling.axes[i].spacing * pixels.pitch[i];
+    }
+    return offset;
+  }
 
   void bind(const char* lhs, const char* rhs) {
     weights = rhs;

@@ -20,15 +20,15 @@ struct Correlate {
   __device__ static void run(const Arguments& a) {
     int part = blockIdx.x;
     const Slice slice{take_digit(part, a.slices) * kSlice, a.wide_channels};
-    const int first_term = take_digit(part, a.term_blocks) * a.term_warps.value * kRows;
+    const int first_place = take_digit(part, a.term_blocks) * a.term_warps.value * kRows;
     const auto [worker, term_warp] = a.term_warps.divmod(threadIdx.x / 32);
 
-    // Rows past the last term read anything. Their sums are dropped.
+    // The sums of rows without a term are dropped.
     int offsets[kRows / 8];
 #pragma unroll
     for (int i = 0; i < kRows / 8; ++i) {
-      const int term = first_term + term_warp * kRows + 8 * i + ptx::mma_row();
-      offsets[i] = Term<kDtype>(a, min(term, a.terms - 1)).offset;
+      const int place = first_place + term_warp * kRows + 8 * i + ptx::mma_row();
+      offsets[i] = Term<kDtype>(a, place).offset;
     }
 
     Sums sums;
@@ -43,7 +43,7 @@ struct Correlate {
         });
     spread(sums);
     __syncthreads();
-    finish(a, slice, first_term, part);
+    finish(a, slice, first_place, part);
   }
 
  private:
@@ -63,7 +63,8 @@ struct Correlate {
     for (int first = worker * kStep; first < a.tiling.positions; first += workers(a) * kStep) {
       const Position start = position_in_tile(a.tiling, first);
       const int count = phase.holds(start) ? phase.positions[kWidth] - start.along[kWidth] : 0;
-      const Gather<kDtype> gather([&](int k) { return k < count ? k * window_step : kAbsent; });
+      const Gather<kDtype> gather(
+          [&](int k) { return k < count ? k * window_step : ~(k * window_step); });
       const char* window = thin + offset_in_box(a.pixels, start);
       Fragments<kRows / 16, kSlice / 16> operands;
 #pragma unroll
@@ -107,13 +108,14 @@ struct Correlate {
     }
   }
 
-  __device__ static void finish(const Arguments& a, Slice slice, int first_term, int part) {
+  __device__ static void finish(const Arguments& a, Slice slice, int first_place, int part) {
     const Epilogue& to = a.destination.epilogue;
     const int column = threadIdx.x * kRun % kSlice;
-    const int rows = min(a.term_warps.value * kRows, a.terms - first_term);
+    const int rows = a.term_warps.value * kRows;
 #pragma unroll 1
     for (int row = threadIdx.x * kRun / kSlice; row < rows; row += kThreads * kRun / kSlice) {
-      const Term<kDtype> term(a, first_term + row);
+      const Term<kDtype> term(a, first_place + row);
+      if (!term.exists) continue;
       float totals[kRun] = {};
 #pragma unroll 1
       for (int warp = 0; warp < kLayout.warps(); warp += a.term_warps.value) {

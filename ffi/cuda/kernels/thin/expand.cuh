@@ -59,7 +59,8 @@ struct Expand {
     int* weights = offsets(a) + a.k_steps * kStep;
     for (int k = threadIdx.x; k < a.k_steps * kStep; k += kThreads) {
       const Term<kDtype> term(a, k);
-      offsets(a)[k] = term.offset, weights[k] = term.weight;
+      offsets(a)[k] = term.exists ? term.offset : ~term.offset;
+      weights[k] = term.exists ? term.weight : kAbsent;
     }
     __syncthreads();
     stage_fragment_pairs<kDtype, kThreads>(
@@ -68,7 +69,7 @@ struct Expand {
               pair / kPairs * kStep + (word % 2 * 4 + ptx::mma_slot()) * kInWord + element;
           const int channel =
               first_channel + channel_of(pair % kPairs * 2 + word / 2, ptx::mma_row());
-          const bool exists = k < a.terms && channel < a.wide_channels;
+          const bool exists = weights[k] != kAbsent && channel < a.wide_channels;
           return exists ? weights[k] + channel * a.wide_stride : kAbsent;
         });
   }

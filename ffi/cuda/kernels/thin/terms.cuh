@@ -14,25 +14,24 @@ __device__ inline int weight_index(const ThinArguments& a, int tap, int thin_cha
 // For expand and correlate, whose tiles have one phase.
 template <Dtype kDtype>
 struct Term {
+  bool exists;
   int channel, tap[kMaxRank];  // Taps are counted along the source.
   int offset;                  // In bytes, from the start of a position's window.
   int weight;                  // Its index for the first wide channel.
 
-  __device__ Term(const ThinArguments& a, int index) {
-    const bool exists = index < a.terms;
-    channel = take_digit(index, a.thin_channels);
-#pragma unroll
-    for (int i = kMaxRank - 1; i >= 0; --i) tap[i] = take_digit(index, a.kernel[i]);
-    offset = channel * size_of(kDtype);
+  __device__ Term(const ThinArguments& a, int place) {
+    const int entry = a.term_in(place);
+    exists = entry >= 0;
+    const int index = exists ? entry : ~entry;
+    channel = a.thin_channels.divmod(index).remainder;
+    offset = a.locate(index, kDtype, tap);
     int filter_tap = 0;
 #pragma unroll
     for (int i = 0; i < kMaxRank; ++i) {
       const TileAxis& axis = a.tiling.axes[i];
-      offset += tap[i] * axis.spacing * a.pixels.pitch[i];
       filter_tap = filter_tap * axis.kernel + axis.phase[0].first_tap + tap[i] * axis.tap_step;
     }
-    weight = exists ? weight_index(a, filter_tap, channel) : kAbsent;
-    if (!exists) offset = kAbsent;
+    weight = weight_index(a, filter_tap, channel);
   }
 };
 
@@ -60,7 +59,7 @@ class Gather {
  public:
   static constexpr int kInWord = 4 / size_of(kDtype), kStep = 8 * kInWord;
 
-  // Elements whose `offset_of(k)` is kAbsent are zero, whatever the box holds.
+  // Where `offset_of(k)` gives ~offset, the element is zero, whatever the box holds there.
   __device__ explicit Gather(auto offset_of) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -68,11 +67,11 @@ class Gather {
 #pragma unroll
       for (int i = 0; i < kInWord; ++i) {
         const int offset = offset_of((4 * half + ptx::mma_slot()) * kInWord + i);
-        offsets_[half][i] = max(offset, 0);
+        offsets_[half][i] = max(offset, ~offset);
         if constexpr (kInWord == 1) {
-          keep_[half] = offset == kAbsent ? 0 : ~0u;
+          keep_[half] = offset < 0 ? 0 : ~0u;
         } else {  // For prmt. Byte 2 of a loaded element is zero.
-          keep_[half] |= (offset == kAbsent ? 0x22 : i ? 0x54 : 0x10) << 8 * i;
+          keep_[half] |= (offset < 0 ? 0x22 : i ? 0x54 : 0x10) << 8 * i;
         }
       }
     }
