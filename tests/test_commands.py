@@ -13,7 +13,7 @@ import pytest
 import jaxconv
 from jaxconv import TilingScheme, _check
 from jaxconv.__main__ import main
-from jaxconv._bench import sweep
+from jaxconv._bench import host, sweep
 from jaxconv._bench.layers import OPERATIONS, custom_layer, shipped_layers
 from jaxconv._bench.measure import Request
 from jaxconv._bench.models import lax_conv, shipped_models
@@ -88,6 +88,14 @@ def test_bench_measures_a_shape_and_shows_it_again_from_its_file(without_gpu, tm
     assert main(["bench", "--load", str(data), "--markdown", str(page), "--chart", str(chart)]) == 0
     assert "| custom | backward_weight | float32 |" in page.read_text(encoding="utf-8")
     assert "speed-up over lax" in chart.read_text(encoding="utf-8")
+
+
+def test_the_host_cost_is_timed_without_launching_anything(simulator, monkeypatch, capsys):
+    monkeypatch.setattr(host, "shipped_layers", lambda gpu_sized: shipped_layers(gpu_sized)[::16])
+    simulator.reset_counters()
+    host.main()
+    assert "Later calls: median" in capsys.readouterr().out
+    assert not simulator.counters()["launches"]
 
 
 def test_the_report_takes_the_faster_lax_and_owns_up_to_failures():

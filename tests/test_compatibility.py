@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import json
 import os
 import pathlib
 import subprocess
@@ -61,6 +62,12 @@ def test_every_public_name_is_pinned():
     (row,) = jaxconv.explain(jaxconv.conv, *[integers((1, 1, 1))] * 2)
     columns = "operation shapes options implementation kernel tiling workspace_bytes reason"
     assert list(dataclasses.asdict(row)) == columns.split()
+
+
+def test_every_released_scheme_is_still_compiled():
+    compiled = json.loads(json.dumps([vars(scheme) for scheme in jaxconv.TilingScheme.compiled()]))
+    for released in json.loads((DATA / "schemes.json").read_text()):
+        assert {**released, "split_k": None} in compiled
 
 
 def test_the_drop_in_has_laxs_signature():

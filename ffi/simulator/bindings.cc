@@ -4,9 +4,11 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 
+#include <chrono>
 #include <cstring>
 
 #include "cuda/handler.h"
+#include "cuda/plan.h"
 #include "simulator/driver.h"
 
 namespace jaxconv {
@@ -48,6 +50,30 @@ ffi::Error simulate(ffi::RemainingArgs operands, ffi::RemainingRets results, Par
 
 XLA_FFI_DEFINE_HANDLER(kHandler, simulate, bind_call(ffi::Ffi::Bind()));
 
+CUresult return_at_once(auto...) { return CUDA_SUCCESS; }
+
+// For each call of the CUDA handler, from a decoded problem on. Nothing is launched.
+double host_seconds(const Problem& problem, int calls) {
+  static const cuda::Driver driver = [] {
+    cuda::Driver idle(get_proc_address);
+    idle.cuModuleLoadData = return_at_once;
+    idle.cuModuleGetFunction = [](CUfunction* function, CUmodule, const char* name) {
+      *function = reinterpret_cast<CUfunction>(const_cast<char*>(name));
+      return CUDA_SUCCESS;
+    };
+    idle.cuFuncSetAttribute = return_at_once;
+    idle.cuTensorMapEncodeTiled = return_at_once;
+    idle.cuTensorMapEncodeIm2col = return_at_once;
+    idle.cuLaunchKernelEx = return_at_once;
+    return idle;
+  }();
+  const Call call{
+      .problem = problem, .instances = 1, .first = {.workspace_bytes = cuda::kMaxWorkspaceBytes}};
+  const auto start = std::chrono::steady_clock::now();
+  for (int i = 0; i < calls; ++i) cuda::execute(driver, nullptr, call);
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / calls;
+}
+
 nb::dict describe_counters() {
   const Counters totals = counters();
   int64_t conflicts = 0;
@@ -80,6 +106,7 @@ void bind_simulator(nb::module_ module) {
       "seed"_a = defaults.seed, "last_blocks"_a = defaults.last_blocks,
       "unconfirmed"_a = defaults.unconfirmed,
       "For the whole process. Omitted arguments return to their defaults.");
+  module.def("host_seconds", host_seconds, "problem"_a, "calls"_a);
   module.def("counters", describe_counters);
   module.def("reset_counters", reset_counters);
   module.def(
