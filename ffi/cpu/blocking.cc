@@ -190,13 +190,15 @@ double block_lanewise(Plan& plan, const Machine& machine) {
 
   const auto estimate = [&](const Block& block) -> Estimate {
     const double vectors = strands.vectors(block), pixels = block.pixels[2];
-    const double blocks = phases * ceil_div(strands.whole.pixels[2], block.pixels[2]);
+    const double blocks = ceil_div(strands.whole.pixels[2], block.pixels[2]);
     const double multiply = strands.width * taps * strands.multiply_add + strands.turning;
     // A thread packs again only when it moves to other channels.
     const double pack = std::min(1.0, machine.cores / blocks) * strands.copy_cycles(block);
-    return {blocks * ceil_div(strands.whole.outputs, block.outputs),
-            pixels * (vectors * (multiply + kCopy) + strands.row_cycles(block)) + pack + kNewBlock,
-            strands.cache_share(block, machine)};
+    return {
+        blocks * ceil_div(strands.whole.outputs, block.outputs),
+        phases * (pixels * (vectors * (multiply + kCopy) + strands.row_cycles(block)) + kNewBlock) +
+            pack,
+        strands.cache_share(block, machine)};
   };
   Search search(strands.whole, strands.granule);
   const double cycles = search.fit_and_spread(estimate, machine, machine.cores);

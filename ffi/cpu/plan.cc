@@ -134,7 +134,8 @@ int64_t Plan::count_tasks() const {
       kernel.driver == Driver::kStencil
           ? problem.batch * count_blocks(sizes(largest_phase(problem), &Axis::output), block.pixels)
           : ceil_div(most_pixels(problem), block.pixels[2]);
-  return output_blocks * pixel_blocks * count_phases(problem);
+  const int64_t phases = kernel.driver == Driver::kLanewise ? 1 : count_phases(problem);
+  return output_blocks * pixel_blocks * phases;
 }
 
 int64_t Plan::workspace_bytes() const {

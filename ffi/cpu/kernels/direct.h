@@ -37,9 +37,6 @@ class Direct {
 
     for (int64_t i = 0; i < chunks; ++i) {
       select(chunk(i));
-      next_weights_.clear();
-      if (i + 1 < chunks)
-        weights_.list_lines(phase_, chunk(i + 1), group_, outputs_, next_weights_);
       for (Range tile = pixels_.tile_after({}); !tile.empty(); tile = pixels_.tile_after(tile)) {
         convolve(tile, {sums + tile.begin * pixel_pitch, pitch, /*add=*/i > 0},
                  /*last=*/i == chunks - 1);
@@ -81,17 +78,13 @@ class Direct {
     tiles_.select(chunk, group_ * inputs_);
   }
 
-  // What the next tile reads and writes, and this tile's share of the next chunk.
-  Queue look_ahead(Range pixels, bool first_write) {
+  // What the next tile reads and writes.
+  Queue look_ahead(Range next, bool first_write) {
+    if (next.empty()) return {};
     lines_.clear();
-    if (const Range next = pixels_.tile_after(pixels); !next.empty()) {
-      tiles_.list_lines(next.begin, lines_);
-      if (first_write && !hardware_follows(outputs_.size() * size_of(plan_.problem.result_dtype))) {
-        epilogue_.list_lines(pixels_.results(next), lines_);
-      }
-    }
-    if (next_weights_.size() > 0) {
-      lines_.add(next_weights_.take_share(ceil_div(pixels_.size(), kTileRows)));
+    tiles_.list_lines(next.begin, lines_);
+    if (first_write && !hardware_follows(outputs_.size() * size_of(plan_.problem.result_dtype))) {
+      epilogue_.list_lines(pixels_.results(next), lines_);
     }
     return lines_.all();
   }
@@ -103,7 +96,8 @@ class Direct {
     const auto results = pixels_.results(pixels);
     TileSums sums = buffer.tile();
     if (in_place_) epilogue_.aim(sums, results, last);
-    Queue ahead = look_ahead(pixels, /*first_write=*/in_place_ ? !buffer.add : last);
+    Queue ahead =
+        look_ahead(pixels_.tile_after(pixels), /*first_write=*/in_place_ ? !buffer.add : last);
 
     const int64_t width = finish ? kStripWidth : outputs_.size();
     for (int64_t first = 0; first < outputs_.size(); first += width) {
@@ -134,7 +128,7 @@ class Direct {
   Tiles tiles_;
   PackedWeights weights_;
   Epilogue epilogue_;
-  Lines lines_, next_weights_;
+  Lines lines_;
 };
 
 }  // namespace jaxconv::cpu::JAXCONV_ISA

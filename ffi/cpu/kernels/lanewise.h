@@ -65,7 +65,8 @@ class Taps {
   std::vector<Range> unseen_;
 };
 
-// Forward and backward-data. A task is a block of pixels and of channels, in one phase.
+// Forward and backward-data. A task is a block of pixels and of channels, in all the
+// phases: their results interleave, and two threads would fetch each other's lines.
 class Lanewise {
  public:
   Lanewise(const Plan& plan, const Buffers& buffers)
@@ -81,23 +82,25 @@ class Lanewise {
         taps_(source_, diagonals_) {}
 
   void run(int64_t task) {
-    start(task);
-    for (Range same{0, 0}; same.end < pixels_.size();) {
-      same = {same.end, pixels_.end_of_window(same.end)};
-      taps_.select(phase_, pixels_.window(same.begin), channels_);
-      for (int64_t i = same.begin; i < same.end; i += kTileRows) {
-        convolve({i, std::min(i + kTileRows, same.end)});
+    // Tasks with the same weights follow each other.
+    BlockIndex index(task);
+    const Range pixels = index.take(most_pixels_, plan_.block.pixels[2]);
+    select(index.take(plan_.problem.output_channels, plan_.block.outputs));
+    for (int64_t phase = 0; phase < count_phases(plan_.problem); ++phase) {
+      phase_ = make_phase(plan_.problem, phase);
+      pixels_.fill(phase_, plan_.problem.batch, pixels);
+      for (Range same{0, 0}; same.end < pixels_.size();) {
+        same = {same.end, pixels_.end_of_window(same.end)};
+        taps_.select(phase_, pixels_.window(same.begin), channels_);
+        for (int64_t i = same.begin; i < same.end; i += kTileRows) {
+          convolve({i, std::min(i + kTileRows, same.end)});
+        }
       }
     }
   }
 
  private:
-  void start(int64_t task) {
-    // Tasks that read the same pixels follow each other, and then those with the same weights.
-    BlockIndex index(task);
-    phase_ = make_phase(plan_.problem, index.take(count_phases(plan_.problem)));
-    pixels_.fill(phase_, plan_.problem.batch, index.take(most_pixels_, plan_.block.pixels[2]));
-    const Range channels = index.take(plan_.problem.output_channels, plan_.block.outputs);
+  void select(Range channels) {
     if (channels == channels_) return;
     channels_ = channels;
     diagonals_.pack(w_, channels, strands_);
@@ -106,7 +109,9 @@ class Lanewise {
   }
 
   Queue look_ahead(Range next) {
-    if (hardware_follows(channels_.size() * size_of(source_.dtype))) return {};
+    // With a stride, there are too few multiply-adds for each line to pay for asking.
+    const bool strided = plan_.problem.axes[2].stride > 1;
+    if (strided || hardware_follows(channels_.size() * size_of(source_.dtype))) return {};
     lines_.clear();
     taps_.list_lines(pixels_.sources(next), lines_);
     epilogue_.list_lines(pixels_.results(next), lines_);

@@ -20,7 +20,8 @@ class PackedWeights {
 
   // `outputs` counts within the group.
   void pack(const Phase& phase, const Chunk& chunk, int64_t group, Range outputs) {
-    find_taps(phase, chunk, group, outputs);
+    list_taps(phase, chunk, taps_);
+    for (int64_t& tap : taps_) tap += channels_.weight(group, 0, outputs.begin);
     if (forward_) {
       pack_forward(chunk.inputs, outputs.size());
     } else {
@@ -28,28 +29,9 @@ class PackedWeights {
     }
   }
 
-  // What `pack` will read.
-  void list_lines(const Phase& phase, const Chunk& chunk, int64_t group, Range outputs,
-                  Lines& lines) {
-    find_taps(phase, chunk, group, outputs);
-    const Range inputs{chunk.inputs.begin * terms_per_lane_, chunk.inputs.end * terms_per_lane_};
-    const Range rows = forward_ ? inputs : Range{0, outputs.size()};
-    const int64_t step = forward_ ? channels_.input_step : channels_.output_step;
-    rows_.clear();
-    for (int64_t tap : taps_) {
-      for (int64_t row = rows.begin; row < rows.end; ++row) rows_.push_back(tap + row * step);
-    }
-    lines.add(w_.data, w_.dtype, rows_, forward_ ? Range{0, outputs.size()} : inputs);
-  }
-
   Panels panels() const { return {data_, pitch_}; }
 
  private:
-  void find_taps(const Phase& phase, const Chunk& chunk, int64_t group, Range outputs) {
-    list_taps(phase, chunk, taps_);
-    for (int64_t& tap : taps_) tap += channels_.weight(group, 0, outputs.begin);
-  }
-
   // A row of w holds the outputs of one term of the sum.
   void pack_forward(Range inputs, int64_t outputs) {
     rows_.clear();
