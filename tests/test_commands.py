@@ -89,6 +89,14 @@ def test_bench_measures_a_shape_and_shows_it_again_from_its_file(without_gpu, tm
     assert "| custom | backward_weight | float32 |" in page.read_text(encoding="utf-8")
     assert "speed-up over lax" in chart.read_text(encoding="utf-8")
 
+    capsys.readouterr()
+    assert main(["bench", "--load", str(data), "--best"]) == 0
+    printed = capsys.readouterr().out
+    for row in report.rows:
+        ours = row["results"]["jaxconv"]
+        assert 0 < ours["best_seconds"] <= ours["seconds"]
+        assert f" {ours['best_seconds'] * 1e6:.1f} " in printed
+
 
 def test_the_host_cost_is_timed_without_launching_anything(simulator, monkeypatch, capsys):
     monkeypatch.setattr(host, "shipped_layers", lambda gpu_sized: shipped_layers(gpu_sized)[::16])
@@ -135,6 +143,7 @@ def test_the_report_takes_the_faster_lax_and_owns_up_to_failures():
         ([*SMALL, "--padding", "VALID", "--dilation", "9"], "output is empty"),
         ([*SMALL, "--json", "no/such/folder/run.json"], "folder that exists"),
         ([*SMALL, "--chart", "run.txt"], "must end in"),
+        ([*SMALL, "--best"], "then --load FILE"),
         (["--load", __file__], "is not a file that"),
         ([*SMALL, "--implementation", "cuda"], "does not run on JAX's device"),
     ],

@@ -54,6 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--markdown", type=Path, metavar="FILE", help="write the tables")
     add("--chart", type=Path, metavar="FILE", help=f"draw to {', '.join(_CHART_SUFFIXES)}")
     add("--load", type=Path, metavar="FILE", help="show an earlier --json instead of measuring")
+    add("--best", action="store_true", help="with --load, on a CPU: show each side's fastest call "
+        "instead of its median, which says more on a noisy machine")  # fmt: skip
 
 
 def request_from(options: argparse.Namespace) -> Request:
@@ -110,9 +112,12 @@ def run(options: argparse.Namespace) -> int:
     _check_outputs(options)
     if options.load:
         report = Report.load(options.load)
-        print(*report.preamble(), "", report.line(), *map(report.line, report.rows), sep="\n")
         if options.json:
             report.save(options.json)
+        report = report.of_best_calls() if options.best else report
+        print(*report.preamble(), "", report.line(), *map(report.line, report.rows), sep="\n")
+    elif options.best:
+        raise ValueError("--best shows an earlier run: measure with --json FILE, then --load FILE")
     else:
         report = _measure_aloud(request_from(options), options.json)
     print("", *report.ending(), sep="\n")

@@ -1,5 +1,6 @@
 """A benchmark's results: the JSON file, and the tables made from it."""
 
+import copy
 import dataclasses
 import json
 import statistics
@@ -62,6 +63,13 @@ class Report:
         header = json.dumps({"format": FORMAT, "version": VERSION, **self.header}, indent=1)
         rows = ",\n".join(map(json.dumps, self.rows))
         replace_file(path, header.removesuffix("\n}") + f',\n "rows": [\n{rows}\n]}}\n')
+
+    def of_best_calls(self) -> "Report":
+        """With each side's fastest call in place of its median, where the host timed them."""
+        rows = copy.deepcopy(self.rows)
+        for result in (result for row in rows for result in row["results"].values()):
+            result["seconds"] = result.get("best_seconds") or result["seconds"]
+        return Report(self.header, rows)
 
     @property
     def peers(self) -> list[str]:

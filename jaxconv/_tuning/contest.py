@@ -89,6 +89,7 @@ class Result:
     difference: float | None = None  # From the reference.
     clock: str | None = None
     kernels: dict[str, float] = dataclasses.field(default_factory=dict)
+    best_seconds: float | None = None
 
 
 def cores() -> int:
@@ -211,8 +212,9 @@ def _time(heats: Sequence[_Heat]) -> None:
         return
     for heat, of_heat in zip(heats, timings, strict=True):
         for name, timing in zip(heat.calls, of_heat, strict=True):
-            result = heat.results[name]
-            result.seconds = timing.seconds / heat.contest.entrants[name].copies
+            result, copies = heat.results[name], heat.contest.entrants[name].copies
+            result.seconds = timing.seconds / copies
+            result.best_seconds = timing.best_seconds and timing.best_seconds / copies
             result.clock, result.kernels = timing.clock, timing.kernels
 
 

@@ -30,6 +30,7 @@ class Timing:
     seconds: float  # The median.
     clock: str  # "device" or "host".
     kernels: dict[str, float] = dataclasses.field(default_factory=dict)  # Of the median call.
+    best_seconds: float | None = None  # On the host, which other work can only slow down.
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -65,7 +66,7 @@ def _time_on_host(calls: Sequence[Call]) -> list[Timing]:
         for call, seconds in zip(calls, samples, strict=True):
             if sum(seconds) < _PATIENCE_SECONDS:
                 seconds += _take_turn(call)
-    return [Timing(statistics.median(seconds), "host") for seconds in samples]
+    return [Timing(statistics.median(s), "host", best_seconds=min(s)) for s in samples]
 
 
 def _take_turn(call: Call) -> list[float]:
