@@ -15,6 +15,11 @@
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 
+// Whether the vectors that cover some channels of a pixel pass the end of the tensor.
+inline bool overruns(const Source& tensor, int64_t pixel, Range channels) {
+  return pixel + channels.begin + round_up(channels.size(), kStrands * kLanes) > tensor.size;
+}
+
 // The taps of a window: where each reads the source, and where it lies in the strands.
 class Taps {
  public:
@@ -41,10 +46,8 @@ class Taps {
 
   std::span<const Step> steps() const { return steps_; }
 
-  // Whether the vectors that cover the channels of a window pass the end of the source.
-  bool overrun(int64_t source) const {
-    const int64_t end = channels_.begin + round_up(channels_.size(), kStrands * kLanes);
-    return !steps_.empty() && source + steps_.back().row + end > source_.size;
+  bool overrun(int64_t window) const {
+    return !steps_.empty() && overruns(source_, window + steps_.back().row, channels_);
   }
 
   // What windows like this one will read for the first time.
@@ -65,8 +68,8 @@ class Taps {
   std::vector<Range> unseen_;
 };
 
-// Forward and backward-data. A task is a block of pixels and of channels, in all the
-// phases: their results interleave, and two threads would fetch each other's lines.
+// Forward and backward-data. A task is a block of pixels and of channels, in all the phases: their
+// results interleave, and two threads would fetch each other's lines.
 class Lanewise {
  public:
   Lanewise(const Plan& plan, const Buffers& buffers)
@@ -210,8 +213,7 @@ class LanewiseGradient {
   void add(Range pixels) {
     const Queue ahead = look_ahead({pixels.end, std::min(pixels.end + batch_, pixels_.size())});
     const auto x = pixels_.sources(pixels), dy = pixels_.results(pixels);
-    const bool overrun =
-        taps_.overrun(x.back()) || dy.back() + channels_.end + kStrands * kLanes > dy_.size;
+    const bool overrun = taps_.overrun(x.back()) || overruns(dy_, dy.back(), channels_);
     with_cursor(x_.dtype, overrun, [&]<class C>() {
       lanewise_gradient(C(x_) + channels_.begin, C(dy_) + channels_.begin,
                         {x.data(), dy.data(), pixels.size()}, taps_.steps(), diagonals_, strands_,

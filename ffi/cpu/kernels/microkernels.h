@@ -73,7 +73,7 @@ JAXCONV_INLINE void add_outer(const float* const* rows, int64_t i, const float* 
 template <int kVectors, bool kPairs>
 [[gnu::noinline]] Queue outer_product(const Tile& whole, Panels panels, Range columns,
                                       const TileSums& sums, Queue ahead) {
-  constexpr int kTerms = 4;  // To a round of the loop.
+  constexpr int kTerms = 8 / kPanelVectors;  // So that a round of the loop is 48 multiply-adds.
   const Tile tile = whole;
   for (int64_t column = columns.begin; column < columns.end; column += kPanelWidth) {
     const float* const panel = panels.from(size_t(column) / kPanelWidth).data;

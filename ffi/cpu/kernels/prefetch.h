@@ -13,6 +13,9 @@ inline bool hardware_follows(int64_t pixel_bytes) {
   return pixel_bytes <= 4 * kCacheLine || pixel_bytes > 3072;
 }
 
+// Rows so short would take longer to list than to wait for.
+inline bool shares_lines(int64_t row_bytes) { return row_bytes < kCacheLine / 2; }
+
 JAXCONV_INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address));
 }
@@ -35,7 +38,6 @@ struct Queue {
 class Lines {
  public:
   void clear() { size_ = taken_ = 0; }
-  int64_t size() const { return size_; }
   Queue all() const { return {lines_.data(), lines_.data() + size_}; }
 
   void add(uintptr_t first, int64_t bytes) {
@@ -44,7 +46,7 @@ class Lines {
     for (int64_t i = 0; i < count; ++i) to[i] = first + i * kCacheLine;
   }
 
-  void add(Queue others, uintptr_t shift = 0) {
+  void add(Queue others, uintptr_t shift) {
     std::transform(others.next, others.end, grow(others.end - others.next),
                    [=](uintptr_t line) { return line + shift; });
   }
@@ -52,8 +54,7 @@ class Lines {
   // Some elements from each of `rows` on. Rows of zeros are skipped.
   void add(const void* tensor, Dtype dtype, std::span<const int64_t> rows, Range elements) {
     const int64_t size = size_of(dtype), bytes = elements.size() * size;
-    // The hardware follows rows that share lines.
-    if (rows.empty() || bytes < kCacheLine / 2) return;
+    if (rows.empty() || shares_lines(bytes)) return;
     const uintptr_t first = reinterpret_cast<uintptr_t>(tensor) + elements.begin * size;
     const int64_t count = std::ssize(rows);
     if (rows[0] >= 0 && rows.back() - rows[0] == (count - 1) * elements.size()) {

@@ -11,7 +11,6 @@
 #include <cstring>
 #include <numeric>
 #include <optional>
-#include <ranges>
 #include <span>
 #include <tuple>
 #include <type_traits>

@@ -106,9 +106,10 @@ class Tiles {
     const Axis& width = phase_.axes[2];
     const int64_t advance = std::min(width.stride, width.input) * phase_.source.step[2];
     const int64_t size = size_of(source_.dtype);
-    for (const Step& step : steps_.list() | std::views::reverse) {
-      // The hardware follows pixels that share lines.
-      if (advance * size < kCacheLine / 2) break;
+    if (shares_lines(advance * size)) return;
+    const auto steps = steps_.list();
+    for (auto last = steps.end(); last != steps.begin();) {
+      const Step& step = *--last;
       if (advance <= step.length) {
         lines_.add(step.row * size, ((kTileRows - 1) * advance + step.length) * size);
         continue;

@@ -59,12 +59,13 @@ void check_patches(const Problem& problem, const Layout& layout) {
   require(std::ranges::all_of(problem.axes, [](const Axis& axis) { return axis.stride == 1; }),
           "needs a stride of 1");
   if (!layout.series) {
-    require(height.kernel == layout.taps() && height.dilation == 1, "needs ", layout.taps(),
-            " undilated taps along the height");
+    return require(height.kernel == layout.taps() && height.dilation == 1, "needs ", layout.taps(),
+                   " undilated taps along the height");
   }
+  require(height.dilation == 1, "needs undilated taps");
   // Rows of dw past the last tap are never stored, but a term of a sum cannot be made up.
-  require(height.kernel % layout.k_taps == 0 && height.dilation == 1, "needs undilated taps",
-          layout.k_taps > 1 ? concat(" in multiples of ", layout.k_taps) : "");
+  require(height.kernel % layout.k_taps == 0, "needs taps in multiples of ", layout.k_taps,
+          ", not ", height.kernel);
 }
 
 Gather gather_patches(const Problem& problem, const Layout& layout) {

@@ -47,7 +47,7 @@ void PipelinePlan::cut_into_tiles(const Matrices& matrices) {
 void PipelinePlan::describe_rows(int64_t channels, int width) {
   const int64_t loads = ceil_div(channels, width), size = size_of(problem_.dtype);
   work_.overhanging = channels % width ? 1. / (loads * problem_.groups) : 0;
-  // Groups start at multiples of 16 bytes, so eight of them show every place in a line.
+  // Groups follow each other at multiples of 16 bytes, so eight show every place in a line.
   constexpr int kLineBytes = 128, kPlaces = kLineBytes / kRowAlignment;
   const int64_t sampled = std::min<int64_t>(loads, kPlaces);
   int straddling = 0;

@@ -64,8 +64,8 @@ class WeightGradientPlan : public PipelinePlan {
 
   TensorMap map_of_patches() const {
     const auto& [d, h, w] = problem_.axes;
-    // Where a patch overhung dy, its zeros would meet real pixels of x, which may be NaN. Past the
-    // last series there are none.
+    // Where a patch overhung dy, its zeros would meet real pixels of x, which may be NaN. Beside
+    // the last series, x is zero too.
     if (layout_.series) {
       require(h.output % kSliceLines == 0, "needs an output of even length, not ", h.output);
     } else {
