@@ -71,10 +71,10 @@ JAXCONV_INLINE void add_outer(const float* const* rows, int64_t i, const float* 
 
 // sums[r][c] = sum over i of tile[r][i] * panel[i][c], for kVectors vectors of each panel.
 template <int kVectors, bool kPairs>
-[[gnu::noinline]] Queue outer_product(const Tile& whole, Panels panels, Range columns,
+[[gnu::noinline]] Queue outer_product(const Tile& given, Panels panels, Range columns,
                                       const TileSums& sums, Queue ahead) {
   constexpr int kTerms = 8 / kPanelVectors;  // So that a round of the loop is 48 multiply-adds.
-  const Tile tile = whole;
+  const Tile tile = given;  // No store can change a copy, so its rows stay in registers.
   for (int64_t column = columns.begin; column < columns.end; column += kPanelWidth) {
     const float* const panel = panels.from(size_t(column) / kPanelWidth).data;
     Vector block[kTileRows][kVectors] = {};

@@ -33,7 +33,7 @@ struct BoxFormat {
   int pixel_bytes, pixel_pitch, copy_bytes, threads;
   // If possible, rows that are `rows_apart` start `bank_shift` bytes apart in the banks.
   int rows_apart = 1, bank_shift = 0;
-  int row_padding = 0;
+  int row_padding = 0;  // Bytes, in multiples of 16.
 };
 
 // The source pixels of a tile, and the tile's own pixels.

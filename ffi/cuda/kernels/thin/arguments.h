@@ -58,7 +58,7 @@ struct ThinArguments {
   int ordered_places;
   int16_t order[kOrderedPlaces];
 
-  // A place without a term reads some other's address, which the answer ~term names.
+  // ~term for an empty place, which reads that term's address and so adds no bank conflict.
   constexpr int term_in(int place) const {
     return place < ordered_places ? order[place] : place < terms ? place : ~0;
   }

@@ -128,21 +128,21 @@ struct Contract {
   // A warp takes 32 positions of one phase at a time.
   __device__ static void add_up(const Arguments& a, const Tile& tile) {
     const int channels = a.thin_channels.value;
-    const int warp = threadIdx.x / 32;
-    share_positions(a.walk_length, a.tiling.phases, 32, warp, kLayout.warps(),
-                    [&](int index, int first) {
-                      const TilePhase phase(a.tiling, tile, index);
-                      const Position position =
-                          position_at(first + threadIdx.x % 32, a.walk_height, a.walk_width);
-                      const Row row{int(phase.result_pixel(position)), phase.holds(position)};
+    const auto add_batch = [&](int index, int first) {
+      const TilePhase phase(a.tiling, tile, index);
+      const Position position = position_at(first + threadIdx.x % 32, a.walk_height, a.walk_width);
+      const Row row{int(phase.result_pixel(position)), phase.holds(position)};
 #pragma unroll 1
-                      for (int channel = 0; row.exists && channel < channels; channel += kRun) {
-                        float sums[1][kRun] = {};
-                        add_taps(sums[0], a, phase, position, channel);
-                        Writer<kDtype, kRun>(a.destination, 0, channel, channels - channel)
-                            .write(sums, [&](int) { return row; });
-                      }
-                    });
+      for (int channel = 0; row.exists && channel < channels; channel += kRun) {
+        float sums[1][kRun] = {};
+        add_taps(sums[0], a, phase, position, channel);
+        Writer<kDtype, kRun>(a.destination, 0, channel, channels - channel).write(sums, [&](int) {
+          return row;
+        });
+      }
+    };
+    const int warp = threadIdx.x / 32;
+    share_positions(a.walk_length, a.tiling.phases, 32, warp, kLayout.warps(), add_batch);
   }
 
   __device__ static void add_taps(float (&sums)[kRun], const Arguments& a, const TilePhase& phase,
