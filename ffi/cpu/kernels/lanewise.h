@@ -25,6 +25,30 @@ class Taps {
  public:
   Taps(const Source& source, const Diagonals& diagonals) : source_(source), diagonals_(diagonals) {}
 
+  // Calls body(some pixels) for up to `most` at a time that have one window, with its taps here.
+  void for_each_batch(const Phase& phase, const PixelList& pixels, Range channels, int64_t most,
+                      auto body) {
+    for (Range same{0, 0}; same.end < pixels.size();) {
+      same = {same.end, pixels.end_of_window(same.end)};
+      select(phase, pixels.window(same.begin), channels);
+      for (int64_t i = same.begin; i < same.end; i += most) {
+        body(Range{i, std::min(i + most, same.end)});
+      }
+    }
+  }
+
+  std::span<const Step> steps() const { return steps_; }
+
+  bool overrun(int64_t window) const {
+    return !steps_.empty() && overruns(source_, window + steps_.back().row, channels_);
+  }
+
+  // What windows like this one will read for the first time.
+  void list_lines(std::span<const int64_t> sources, Lines& lines) const {
+    for (Range elements : unseen_) lines.add(source_.data, source_.dtype, sources, elements);
+  }
+
+ private:
   void select(const Phase& phase, const Box& window, Range channels) {
     channels_ = channels;
     steps_.clear();
@@ -44,18 +68,6 @@ class Taps {
     }
   }
 
-  std::span<const Step> steps() const { return steps_; }
-
-  bool overrun(int64_t window) const {
-    return !steps_.empty() && overruns(source_, window + steps_.back().row, channels_);
-  }
-
-  // What windows like this one will read for the first time.
-  void list_lines(std::span<const int64_t> sources, Lines& lines) const {
-    for (Range elements : unseen_) lines.add(source_.data, source_.dtype, sources, elements);
-  }
-
- private:
   void add_unseen(Range elements) {
     if (unseen_.empty() || unseen_.back().end != elements.begin) unseen_.push_back(elements);
     unseen_.back().end = elements.end;
@@ -92,13 +104,8 @@ class Lanewise {
     for (int64_t phase = 0; phase < count_phases(plan_.problem); ++phase) {
       phase_ = make_phase(plan_.problem, phase);
       pixels_.fill(phase_, plan_.problem.batch, pixels);
-      for (Range same{0, 0}; same.end < pixels_.size();) {
-        same = {same.end, pixels_.end_of_window(same.end)};
-        taps_.select(phase_, pixels_.window(same.begin), channels_);
-        for (int64_t i = same.begin; i < same.end; i += kTileRows) {
-          convolve({i, std::min(i + kTileRows, same.end)});
-        }
-      }
+      taps_.for_each_batch(phase_, pixels_, channels_, kTileRows,
+                           [&](Range tile) { convolve(tile); });
     }
   }
 
@@ -182,7 +189,7 @@ class LanewiseGradient {
     std::fill_n(strands_, diagonals_.floats(channels_.size()), 0.0f);
     for (int64_t first = mine.begin; first < mine.end; first += plan_.block.pixels[2]) {
       pixels_.fill(phase_, problem.batch, intersect(mine, Range{0, plan_.block.pixels[2]} + first));
-      add_block();
+      taps_.for_each_batch(phase_, pixels_, channels_, batch_, [&](Range batch) { add(batch); });
     }
     with_type(problem.result_dtype, [&]<class T>() {
       diagonals_.unpack(strands_, channels_,
@@ -191,16 +198,6 @@ class LanewiseGradient {
   }
 
  private:
-  void add_block() {
-    for (Range same{0, 0}; same.end < pixels_.size();) {
-      same = {same.end, pixels_.end_of_window(same.end)};
-      taps_.select(phase_, pixels_.window(same.begin), channels_);
-      for (int64_t i = same.begin; i < same.end; i += batch_) {
-        add({i, std::min(i + batch_, same.end)});
-      }
-    }
-  }
-
   Queue look_ahead(Range next) {
     if (hardware_follows(channels_.size() * size_of(x_.dtype))) return {};
     lines_.clear();
