@@ -210,6 +210,8 @@ def _convolve(convolution: Convolution, dispatch: Dispatch, *operands: jax.Array
             w = _xla.transposed_weights(w, convolution.params.groups)
         return _primitive.apply(convolution, dispatch, x, w, *addends)
 
+    # Unlike the drop-in's, these results are never weakly typed.
+    operands = (operands[0].astype(convolution.dtype), *operands[1:])
     mesh = _explicit_axes.explicit_mesh(operands)
     if mesh is None:
         return compute(dispatch, *operands)

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxconv._convolution import TENSORS, Convolution, widened
+from jaxconv._convolution import TENSORS, Convolution
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,8 +83,7 @@ def batch(
 
     # The kernels have one bias for the whole batch, and one residual for each sum.
     if not mapped or (bias_axis is not None and "w" not in mapped):
-        bare = convolution.without_epilogue()
-        bare = bare.replace(result_dtype=widened(bare.result_dtype))
+        bare = convolution.unrounded().without_epilogue()
         sums, axis = batch(bind, bare, size, operands[:2], axes[:2])
         finish = jax.vmap(convolution.finish, (axis, bias_axis, residual_axis))
         return finish(sums, bias, residual), 0

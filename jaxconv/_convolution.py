@@ -1,6 +1,7 @@
 """Everything that is known about one call before its data is: the primitive's parameter."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -57,6 +58,8 @@ class Convolution:
     residual: bool = False
     activation: str | None = None
     precision: tuple[lax.Precision, lax.Precision] = DEFAULT_PRECISION
+    # The result is wider than the operands only until JAX has finished the epilogue.
+    rounded_later: bool = False
 
     @staticmethod
     def of(
@@ -109,6 +112,11 @@ class Convolution:
         """Whether nothing is multiplied."""
         return any(0 in shape for shape in self.shapes.values())
 
+    @property
+    def has_smooth_activation(self) -> bool:
+        """Whether it matters that the sums are rounded after the activation, not before."""
+        return self.activation not in (None, "relu")
+
     def unpack(self, operands: Sequence[T]) -> tuple[T, T, T | None, T | None]:
         """lhs, rhs, bias and residual, with None for what is absent."""
         bias = None if self.bias_dtype is None else operands[2]
@@ -120,10 +128,19 @@ class Convolution:
     def without_epilogue(self) -> "Convolution":
         return self.replace(bias_dtype=None, residual=False, activation=None)
 
+    def unrounded(self) -> "Convolution":
+        """The sums and the bias, for a caller that does the rest with `finish`."""
+        wide = widened(self.result_dtype)
+        rounded_later = self.rounded_later or self.dtype == self.result_dtype != wide
+        return self.replace(
+            result_dtype=wide, residual=False, activation=None, rounded_later=rounded_later
+        )
+
     def with_operation(self, operation: Operation) -> "Convolution":
         """The transpose that computes another of the tensors, in the operands' type."""
         params = dataclasses.replace(self.params, operation=operation)
-        return self.without_epilogue().replace(params=params, result_dtype=self.dtype)
+        bare = self.without_epilogue()
+        return bare.replace(params=params, result_dtype=self.dtype, rounded_later=False)
 
     def with_shapes(self, shapes: dict[str, Sizes]) -> "Convolution":
         """The same geometry for another batch or other channels, which may change the groups."""
@@ -137,14 +154,15 @@ class Convolution:
         self, sums: jax.Array, bias: jax.Array | None, residual: jax.Array | None
     ) -> jax.Array:
         """The epilogue, in JAX."""
-        if bias is None and residual is None and self.activation in (None, "relu"):
+        if bias is None and residual is None and not self.has_smooth_activation:
             return ACTIVATIONS[self.activation](sums).astype(self.result_dtype)
         total = sums.astype(widened(self.result_dtype))
         if bias is not None:
             total += lax.broadcast(bias.astype(total.dtype), total.shape[:-1])
         if residual is not None:
             total += residual.astype(total.dtype)
-        return ACTIVATIONS[self.activation](total).astype(self.result_dtype)
+        activate = _gelu if self.activation == "gelu" else ACTIVATIONS[self.activation]
+        return activate(total).astype(self.result_dtype)
 
     def geometry(self) -> dict[str, Any]:
         """The params as native code takes them."""
@@ -191,6 +209,11 @@ class Convolution:
 
     def __repr__(self) -> str:
         return f"{self.operation.name.lower()} {self.signature()} {self.options()}".rstrip()
+
+
+def _gelu(x: jax.Array) -> jax.Array:
+    """In the kernels' form. The 1 + tanh of `jax.nn.gelu` cancels to nothing below -5."""
+    return x * jax.nn.sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
 
 
 def widened(dtype: np.dtype) -> np.dtype:

@@ -8,12 +8,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from jaxconv import _batching, _lowering
-from jaxconv._convolution import TENSORS, Convolution, widened
+from jaxconv._convolution import DEFAULT_PRECISION, TENSORS, Convolution, widened
 from jaxconv._schemes import TilingScheme
 from jaxconv._selection import KERNEL_DTYPES, Dispatch, refusal, refused
 
@@ -62,9 +63,8 @@ def _abstract_eval(*avals: Any, convolution: Convolution, dispatch: Dispatch) ->
     expected = [(operand.shape, operand.dtype) for operand in convolution.operands]
     if [(aval.shape, aval.dtype) for aval in avals] != expected:
         raise TypeError(f"{convolution} cannot take {', '.join(map(str, avals))}")
-    return avals[0].update(
-        shape=convolution.result.shape, dtype=convolution.result_dtype, weak_type=False
-    )
+    result, weak_type = convolution.result, all(aval.weak_type for aval in avals)
+    return avals[0].update(shape=result.shape, dtype=result.dtype, weak_type=weak_type)
 
 
 def _jvp(
@@ -76,14 +76,18 @@ def _jvp(
 ) -> tuple[jax.Array, Any]:
     # The derivative needs the activation's input, which a fused call would not keep.
     affine = convolution.replace(activation=None)
-    sums = _bind(dispatch, affine, *primals)
+    if convolution.has_smooth_activation and widened(affine.result_dtype) != affine.result_dtype:
+        affine = convolution.unrounded()
+    sums = _bind(dispatch, affine, *primals[: len(affine.operands)])
+    if convolution.residual and not affine.residual:
+        sums += primals[-1].astype(sums.dtype)
     lhs, rhs = primals[:2]
     d_lhs, d_rhs, d_bias, d_residual = convolution.unpack(
         [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
     )
 
-    bilinear = functools.partial(_bind, dispatch, convolution.without_epilogue())
-    terms = [] if d_residual is None else [d_residual]
+    bilinear = functools.partial(_bind, dispatch, affine.without_epilogue())
+    terms = [] if d_residual is None else [d_residual.astype(sums.dtype)]
     if d_lhs is not None:
         terms.append(bilinear(d_lhs, rhs))
     if d_rhs is not None:
@@ -95,7 +99,8 @@ def _jvp(
 
     activate = functools.partial(convolution.finish, bias=None, residual=None)
     if not terms or not jnp.issubdtype(sums.dtype, jnp.inexact):
-        return activate(sums), ad.Zero(jax.typeof(sums).to_tangent_aval())
+        result = activate(sums) if convolution.activation else sums
+        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
     d_sums = functools.reduce(lax.add, terms)
     return jax.jvp(activate, (sums,), (d_sums,)) if convolution.activation else (sums, d_sums)
 
@@ -111,17 +116,14 @@ def _transpose(
 
     *factors, result = TENSORS[convolution.operation]
     known = {**dict(zip(factors, operands, strict=False)), result: cotangent}
-    # The kernels multiply in the operands' type; lax multiplies in the cotangent's.
-    for_kernels = dispatch.implementation != "xla" and convolution.dtype.name in KERNEL_DTYPES
-    dtype = convolution.dtype if for_kernels else convolution.result_dtype
+    product = _product_with_cotangent(convolution, dispatch.implementation)
     # A tiling is chosen for one operation's matrices, not for its transposes'.
     dispatch = dataclasses.replace(dispatch, tiling=None)
 
     def pull_back(tensor: str) -> jax.Array:
         operation = next(o for o, tensors in TENSORS.items() if tensors[2] == tensor)
-        arrays = (known[name].astype(dtype) for name in TENSORS[operation][:2])
-        transposed = convolution.replace(dtype=dtype).with_operation(operation)
-        return _bind(dispatch, transposed, *arrays).astype(convolution.dtype)
+        arrays = (_cast(known[name], product.dtype) for name in TENSORS[operation][:2])
+        return _cast(_bind(dispatch, product.with_operation(operation), *arrays), convolution.dtype)
 
     found = [pull_back(t) if wanted else None for t, wanted in zip(factors, linear, strict=False)]
     if convolution.bias_dtype is not None:
@@ -131,6 +133,27 @@ def _transpose(
     if convolution.residual:
         found.append(cotangent if linear[-1] else None)
     return found
+
+
+def _cast(array: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Unlike `astype`, it leaves a weak type alone."""
+    return array if array.dtype == dtype else array.astype(dtype)
+
+
+def _product_with_cotangent(convolution: Convolution, implementation: str | None) -> Convolution:
+    """The convolution with the operand type and the precision that its transposes take."""
+    dtype, result_dtype = convolution.dtype, convolution.result_dtype
+    if dtype == result_dtype or convolution.rounded_later:
+        return convolution
+    if implementation == "xla" or dtype.name not in KERNEL_DTYPES:
+        return convolution.replace(dtype=result_dtype)  # As lax does.
+    if dtype == jnp.bfloat16 and widened(result_dtype) == jnp.float32:
+        return convolution  # It has float32's range, at twice the speed.
+    wide = convolution.replace(dtype=widened(result_dtype))
+    if implementation and refusal(wide, implementation):
+        # Kernels that were named for float16 must run its gradients too. tf32 has as many digits.
+        return wide.replace(precision=DEFAULT_PRECISION)
+    return wide
 
 
 def _batch(

@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jaxconv._convolution import Convolution
+from jaxconv._convolution import Convolution, widened
 from jaxconv._params import Operation, is_symbolic
 
 # While this holds a Dispatch, patch() sends lax's convolutions to us. It is part of jit's cache
@@ -31,9 +32,17 @@ def convolve(convolution: Convolution, platform: str | None, *operands: jax.Arra
         rhs,
         **arguments,
         precision=convolution.precision,
-        preferred_element_type=convolution.result_dtype,
+        preferred_element_type=_dtype_of_sums(convolution),
     )
     return convolution.finish(sums, bias, residual)
+
+
+def _dtype_of_sums(convolution: Convolution) -> np.dtype:
+    """XLA widens the operands too for a wide result, so it gets one only where the range needs it:
+    SiLU and GELU turn a float16 sum that overflows into NaN."""
+    dtype = convolution.dtype if convolution.rounded_later else convolution.result_dtype
+    may_be_activated = convolution.has_smooth_activation or convolution.rounded_later
+    return widened(dtype) if dtype == np.float16 and may_be_activated else dtype
 
 
 def transposed_weights(w: jax.Array, groups: int) -> jax.Array:

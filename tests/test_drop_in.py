@@ -94,6 +94,42 @@ def test_in_xla_a_wide_cotangent_is_not_rounded(dtype, implementation):
     assert_same_trees(got, gradients(lax.conv_general_dilated))
 
 
+@pytest.mark.parametrize("form", ["numbers", "upsampled_batch_groups", "dilations_and_strides"])
+@pytest.mark.parametrize("weak", [(True, True), (True, False), (False, True)], ids=str)
+def test_weak_types_are_laxs(form, weak):
+    operands = tuple(
+        jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=is_weak)
+        for a, is_weak in zip((LHS, RHS), weak, strict=True)
+    )
+
+    def weak_types(conv):
+        f = functools.partial(conv, **{**PLAIN, **FORMS[form]})
+
+        def results(*both):
+            mapped = jax.vmap(f)(*(a[None] for a in both))
+            return f(*both), jax.jvp(f, both, both), jax.vjp(f, *both)[1](f(*both)), mapped
+
+        return [aval.weak_type for aval in jax.make_jaxpr(results)(*operands).out_avals]
+
+    assert weak_types(jaxconv.conv_general_dilated) == weak_types(lax.conv_general_dilated)
+
+
+def test_a_weakly_typed_filter_does_not_widen_a_carry():
+    def f(carry):
+        taps = jnp.full(2, 0.5)
+        return lax.scan(lambda h, _: (h * jnp.convolve(taps, taps), None), carry, length=2)[0]
+
+    carry = np.ones(3, "bfloat16")
+    with jaxconv.patch("cpu"):
+        got = run_only("cpu", f, carry, calls=1)
+    assert_same_trees(got, np.array([1 / 16, 1 / 4, 1 / 16], "bfloat16"))
+
+
+def test_conv_itself_is_never_weakly_typed():
+    x = jnp.full((1, 2, 2), 0.5)
+    assert not jaxconv.conv(x, x).weak_type
+
+
 def test_padding_may_be_any_iterable():
     got = jaxconv.conv_general_dilated(LHS, RHS, range(1, 3), zip((1, 2), (0, 3), strict=True))
     assert_same(got, lax.conv_general_dilated(LHS, RHS, (1, 2), [(1, 0), (2, 3)]))
