@@ -14,7 +14,16 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv import _api, _arguments, _explicit_axes, _primitive, _xla
 from jaxconv._convolution import Convolution
-from jaxconv._params import MAX_RANK, ConvolutionParams, as_integer, as_sizes, entries, is_sequence
+from jaxconv._params import (
+    MAX_RANK,
+    ConvolutionParams,
+    as_integer,
+    as_sizes,
+    entries,
+    is_sequence,
+    is_symbolic,
+)
+from jaxconv._resampling.phases import Resampling
 from jaxconv._selection import Dispatch, refused
 
 
@@ -116,6 +125,9 @@ def unsupported(rhs_shape: Sequence[int], params: dict[str, Any]) -> str | None:
     kernel = [rhs_shape[axis] for axis in params["dimension_numbers"].rhs_spec[2:]]
     if not 1 <= len(kernel) <= MAX_RANK:
         return f"the kernels take 1 to {MAX_RANK} spatial axes, not {len(kernel)}"
+    steps = params["lhs_dilation"], params["window_strides"]
+    if is_symbolic((kernel, steps, params["rhs_dilation"])) and all(set(s) != {1} for s in steps):
+        return "the phases of a strided lhs_dilation depend on a symbolic size"
     return "the kernel has no taps" if 0 in kernel else None
 
 
@@ -136,21 +148,21 @@ def _run(
     forward = ConvolutionParams(
         w.shape[:-2], strides, params["rhs_dilation"], params["padding"], groups
     )
-    is_transposed = any(step != 1 for step in upsampling)
-    if is_transposed:
+    if set(upsampling) == {1}:
+        convolution = Convolution.of(forward, x.shape, w.shape, x.dtype)
+    elif set(strides) == {1}:
         spans = zip(forward._window, forward.padding, strict=True)
         undone = [(window - 1 - low, window - 1 - high) for window, (low, high) in spans]
         backward = dataclasses.replace(forward, stride=upsampling, padding=tuple(undone))
         convolution = _api.transposed(backward, x.shape, w.shape, x.dtype)
         w = _xla.transposed_weights(w, groups)
     else:
-        convolution = Convolution.of(forward, x.shape, w.shape, x.dtype)
+        plain = Convolution.of(forward, x.shape, w.shape, x.dtype)
+        convolution = Resampling.upsample(plain, upsampling)
     precision = _arguments.as_precision(params["precision"])
     y = _primitive.apply(
         convolution.replace(result_dtype=result_dtype, precision=precision), dispatch, x, w
     )
-    if is_transposed and any(step != 1 for step in strides):
-        y = lax.slice(y, (0,) * y.ndim, y.shape, (1, *strides, 1))
     return _transpose(y, np.argsort(_channels_last(out_spec)).tolist())
 
 

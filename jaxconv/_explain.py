@@ -13,7 +13,7 @@ from jax.extend.core.primitives import conv_general_dilated_p as lax_conv_p
 from jaxconv import _arguments, _drop_in
 from jaxconv._convolution import Convolution
 from jaxconv._instances import Instances
-from jaxconv._primitive import conv_p
+from jaxconv._primitive import calls_of_resampling, conv_p, resampling_p
 from jaxconv._selection import Target, choose
 from jaxconv._table import Table
 
@@ -90,6 +90,8 @@ def _walk(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     for equation in jaxpr.eqns:
         if equation.primitive in (conv_p, lax_conv_p):
             yield equation
+        if equation.primitive is resampling_p:
+            yield from calls_of_resampling(equation)
         for inner in core.jaxprs_in_params(equation.params):
             yield from _walk(inner)
 

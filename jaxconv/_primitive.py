@@ -10,15 +10,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from jaxconv import _batching, _lowering
 from jaxconv._convolution import DEFAULT_PRECISION, TENSORS, Convolution, widened
+from jaxconv._resampling import operations as resampling
+from jaxconv._resampling.phases import Resampling
 from jaxconv._schemes import TilingScheme
 from jaxconv._selection import KERNEL_DTYPES, Dispatch, refusal, refused
 
 conv_p = Primitive("jaxconv")
+# It shares every rule but the lowering, where it becomes calls of conv_p.
+resampling_p = Primitive("jaxconv_resampling")
 
 
 def run(
@@ -40,11 +44,21 @@ def apply(convolution: Convolution, dispatch: Dispatch, *operands: jax.Array) ->
 
 def convs_saveable(primitive: Primitive, *args: Any, **params: Any) -> bool:
     """A `jax.checkpoint` policy that saves jaxconv's results, and all that `dots_saveable` does."""
-    return primitive is conv_p or jax.checkpoint_policies.dots_saveable(primitive, *args, **params)
+    is_ours = primitive in (conv_p, resampling_p)
+    return is_ours or jax.checkpoint_policies.dots_saveable(primitive, *args, **params)
+
+
+def calls_of_resampling(equation: JaxprEqn) -> list[JaxprEqn]:
+    """What an equation of resampling_p becomes. These keep its variables, and so its mesh."""
+    return [
+        equation.replace(primitive=conv_p, params={**equation.params, "convolution": part})
+        for part in resampling.parts(equation.params["convolution"])
+    ]
 
 
 def _bind(dispatch: Dispatch, convolution: Convolution, *operands: jax.Array) -> jax.Array:
-    return conv_p.bind(*operands, convolution=convolution, dispatch=dispatch)
+    primitive = resampling_p if isinstance(convolution, Resampling) else conv_p
+    return primitive.bind(*operands, convolution=convolution, dispatch=dispatch)
 
 
 def _varying_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
@@ -168,10 +182,19 @@ def _batch(
     return _batching.batch(bind, convolution, axis_data.size, operands, axes)
 
 
-conv_p.def_impl(functools.partial(xla.apply_primitive, conv_p))
-conv_p.def_abstract_eval(_abstract_eval)
-ad.primitive_jvps[conv_p] = _jvp
-ad.primitive_transposes[conv_p] = _transpose
-batching.fancy_primitive_batchers[conv_p] = _batch
+def _lower_resampling(
+    ctx: mlir.LoweringRuleContext, *operands: Any, convolution: Resampling, dispatch: Dispatch
+) -> Sequence[Any]:
+    compute = functools.partial(resampling.compute, functools.partial(_bind, dispatch), convolution)
+    return _lowering._inline(ctx, lambda *arrays: [compute(*arrays)], ctx.avals_in, operands)
+
+
+for _primitive in (conv_p, resampling_p):
+    _primitive.def_impl(functools.partial(xla.apply_primitive, _primitive))
+    _primitive.def_abstract_eval(_abstract_eval)
+    ad.primitive_jvps[_primitive] = _jvp
+    ad.primitive_transposes[_primitive] = _transpose
+    batching.fancy_primitive_batchers[_primitive] = _batch
 for _platform in (None, "cpu", "cuda"):
     mlir.register_lowering(conv_p, functools.partial(_lowering.lower, _platform), _platform)
+mlir.register_lowering(resampling_p, _lower_resampling)

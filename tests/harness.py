@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxconv import ConvolutionParams, Operation, _native, conv_general_dilated
+from jaxconv import ConvolutionParams, Operation, _native, conv_general_dilated, explain
 from jaxconv._convolution import Convolution
 from jaxconv._custom_call import TARGETS
 from jaxconv._primitive import run
@@ -217,6 +217,10 @@ def check_drop_in(lhs_shape, rhs_shape, dtype, implementation, **arguments):
         return y, *pull_back(cotangent)
 
     calls = 3 if lhs.size and rhs.size and want.size else 0
+    if all(set(arguments.get(steps) or [1]) != {1} for steps in ("lhs_dilation", "window_strides")):
+        # As many calls as there are phases. If no tap meets an input there may be none.
+        calls = len(explain(value_and_gradients, lhs, rhs, cotangent))
+        assert calls or not want.any()
     got = run_only(implementation, value_and_gradients, lhs, rhs, cotangent, calls=calls)
     wanted = (want, *general_reference(lhs, rhs, cotangent, **arguments))
     for name, one, other in zip(("y", "dx", "dw"), got, wanted, strict=True):

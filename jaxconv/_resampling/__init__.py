@@ -1,0 +1,1 @@
+"""Convolutions with both a dilated input and a stride, computed phase by phase."""
