@@ -29,21 +29,16 @@ LAYERS = {
     "3d_depthwise": layer((1, 3, 3, 3, 8), 2, 8, groups=8),
 }
 smooth = pytest.mark.parametrize("activation", ["silu", "gelu"])
-
-
-@pytest.fixture(params=["cpu", "simulator", "cuda", "xla"])
-def backend(request, use_device):
-    """Each of our implementations, and the fallback."""
-    if request.param == "simulator":
-        request.getfixturevalue("simulator")
-    if request.param == "cuda" and jax.default_backend() != "gpu":
-        pytest.skip("there is no GPU")
-    use_device("cuda" if request.param == "cuda" else "cpu")
-    return request.param
+also_in_xla = pytest.mark.parametrize(
+    "implementation", ["cpu", "simulator", "cuda", "xla"], indirect=True
+)
 
 
 @pytest.mark.parametrize(("operation", "name"), list(zip(jaxconv.Operation, LAYERS, strict=True)))
-def test_a_cotangent_outside_float16s_range_gives_gradients_inside_it(backend, operation, name):
+@also_in_xla
+def test_a_cotangent_outside_float16s_range_gives_gradients_inside_it(
+    implementation, operation, name
+):
     convolution = variant(LAYERS[name], operation, "float16").replace(result_dtype=FLOAT32)
     # One member's cotangent would overflow, and the other's would vanish.
     scales, cotangent_scales = np.float16([2**-12, 2**13]), np.float32([2**17, 2**-26])
@@ -51,10 +46,10 @@ def test_a_cotangent_outside_float16s_range_gives_gradients_inside_it(backend, o
     cotangents = np.multiply.outer(cotangent_scales, integers(convolution.result.shape))
 
     def gradients(lhs, rhs, cotangent):
-        f = functools.partial(run, convolution, implementation=backend)
+        f = functools.partial(run, convolution, implementation=implementation)
         return jax.vjp(f, lhs, rhs)[1](cotangent)
 
-    got = run_only(backend, jax.vmap(gradients), *operands, cotangents, calls=2)
+    got = run_only(implementation, jax.vmap(gradients), *operands, cotangents, calls=2)
     for member in range(2):
         members = (array[member] for array in (*operands, cotangents))
         known = dict(zip(TENSORS[operation], members, strict=True))
@@ -121,11 +116,12 @@ def test_a_float16_result_has_float16_gradients_however_it_is_finished(activatio
 
 
 @smooth
-def test_a_sum_below_float16s_range_is_activated_to_zero(backend, activation):
+@also_in_xla
+def test_a_sum_below_float16s_range_is_activated_to_zero(implementation, activation):
     x, w = np.full((1, 2, 8), 300, "float16"), np.full((1, 8, 8), -300, "float16")
 
     def f(x, w):
-        options = {"activation": activation, "implementation": backend}
+        options = {"activation": activation, "implementation": implementation}
         return (jaxconv.conv(x, w, **options) + jaxconv.conv_transpose(x, w, **options)).sum()
 
     def everything(x, w):
@@ -133,7 +129,7 @@ def test_a_sum_below_float16s_range_is_activated_to_zero(backend, activation):
         members = jax.vmap(gradient)(x[None], w[None])
         return f(x, w), jax.jvp(f, (x, w), (x, w)), jax.jvp(gradient, (x, w), (x, w)), members
 
-    for got in jax.tree.leaves(run_only(backend, everything, x, w)):
+    for got in jax.tree.leaves(run_only(implementation, everything, x, w)):
         assert got.dtype == np.float16
         assert (got == 0).all()
 
@@ -148,7 +144,10 @@ def test_a_sum_below_float16s_range_is_activated_to_zero(backend, activation):
         ("float32", "gelu", "1d"),
     ],
 )
-def test_differentiation_does_not_change_an_activated_value(backend, dtype, activation, name):
+@also_in_xla
+def test_differentiation_does_not_change_an_activated_value(
+    implementation, dtype, activation, name
+):
     convolution = variant(LAYERS[name], jaxconv.Operation.FORWARD, dtype)
     convolution = convolution.replace(bias_dtype=FLOAT32, residual=True, activation=activation)
     x, w, bias, residual = integer_operands(convolution)
@@ -156,10 +155,10 @@ def test_differentiation_does_not_change_an_activated_value(backend, dtype, acti
     operands = (x / 4).astype(x.dtype), w, bias / 3 - 3, residual
 
     def values(*operands):
-        f = functools.partial(run, convolution, implementation=backend)
+        f = functools.partial(run, convolution, implementation=implementation)
         return f(*operands), jax.vjp(f, *operands)[0], jax.jvp(f, operands, operands)[0]
 
-    plain, *differentiated = run_only(backend, values, *operands)
+    plain, *differentiated = run_only(implementation, values, *operands)
     for got in differentiated:
         assert got.dtype == plain.dtype
         # The kernels' exponential is not XLA's, which may move a value across a rounding boundary.

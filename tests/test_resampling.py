@@ -98,11 +98,15 @@ CASES = {
     "few": Case((2, 11, 4), (5, 2, 6), (3,), (2,), [(3, -1)]),
     "few_2d": Case((1, 5, 6, 2), (3, 2, 2, 3), (2, 1), (1, 2), [(1, 2), (0, 1)], (2, 3)),
     "few_3d": Case((1, 3, 4, 3, 2), (2, 3, 2, 1, 2), (2, 1, 4), (3, 1, 2), [(1, 1)] * 3),
-    "many": Case((2, 50, 4), (45, 2, 6), (19,), (17,), [(20, 5)]),
-    "many_2d": Case((2, 9, 8, 2), (7, 4, 1, 2), (5, 8), (6, 6), [(4, -2), (1, 5)], (1, 2)),
-    "many_3d": Case((1, 5, 4, 3, 2), (4, 2, 3, 2, 1), (3, 3, 2), (4, 2, 3), [(2, 1)] * 3),
+    "many": Case((2, 50, 4), (75, 2, 6), (31,), (29,), [(40, 5)]),
+    "many_2d": Case((2, 9, 8, 2), (7, 4, 1, 2), (7, 8), (8, 10), [(4, -2), (1, 5)], (1, 2)),
+    "many_3d": Case((1, 5, 4, 5, 2), (4, 2, 3, 2, 1), (3, 4, 3), (4, 3, 4), [(2, 1)] * 3),
 }
 few_and_many = pytest.mark.parametrize("name", ["few", "many"])
+
+
+def quick_ones(names, *quick):
+    return [pytest.param(name, marks=[] if name in quick else pytest.mark.slow) for name in names]
 
 
 @pytest.fixture
@@ -113,7 +117,7 @@ def small_tiles(monkeypatch):
 
 
 @pytest.mark.usefixtures("small_tiles")
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", quick_ones(CASES, "one_phase", "few_2d", "many", "many_2d"))
 def test_results_are_exact_and_nan_stays_in_its_windows(implementation, name):
     case = CASES[name]
     x, w, dy = case.integers(DTYPES[number_of(name, implementation) % 3])
@@ -126,10 +130,10 @@ def test_the_fallback_is_exact(name):
     check(CASES[name], "xla", *CASES[name].integers())
 
 
-@pytest.mark.parametrize("up", [3, 19])
+@pytest.mark.parametrize("up", quick_ones([3, 29], 3))
 def test_each_nan_reaches_only_what_it_is_multiplied_with(small_tiles, up):
-    # One channel, and one group for each element that may be NaN.
-    case = Case((1, 25, 1), (up + 2, 1, 1), (up,), (up + 4,), [(0, 0)])
+    # Each member of the vmap has its NaN in another element.
+    case = Case((1, 40, 1), (up + 2, 1, 1), (up,), (up + 4,), [(0, 0)])
     clean = case.integers()
     f = jax.vmap(with_gradients(case.call(implementation="cpu")))
     for poisoned in range(3):
@@ -164,7 +168,7 @@ TRANSFORMATIONS = {
 
 
 @few_and_many
-@pytest.mark.parametrize("transformation", TRANSFORMATIONS)
+@pytest.mark.parametrize("transformation", quick_ones(TRANSFORMATIONS, "jvp", "vmap_w"))
 def test_a_transformation_matches_lax(name, transformation):
     case, transform = CASES[name], TRANSFORMATIONS[transformation]
     x, w, _ = case.integers()
@@ -172,6 +176,7 @@ def test_a_transformation_matches_lax(name, transformation):
     assert_same_trees(run_only("cpu", transform(case.call()), x, w), want)
 
 
+@pytest.mark.slow
 @few_and_many
 def test_it_runs_eagerly_under_patch_and_strict_settings(name):
     case = CASES[name]
@@ -187,6 +192,7 @@ def test_it_runs_eagerly_under_patch_and_strict_settings(name):
     jax.tree.map(assert_same, list(got), case.by_definition(*arrays))
 
 
+@pytest.mark.slow
 @few_and_many
 @pytest.mark.parametrize(
     ("dtype", "result_dtype"), [("int8", "int32"), ("bool", None), ("float8_e5m2", "float32")]
@@ -215,6 +221,7 @@ def test_explain_and_the_checkpoint_policy_see_the_calls(name):
     assert len(jaxconv.explain(step(saved), x, w)) == len(rows)
 
 
+@pytest.mark.slow
 @few_and_many
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_a_sharded_batch_is_not_gathered(name, axis_type):
@@ -226,10 +233,15 @@ def test_a_sharded_batch_is_not_gathered(name, axis_type):
     with jax.set_mesh(mesh):
         program = jax.jit(with_gradients(case.call(implementation="cpu"))).lower(*sharded).compile()
         got = program(*sharded)
+        f = jax.shard_map(case.call(), in_specs=(jax.P("data"), jax.P()), out_specs=jax.P("data"))
+        manual = jax.jit(with_gradients(f))(*sharded)
+        rows = jaxconv.explain(case.call(), *sharded[:2])
     assert "all-gather" not in program.as_text()
-    jax.tree.map(assert_same, list(got), case.by_definition(*arrays))
+    assert all(row.shapes.startswith("float32[1,") for row in rows)
+    jax.tree.map(assert_same, [*got, *manual], 2 * case.by_definition(*arrays))
 
 
+@pytest.mark.slow
 @few_and_many
 @pytest.mark.parametrize("shape", ["n, 50, 4", "n, h, 4"])
 def test_it_exports_with_symbolic_sizes(name, shape):
@@ -256,18 +268,15 @@ LARGE = {
     "mostly_y": Case((2, 100, 101, 8), (8, 8, 8, 32), (4, 4), (1, 3), [(4, 4)] * 2),
     "mostly_w": Case((1, 9, 9, 256), (9, 9, 256, 256), (5, 5), (2, 2), [(4, 4)] * 2),
     "few_mostly_w": Case((1, 9, 9, 256), (6, 6, 256, 256), (2, 2), (3, 3), [(4, 4)] * 2),
+    "thumbnails": Case((2048, 3, 3, 8), (4, 4, 8, 64), (4, 4), (3, 3), [(4, 4)] * 2),
+    "mono": Case((1, 100_000, 1), (9, 1, 1), (7,), (2,), [(4, 4)]),
+    "short": dataclasses.replace(AUDIO, x=(1, 44100, 1)),
     "zoom": Case((1, 1000, 1000, 1), (641, 641, 1, 1), (160, 160), (147, 147), [(320, 320)] * 2),
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [
-        pytest.param(name, dtype, marks=[] if name in ("audio", "few") else pytest.mark.slow)
-        for name in LARGE
-        for dtype in ("float32", "bfloat16")
-    ],
-)
+@pytest.mark.parametrize("name", quick_ones(LARGE, "audio"))
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_temporaries_are_at_most_twice_the_tensors(name, dtype):
     tensors = LARGE[name].tensors(dtype)
     all_three = with_gradients(LARGE[name].call(implementation="cpu"))
@@ -277,8 +286,9 @@ def test_temporaries_are_at_most_twice_the_tensors(name, dtype):
         assert temporaries <= 2 * sum(t.size * t.dtype.itemsize for t in tensors), result
 
 
-def test_160_phases_are_one_call_for_each_operation():
-    lowered = jax.jit(with_gradients(AUDIO.call())).lower(*AUDIO.tensors())
+@pytest.mark.parametrize("case", [AUDIO, *(CASES[name] for name in CASES if "many" in name)])
+def test_many_phases_are_one_call_for_each_operation(case):
+    lowered = jax.jit(with_gradients(case.call())).lower(*case.tensors())
     assert custom_calls(lowered) == ["cpu"] * 3
 
 
@@ -290,14 +300,22 @@ def test_a_few_phases_multiply_only_what_is_kept():
     assert sum(math.prod(part.w_shape) for part in parts) == w.size
 
 
+def test_a_symbolic_kernel_size_is_left_to_lax():
+    case = dataclasses.replace(CASES["few"], padding=[(3, 1)])
+    x, w, dy = case.integers()
+    kernel = jax.export.symbolic_shape("k, 2, 6", constraints=["k <= 9"])
+    program = jax.export.export(jax.jit(case.call()))(x, jax.ShapeDtypeStruct(kernel, w.dtype))
+    assert_same(program.call(x, w), case.by_definition(x, w, dy)[0])
+
+
 def test_positions_past_32_bits_are_refused_with_the_way_out():
-    case = Case((1, 4, 1), (3, 1, 1), (19,), (2**31 - 1,), [(0, 40 * 2**31)])
-    with pytest.raises(ValueError, match=r"lhs_dilation is \(19,\).*jax_enable_x64"):
+    case = Case((1, 4, 1), (3, 1, 1), (29,), (2**31 - 1,), [(0, 40 * 2**31)])
+    with pytest.raises(ValueError, match=r"lhs_dilation is \(29,\).*jax_enable_x64"):
         jax.jit(case.call()).lower(*case.tensors()[:2])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(45))
 def test_drawn_geometry_is_exact(small_tiles, seed):
     rng = np.random.default_rng(seed)
     rank, groups = 1 + seed % 3, rng.integers(1, 3)

@@ -34,7 +34,7 @@ def convolve(
     def add_tile(tile: _Tile, y: jax.Array) -> jax.Array:
         weights = _take(w[None], tile.taps, len(cuts))[0].swapaxes(1, 2).reshape(part.w_shape)
         sums = run(part, _take(x, tile.inputs, len(cuts)).reshape(part.x_shape), weights)
-        zero = np.zeros((), tile.taps.dtype)
+        zero = jnp.zeros((), tile.taps.dtype)
         start = (zero, *tile.start, zero)
         return lax.dynamic_update_slice(y, as_bits(interleave(sums, periods, phases)), start)
 
@@ -110,12 +110,14 @@ def _plan(
 ) -> tuple[list[_Cut], Convolution]:
     """Halves the tile until it is small beside the tensors. Returns its convolution too."""
 
-    def elements(convolution: Convolution) -> int:
-        return sum(math.prod(map(_guess, shape)) for shape in convolution.shapes.values())
+    def elements(*shapes: Sizes) -> int:
+        return sum(math.prod(map(_guess, shape)) for shape in shapes)
 
     # Each tile gathers the weights anew, so it has to be much larger than they are.
-    enough = max(_USUAL_TILE, 16 * math.prod(map(_guess, w_shape)))
-    most = max(_LEAST_TILE, min(enough, elements(whole) // 8))
+    enough = max(_USUAL_TILE, 16 * elements(w_shape))
+    # With its positions and its float32 sums, an element of a tile takes up to 8 bytes.
+    affordable = elements(*whole.shapes.values()) * whole.dtype.itemsize // 8
+    most = max(_LEAST_TILE, min(enough, affordable))
     cuts = list(map(_Cut, axes))
     while True:
         taps = math.prod(cut.taps for cut in cuts)
@@ -128,7 +130,7 @@ def _plan(
         )
         divisible = [i for i, cut in enumerate(cuts) if cut.periods > 1]
         divisible += [i for i, cut in enumerate(cuts) if cut.phases > 1]
-        if elements(part) <= most or not divisible:
+        if elements(*part.shapes.values()) <= most or not divisible:
             return cuts, part
         first = divisible[0]
         cuts[first] = _Cut(axes[first], 2 * cuts[first].pieces)
@@ -154,7 +156,7 @@ def _for_each_tile(
     dtype = _index_dtype(axes)
 
     def step(number: jax.Array, total: jax.Array) -> jax.Array:
-        along = []
+        along: list[tuple[jax.Array, ...]] = []
         for cut in reversed(cuts):
             number, own = divmod(number, cut.count)
             along.insert(0, _along(cut, own.astype(dtype), each_output_once))
@@ -224,5 +226,9 @@ def _flattened(positions: Sequence[jax.Array], sizes: Sequence[int]) -> jax.Arra
 def _take(array: jax.Array, positions: jax.Array, rank: int) -> jax.Array:
     """Gathers from the `rank` axes that follow the first."""
     pixels = as_bits(lax.collapse(array, 1, 1 + rank))
+    if is_symbolic(size := pixels.shape[1]):  # JAX gathers from no axis that may be empty.
+        pixels = jnp.pad(
+            pixels, [(0, 0), (0, jax.core.max_dim(size, 1) - size), *[(0, 0)] * (pixels.ndim - 2)]
+        )
     taken = pixels.at[:, positions].get(mode="fill", fill_value=0, wrap_negative_indices=False)
     return taken.view(array.dtype)

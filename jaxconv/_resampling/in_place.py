@@ -1,6 +1,7 @@
 """A few phases: one call for each, which reads x where it lies."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -8,8 +9,23 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxconv._convolution import Convolution
-from jaxconv._params import ConvolutionParams
+from jaxconv._params import ConvolutionParams, Operation, is_symbolic
 from jaxconv._resampling.phases import Axis, Phase, Resampling, Run, as_bits, ceil_div, interleave
+
+# Past this, a call for each phase would take long to compile.
+_MOST_PHASES = 27
+
+
+def suits(whole: Resampling, axes: Sequence[Axis]) -> bool:
+    # A phase's padding depends on the size of the image, and the kernels take no symbolic one.
+    if is_symbolic(whole.x_shape[1:-1]) or math.prod(axis.period for axis in axes) > _MOST_PHASES:
+        return False
+    if whole.operation == Operation.BACKWARD_WEIGHT or is_symbolic(whole.shapes):
+        return True
+    # Interleaving holds the result twice, in whole periods. For tiny images that is much more.
+    batch, *_, channels = whole.result.shape
+    pixels = math.prod(ceil_div(axis.outputs, axis.period) * axis.period for axis in axes)
+    return batch * pixels * channels <= sum(map(math.prod, whole.shapes.values()))
 
 
 def convolve(

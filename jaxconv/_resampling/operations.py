@@ -1,19 +1,15 @@
 """The three operations of a resampling convolution, in terms of plain ones."""
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
 
 from jaxconv import _xla
 from jaxconv._convolution import Convolution
-from jaxconv._params import Operation, is_symbolic
+from jaxconv._params import Operation
 from jaxconv._resampling import gathered, in_place
 from jaxconv._resampling.phases import Resampling, Run
-
-# Past this, a call for each phase would take long to compile.
-_MOST_PHASES_IN_PLACE = 16
 
 
 def compute(run: Run, whole: Resampling, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
@@ -23,9 +19,7 @@ def compute(run: Run, whole: Resampling, lhs: jax.Array, rhs: jax.Array) -> jax.
     if whole.operation == Operation.BACKWARD_DATA:
         axes = [axis.transposed() for axis in axes]
         rhs = _xla.transposed_weights(rhs, whole.params.groups)
-    are_few = math.prod(axis.period for axis in axes) <= _MOST_PHASES_IN_PLACE
-    # A phase's padding depends on the size of the image, and the kernels take no symbolic one.
-    method = in_place if are_few and not is_symbolic(whole.x_shape[1:-1]) else gathered
+    method = in_place if in_place.suits(whole, axes) else gathered
     if whole.operation == Operation.BACKWARD_WEIGHT:
         return method.weight_gradient(run, whole, axes, lhs, rhs)
     return method.convolve(run, whole, axes, lhs, rhs)

@@ -99,7 +99,9 @@ class Resampling(Convolution):
         whole = Convolution.of(
             plain.params, (batch, *dilated, channels), plain.w_shape, plain.dtype
         )
-        return Resampling(**vars(plain) | {"y_shape": whole.y_shape}, upsampling=tuple(upsampling))
+        return Resampling(
+            **vars(plain.replace(y_shape=whole.y_shape)), upsampling=tuple(upsampling)
+        )
 
     @property
     def axes(self) -> list[Axis]:
