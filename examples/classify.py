@@ -1,13 +1,16 @@
 """Classifies a photograph with a pretrained ResNet-50, on jaxconv's kernels and on lax.
 
+The first run measures each convolution both ways, and later ones use the winners.
+JAXCONV_AUTOTUNE=0 measures nothing.
+
 The default photograph is Chelsea the cat, by Stefan van der Walt (CC0), from scikit-image's data.
 """
 
 import argparse
 import collections
-import functools
 import json
-import timeit
+import os
+import time
 from pathlib import Path
 from typing import Any
 
@@ -86,32 +89,38 @@ def load_image(path: Path) -> jax.Array:
 
 def run(model: ResNet50, variables: Any, x: jax.Array) -> tuple[np.ndarray, float]:
     """The logits, and the best time in milliseconds."""
-    apply = functools.partial(jax.jit(model.apply), variables, x)
-    logits = np.asarray(apply()[0])
-    seconds = timeit.repeat(lambda: apply().block_until_ready(), number=1, repeat=15)
-    return logits, min(seconds) * 1e3
+    apply = jax.jit(model.apply).lower(variables, x).compile()
+    seconds: list[float] = []
+    while len(seconds) < 15 and sum(seconds) < 10:  # The simulator takes a minute.
+        start = time.perf_counter()
+        logits = np.asarray(apply(variables, x))
+        seconds.append(time.perf_counter() - start)
+    return logits[0], min(seconds) * 1e3
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("image", nargs="?", type=Path, default=PHOTOGRAPH)
-    path = parser.parse_args().image
+    parser.add_argument("--implementation", choices=["cuda", "cpu", "simulator"])
+    options = parser.parse_args()
+    os.environ.setdefault("JAXCONV_AUTOTUNE", "1")
     try:
-        x = load_image(path)
+        x = load_image(options.image)
     except OSError as error:
         parser.error(f"cannot read the image: {error}")
     print(f"Loading {MODEL} (100 MB, downloaded once)", flush=True)
     variables = load_variables()
     labels = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_bytes())["id2label"]
 
-    logits, our_time = run(ResNet50(), variables, x)
+    model = ResNet50(options.implementation)
+    logits, our_time = run(model, variables, x)
     lax_logits, lax_time = run(ResNet50("xla"), variables, x)
 
     probabilities = np.asarray(jax.nn.softmax(logits))
     for index in np.argsort(-logits)[:5]:
         print(f"{probabilities[index]:7.1%}  {labels[str(index)]}")
     print(f"Largest difference from lax, in the logits: {np.abs(logits - lax_logits).max():.1e}")
-    rows = jaxconv.explain(ResNet50().apply, variables, x)
+    rows = jaxconv.explain(model.apply, variables, x)
     ran = collections.Counter(f"{row.implementation} {row.kernel or row.reason}" for row in rows)
     print("Convolutions:", ", ".join(f"{count} on {name}" for name, count in ran.items()))
     print(f"jaxconv {our_time:.1f} ms, lax {lax_time:.1f} ms")

@@ -27,6 +27,7 @@ __all__ = [
     "convs_saveable",
     "explain",
     "patch",
+    "share_tuning",
 ]
 
 # These load on first use: jax.extend is slow to import, and Flax is optional too.
@@ -38,6 +39,7 @@ _LAZY = {
     "convs_saveable": "_primitive",
     "explain": "_explain",
     "patch": "_patch",
+    "share_tuning": "_hosts",
 }
 
 if TYPE_CHECKING:
@@ -46,6 +48,7 @@ if TYPE_CHECKING:
     from jaxconv._api import conv, conv_transpose
     from jaxconv._drop_in import conv_general_dilated
     from jaxconv._explain import explain
+    from jaxconv._hosts import share_tuning
     from jaxconv._patch import patch
     from jaxconv._primitive import convs_saveable
     from jaxconv._tuning.autotune import autotune

@@ -6,11 +6,14 @@ from collections.abc import Sequence
 
 from jaxconv import _check as check
 from jaxconv._bench import command as bench
+from jaxconv._environment import version_of
 from jaxconv._tuning.isolation import StepError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="jaxconv", description="Convolution kernels for JAX.")
+    version = f"jaxconv {version_of('jaxconv') or '(not installed)'}"
+    parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(dest="command", required=True)
     modules = {"check": check, "bench": bench}
     for name, module in modules.items():

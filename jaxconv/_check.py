@@ -4,21 +4,22 @@ import argparse
 import collections
 import functools
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxconv import _native
+from jaxconv import _native, _record
 from jaxconv._convolution import Convolution
+from jaxconv._devices import cores, kind_of, on_gpu
 from jaxconv._environment import describe_environment
+from jaxconv._precision import tf32_ban
+from jaxconv._settings import keyword
 from jaxconv._trials import Trial, example, trials
 from jaxconv._tuning.candidates import Candidate
-from jaxconv._tuning.contest import cores
 from jaxconv._tuning.isolation import StepError, isolated, step
-from jaxconv._tuning.timing import on_gpu
 
 _ADVICE = """\
 Some kernels do not work here. Until that is mended, set JAXCONV_IMPLEMENTATION=xla, which runs lax
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--implementation",
         action="append",
+        type=keyword,
         choices=["cpu", "cuda", "simulator"],
         help="may be repeated (default: cpu, and cuda if JAX has a GPU)",
     )
@@ -61,6 +63,29 @@ def _try(name: str, trial: Trial, compiling: Any) -> str | None:
     )
 
 
+def _name(trial: Trial) -> str:
+    return f"{trial[1].implementation} {trial[0]}, {trial[1].name}"
+
+
+def neediest_first(found: Iterable[Trial], standings: Mapping[str, str]) -> list[Trial]:
+    """Kernels that never ran on this card come first, then those that have changed since."""
+
+    def need(trial: Trial) -> int:
+        symbols = trial[1].plan["symbols"]
+        return min(list(_record.STANDINGS).index(standings[symbol]) for symbol in symbols)
+
+    return sorted(found, key=need)
+
+
+def run_trials(found: Iterable[Trial]) -> Iterator[tuple[str, Trial, str | None]]:
+    """Yields each trial's name, the trial, and what went wrong in it, if anything."""
+    named = {_name(trial): trial for trial in found}
+    with ThreadPoolExecutor(min(cores(), 8)) as threads:
+        programs = {name: threads.submit(_compile, *trial) for name, trial in named.items()}
+        for name, compiling in programs.items():
+            yield name, named[name], _try(name, named[name], compiling)
+
+
 def _require(implementation: str) -> None:
     if implementation != "cpu" and not _native.has_cuda:
         raise RuntimeError("this build has no CUDA kernels; reinstall jaxconv on Linux")
@@ -83,11 +108,24 @@ def _examine(chosen: Sequence[str], done: Collection[str]) -> Iterator[tuple[str
             if implementation not in done:
                 yield implementation, (implementation, str(error))
             continue
-        named = {f"{c.implementation} {k}, {c.name}": (k, c) for k, c in trials(implementation)}
-        with ThreadPoolExecutor(min(cores(), 8)) as threads:
-            programs = {n: threads.submit(_compile, *t) for n, t in named.items() if n not in done}
-            for name, compiling in programs.items():
-                yield name, (implementation, _try(name, named[name], compiling))
+        found = [trial for trial in trials(implementation) if _name(trial) not in done]
+        if implementation != "cpu":
+            allowed = (trial for trial in found if not tf32_ban(trial[0]))
+            record, card = _record.load(), kind_of(implementation)
+            standings = _record.standings(record, card, "check", _record.built_kernels())
+            found = neediest_first(allowed, standings)
+        for name, _, failure in run_trials(found):
+            yield name, (implementation, failure)
+
+
+def _introduce(environment: Mapping[str, str]) -> None:
+    print(*(f"{key}: {value}" for key, value in environment.items()), "", sep="\n")
+    has_gpu = environment["device"] != "cpu"
+    if _native.has_cuda:
+        print(*_record.summary(environment["device"] if has_gpu else None), "", sep="\n")
+    if not has_gpu and environment.get("driver", "none") != "none":
+        print('There is an NVIDIA driver, but JAX has no GPU: pip install "jax[cuda13]"\n')
+    sys.stdout.flush()
 
 
 def run(options: argparse.Namespace) -> int:
@@ -95,9 +133,7 @@ def run(options: argparse.Namespace) -> int:
     failed: collections.Counter[str] = collections.Counter()
     for name, outcome in isolated(functools.partial(_examine, options.implementation)):
         if name == "environment":
-            print(*(f"{key}: {value}" for key, value in outcome.items()), "", sep="\n", flush=True)
-            if outcome["device"] == "cpu" and outcome.get("driver", "none") != "none":
-                print('There is an NVIDIA driver, but JAX has no GPU: pip install "jax[cuda13]"\n')
+            _introduce(outcome)
             continue
         implementation, failure = outcome
         total[implementation] += 1

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.interpreters import mlir
 
-from jaxconv import _native
+from jaxconv import _devices, _native
 from jaxconv._convolution import ACTIVATIONS, Convolution
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ DISABLED_SAFETY_CHECKS = tuple(map(jax.export.DisabledSafetyCheck.custom_call, T
 
 def register_handlers() -> None:
     """Starts no backend: JAX queues a registration until its platform is first used."""
+    _devices.cap_instruction_set()
     handlers: dict[str, tuple[Any, str]] = {"cpu": (_native.cpu.handler(), "cpu")}
     if _native.has_cuda:
         handlers["cuda"] = (_native.cuda.handlers(), "CUDA")

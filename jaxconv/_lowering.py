@@ -3,17 +3,16 @@
 import functools
 import logging
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.interpreters import mlir
 
-from jaxconv import _custom_call, _xla
+from jaxconv import _custom_call, _hosts, _precision, _settings, _xla
 from jaxconv._convolution import Convolution
 from jaxconv._instances import Instances
-from jaxconv._selection import Dispatch, Target, choose
+from jaxconv._selection import Dispatch, Target, choose, tunable
 
 logger = logging.getLogger("jaxconv")
 
@@ -26,14 +25,26 @@ def lower(
     dispatch: Dispatch,
 ) -> Sequence[mlir.ir.Value]:
     module = ctx.module_context
-    instances = Instances.cut(convolution, _device_count(module.axis_context))
-    target = Target(platform, module.lowering_parameters.for_export, platforms=(*module.platforms,))
+    devices, undivided = _device_counts(module.axis_context)
+    instances = Instances.cut(convolution, undivided)
+    target = Target(
+        platform,
+        module.lowering_parameters.for_export,
+        across_hosts=_hosts.may_span_hosts(devices),
+        platforms=(*module.platforms,),
+    )
+    if _settings.autotune() and (implementation := tunable(instances.one, dispatch, target)):
+        from jaxconv._tuning import first_use  # It runs the primitive, which imports this module.
+
+        first_use.tune(instances.one, implementation, target.across_hosts)
     choice = choose(instances.one, dispatch, target)
     # Python shows warnings, but not debug records, without being configured.
-    level = logging.DEBUG if os.environ.get("JAXCONV_LOG", "0") in ("", "0") else logging.WARNING
+    level = logging.WARNING if _settings.log() else logging.DEBUG
     logger.log(level, "jaxconv: %s runs on %s", convolution, choice)
 
     if choice.implementation == "xla":
+        if platform == "cuda" and dispatch.implementation is None:
+            convolution = _precision.at_needed_precision(convolution)
         in_lax = functools.partial(_xla.convolve, convolution, platform)
         with _xla.redirection(None):
             return _inline(ctx, lambda *arrays: [in_lax(*arrays)], ctx.avals_in, operands)
@@ -42,12 +53,14 @@ def lower(
     return _inline(ctx, lambda array: [instances.merge(array)], [aval], [results])
 
 
-def _device_count(axis_context: Any) -> int:
-    """Over how many devices XLA may still partition this part of the program."""
+def _device_counts(axis_context: Any) -> tuple[int, int]:
+    """The program's devices, and over how many XLA may still partition this part of it."""
     if isinstance(axis_context, mlir.SPMDAxisContext):
         sizes = axis_context.mesh.shape.items()
-        return math.prod(size for axis, size in sizes if axis not in axis_context.manual_axes)
-    return getattr(axis_context, "num_devices", 1)
+        undivided = math.prod(size for axis, size in sizes if axis not in axis_context.manual_axes)
+        return axis_context.mesh.size, undivided
+    devices = getattr(axis_context, "num_devices", 1)
+    return devices, devices
 
 
 def _inline(

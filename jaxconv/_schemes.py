@@ -60,6 +60,7 @@ class Family:
     struct: str
     planner: str = ""
     hopper_only: bool = False
+    keeps_float32: bool = False
     operations: tuple[str, ...] = ()
     dtypes: tuple[str, ...] = ()
     specialise: tuple[str, ...] = ()

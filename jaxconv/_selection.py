@@ -2,27 +2,27 @@
 
 import dataclasses
 import functools
-import os
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import jax
-from jax import lax
 
-from jaxconv import _native
+from jaxconv import _devices, _hosts, _native, _precision, _settings
+from jaxconv._cards import CARDS, Card
 from jaxconv._convolution import Convolution
-from jaxconv._params import is_symbolic
+from jaxconv._params import Operation, is_symbolic
 from jaxconv._schemes import TilingScheme
-from jaxconv._tuning import cache
+from jaxconv._settings import IMPLEMENTATIONS
+from jaxconv._tuning.measured import Measured, look_up, tables
 
-IMPLEMENTATIONS = ("cuda", "cpu", "simulator", "xla")
 KERNEL_DTYPES = ("bfloat16", "float16", "float32")
 HOPPER = 90
-H100_KIND = "NVIDIA H100 80GB HBM3"
 
 _PLATFORMS = {"cuda": "cuda", "cpu": "cpu", "simulator": "cpu"}
 _MAX_SIZE = 2**31 - 1
 _GUESSED_SIZE = 32
+_NO_CUDA = "this build of jaxconv has no CUDA kernels; reinstall it on Linux, with nvcc"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,16 +35,12 @@ class Dispatch:
 
     @staticmethod
     def parse(implementation: Any, tiling: Any = None) -> "Dispatch":
-        source = "implementation"
         if implementation is None:
-            source = "JAXCONV_IMPLEMENTATION"
-            implementation = os.environ.get(source) or None
-        if implementation is not None and (
-            not isinstance(implementation, str) or implementation not in IMPLEMENTATIONS
-        ):
+            implementation = _settings.implementation()
+        elif not isinstance(implementation, str) or implementation not in IMPLEMENTATIONS:
             raise ValueError(
-                f"{source} is {implementation!r}. Use one of {IMPLEMENTATIONS}, or leave it unset "
-                "to let jaxconv choose."
+                f"implementation is {implementation!r}. Use one of {IMPLEMENTATIONS}, or leave it "
+                "unset to let jaxconv choose."
             )
         if tiling is None:
             return Dispatch(implementation)
@@ -74,7 +70,8 @@ class Target:
 
     platform: str | None  # "cpu", "cuda", or None for any other.
     for_export: bool = False
-    pose_as_h100: bool = False
+    card: Card | None = None  # In place of this machine's GPU.
+    across_hosts: bool = False
     # All that an export is for. lax.platform_dependent lowers each branch for each of them.
     platforms: tuple[str, ...] = ()
 
@@ -90,6 +87,7 @@ class Choice:
     workspace_bytes: int = 0
     scheme: str = ""  # With split_k, what the call carries. By default the handler chooses.
     split_k: int = 0
+    plan: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Of the CUDA kernels.
 
     def __str__(self) -> str:
         if self.implementation == "xla":
@@ -130,14 +128,14 @@ def refusal(convolution: Convolution, implementation: str) -> str | None:
     """Why an implementation cannot run a convolution on any device, or None if it may."""
     dtype, result_dtype = convolution.dtype.name, convolution.result_dtype.name
     if implementation != "cpu" and not _native.has_cuda:
-        return "this build of jaxconv has no CUDA kernels; reinstall it on Linux, with nvcc"
+        return _NO_CUDA
     if dtype not in KERNEL_DTYPES:
         return f"the kernels take {', '.join(KERNEL_DTYPES)}, not {dtype}"
     if result_dtype not in (dtype, "float32"):
         return f"the kernels turn {dtype} into itself or float32, not {result_dtype}"
-    highest = lax.Precision.HIGHEST in convolution.precision
-    if implementation != "cpu" and dtype == "float32" and highest:
-        return "the precision is above tf32, which is what the CUDA kernels multiply float32 in"
+    is_depthwise = convolution.w_shape[-2] == 1  # Those kernels keep float32.
+    if implementation != "cpu" and not is_depthwise and (ban := _precision.tf32_ban(convolution)):
+        return ban
     for name, value in convolution.geometry().items():
         if is_symbolic(value):
             return f"{name} is {value}, which depends on a symbolic size"
@@ -146,27 +144,55 @@ def refusal(convolution: Convolution, implementation: str) -> str | None:
     return None
 
 
+def unproven(convolution: Convolution, kernel: str, architecture: int) -> str | None:
+    """Why `None` leaves to XLA what this CUDA kernel could run, until it is measured faster."""
+    is_dense = convolution.params.groups == 1
+    to_weights = convolution.operation == Operation.BACKWARD_WEIGHT
+    if architecture != HOPPER:
+        case = f"on sm_{architecture}"
+    elif is_dense and to_weights and kernel == "portable" and convolution.dtype.name == "float32":
+        case = "for a dense float32 weight gradient"
+    elif is_dense and _precision.filters_signals(convolution):
+        case = "for one channel of float32"
+    else:
+        return None
+    return f"{case}, ours run only where they were measured to be faster; set JAXCONV_AUTOTUNE=1"
+
+
+def tunable(convolution: Convolution, dispatch: Dispatch, target: Target) -> str | None:
+    """The implementation whose measurements would decide this choice, if any would."""
+    name = dispatch.implementation
+    if name in ("xla", "cpu") or dispatch.tiling or (name is None and dispatch.xla_is_better):
+        return None
+    name = name or target.platform
+    if name is None or target.for_export or _PLATFORMS[name] != target.platform:
+        return None
+    return None if convolution.is_empty or refusal(convolution, name) else name
+
+
 def _choose_freely(convolution: Convolution, dispatch: Dispatch, target: Target) -> Choice:
     if target.platform is None:
         raise _Declined("the kernels run on CPUs and NVIDIA GPUs only")
     if target.for_export:
         raise _Declined("an exported program stays portable unless it names an implementation")
+    if target.platform == "cuda" and not target.card:
+        _require_working_gpu(target)
     if reason := dispatch.xla_is_better or refusal(convolution, target.platform):
         raise _Declined(reason)
     if convolution.is_empty:
         return _NOTHING_TO_MULTIPLY
     convolution = _with_static_shapes(convolution)
-    if target.platform == "cpu":
-        _consult(convolution, "cpu")
-        return _plan_cpu(convolution)
 
-    device, kind = _gpu(target)
-    tuned = _consult(convolution, kind)
-    choice = _plan_tuned(convolution, device, tuned)
-    if device.architecture != HOPPER and tuned is None:
-        raise _Declined(
-            f"the GPU is sm_{device.architecture}, where ours run only if autotune prefers them"
-        )
+    device, kind = _gpu(target) if target.platform == "cuda" else (None, _devices.processor())
+    measured = look_up(convolution, tables(target.platform, kind, target.across_hosts, device))
+    if measured.winner == "xla":
+        raise _Declined(f"XLA was measured to be faster on {measured.kind}")
+    if device is None:
+        return _plan_cpu(convolution, target)
+    choice = _plan_measured(convolution, "cuda", device, measured)
+    has_won = measured.winner == "jaxconv" and measured.scheme in ("", choice.scheme)
+    if not has_won and (reason := unproven(convolution, choice.kernel, device.architecture)):
+        raise _Declined(reason)
     return choice
 
 
@@ -186,58 +212,63 @@ def _choose_named(
         return _NOTHING_TO_MULTIPLY
     convolution = _with_static_shapes(convolution)
     if name == "cpu":
-        return _plan_cpu(convolution)
+        return _plan_cpu(convolution, target)
 
     if name == "simulator":
-        device, kind = _native.simulator.device(), None
-    elif target.for_export or (not target.pose_as_h100 and isinstance(_local_gpu(), str)):
+        device, kind = _native.simulator.device(), name
+    elif target.for_export or not (target.card or target.across_hosts or _has_driver()):
         # Only the workspace budget depends on this. The handler reports a missing driver.
-        device, kind = _native.cuda.h100(), None
+        device, kind = CARDS["h100"].device(), ""
     else:
         device, kind = _gpu(target)
     if tiling is not None:
-        return _plan_cuda(convolution, name, device, tiling.name, int(tiling.split_k or 0))
-    tuned = cache.lookup(kind, convolution.problem_arguments()) if kind else None
-    return dataclasses.replace(_plan_tuned(convolution, device, tuned), implementation=name)
+        return _plan_cuda(convolution, name, device, tiling.name, int(tiling.split_k or 0), True)
+    measured = Measured()
+    if kind and not target.for_export:
+        measured = look_up(convolution, tables(name, kind, target.across_hosts, device))
+    return _plan_measured(convolution, name, device, measured, is_named=True)
 
 
 _NOTHING_TO_MULTIPLY = Choice("xla", "a tensor is empty, so there is nothing to multiply")
 
 
-def _consult(convolution: Convolution, device_kind: str) -> cache.Tuned | None:
-    tuned = cache.lookup(device_kind, convolution.problem_arguments())
-    if tuned and tuned.use_xla:
-        raise _Declined(f"XLA was measured to be faster on {device_kind}")
-    return tuned
-
-
-def _plan_cpu(convolution: Convolution) -> Choice:
+def _plan_cpu(convolution: Convolution, target: Target) -> Choice:
+    _devices.instruction_set()  # A bad setting is an error, and no reason to run XLA.
     try:
-        plan = _native.cpu.plan(convolution.problem())
+        plan = _native.cpu.plan(convolution.problem(), any_host=target.across_hosts)
     except ValueError as reason:
         raise _Declined(reason) from None
-    tiling = f"{plan['blocking']} ({plan['isa']})"
+    tiling = "as each host plans" if target.across_hosts else f"{plan['blocking']} ({plan['isa']})"
     return Choice("cpu", "", plan["kernel"], tiling, plan["workspace_bytes"])
 
 
-def _plan_tuned(convolution: Convolution, device: Any, tuned: cache.Tuned | None) -> Choice:
-    if tuned and tuned.scheme:
+def _plan_measured(
+    convolution: Convolution, name: str, device: Any, measured: Measured, is_named: bool = False
+) -> Choice:
+    if measured.scheme:
         try:
-            return _plan_cuda(convolution, "cuda", device, tuned.scheme, tuned.split_k)
+            return _plan_cuda(convolution, name, device, measured.scheme, measured.split_k)
         except _Declined:
             pass  # It was measured with another release.
-    return _plan_cuda(convolution, "cuda", device)
+    return _plan_cuda(convolution, name, device, is_named=is_named)
 
 
 def _plan_cuda(
-    convolution: Convolution, name: str, device: Any, scheme: str = "", split_k: int = 0
+    convolution: Convolution,
+    name: str,
+    device: Any,
+    scheme: str = "",
+    split_k: int = 0,
+    is_named: bool = False,
 ) -> Choice:
     try:
-        plan = _native.cuda.plans(convolution.problem(), device, scheme, split_k)[0]
+        plan = _precision.precise_plans(convolution, device, scheme, split_k, is_named)[0]
     except ValueError as reason:
         raise _Declined(reason) from None
+    if _precision.needs_float32(convolution):
+        scheme = plan["scheme"]  # The handler knows nothing of precision.
     tiling = plan["scheme"] + f" split_k={plan['split_k']}" * (plan["split_k"] > 1)
-    return Choice(name, "", plan["family"], tiling, plan["workspace_bytes"], scheme, split_k)
+    return Choice(name, "", plan["family"], tiling, plan["workspace_bytes"], scheme, split_k, plan)
 
 
 def _with_static_shapes(convolution: Convolution) -> Convolution:
@@ -260,31 +291,29 @@ def _with_static_shapes(convolution: Convolution) -> Convolution:
 
 def _gpu(target: Target) -> tuple[Any, str]:
     """The GPU's properties, and the name under which it is tuned."""
-    if target.pose_as_h100:
-        return _native.cuda.h100(), H100_KIND
-    device = _local_gpu()
-    if isinstance(device, str):
-        _warn_once(device)
-        raise _Declined(device)
-    return device, _local_gpu_kind()
+    if card := target.card or (_hosts.job_card() if target.across_hosts else None):
+        return card.device(), card.kind
+    return _devices.local_gpu(), _devices.local_gpu_kind()
+
+
+def _has_driver() -> bool:
+    return not isinstance(_devices.local_gpu(), str)
+
+
+def _require_working_gpu(target: Target) -> None:
+    if _native.has_cuda and _has_driver():
+        return
+    problem = _devices.local_gpu() if _native.has_cuda else _NO_CUDA
+    if target.across_hosts:
+        raise ValueError(
+            f"jaxconv's kernels cannot run in process {jax.process_index()}: {problem}\n"
+            "If it fell back to XLA alone, the job's programs would differ. Mend this host, or "
+            "set JAXCONV_IMPLEMENTATION=xla on all of them."
+        )
+    _warn_once(problem)
+    raise _Declined(problem)
 
 
 @functools.cache
-def _local_gpu() -> Any:
-    """The first GPU, or what is wrong with its driver."""
-    try:
-        return _native.cuda.local_device()
-    except RuntimeError as error:
-        return str(error)
-
-
-def _local_gpu_kind() -> str:
-    try:
-        return jax.local_devices(backend="cuda")[0].device_kind
-    except RuntimeError:  # The program is lowered for a GPU that JAX itself does not drive.
-        return "unknown"
-
-
-@functools.cache
-def _warn_once(driver_problem: str) -> None:
-    warnings.warn(f"jaxconv falls back to XLA: {driver_problem}", stacklevel=2)
+def _warn_once(problem: str) -> None:
+    warnings.warn(f"jaxconv falls back to XLA: {problem}", stacklevel=2)

@@ -5,12 +5,14 @@ import os
 # Several workers may share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads would spin against XLA's.
+os.environ.pop("JAXCONV_AUTOTUNE", None)
 os.environ.pop("JAXCONV_IMPLEMENTATION", None)
+os.environ.pop("NVIDIA_TF32_OVERRIDE", None)
 
 import jax
 import pytest
 
-from jaxconv import _native
+from jaxconv import _devices, _native
 
 pytest.register_assert_rewrite("harness")
 jax.config.update("jax_num_cpu_devices", 4)
@@ -58,6 +60,20 @@ def simulator(on_cpu):
     _native.simulator.reset_counters()
     yield _native.simulator
     _native.simulator.configure()
+
+
+@pytest.fixture
+def pose(monkeypatch, simulator):
+    """Makes lowering see a GPU of this architecture, or a driver with this problem."""
+
+    def pose(gpu):
+        if isinstance(gpu, int):
+            simulator.configure(architecture=gpu)
+            gpu = simulator.device()
+        monkeypatch.setattr(_devices, "local_gpu", lambda: gpu)
+        monkeypatch.setattr(_devices, "local_gpu_kind", lambda: "Test GPU")
+
+    return pose
 
 
 @pytest.fixture(params=["cpu", "simulator", "cuda"])

@@ -151,8 +151,8 @@ def test_a_misspelt_default_implementation_names_the_variable(monkeypatch):
 def test_patch_and_explain_check_their_arguments():
     with pytest.raises(ValueError, match="implementation is 'fast'"), jaxconv.patch("fast"):
         pass
-    with pytest.raises(ValueError, match=r"device is 'a100'.*'h100'"):
-        jaxconv.explain(jaxconv.conv, X, W, device="a100")
+    with pytest.raises(ValueError, match=r"device is 'tpu'.*'h100'"):
+        jaxconv.explain(jaxconv.conv, X, W, device="tpu")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
-"""`jaxconv check`, `jaxconv bench` and the sweep, as a user runs them."""
+"""`jaxconv check` and `jaxconv bench`, as a user runs them."""
 
-import json
+import importlib.metadata
 import math
 import os
 import subprocess
@@ -11,16 +11,16 @@ import numpy as np
 import pytest
 
 import jaxconv
-from jaxconv import TilingScheme, _check
+from jaxconv import TilingScheme, _check, _record
 from jaxconv.__main__ import main
-from jaxconv._bench import host, sweep
+from jaxconv._bench import ceilings, host, measure
 from jaxconv._bench.layers import OPERATIONS, custom_layer, shipped_layers
 from jaxconv._bench.measure import Request
 from jaxconv._bench.models import lax_conv, shipped_models
 from jaxconv._bench.report import Report, speedup
-from jaxconv._tuning import cache
+from jaxconv._devices import cores
 from jaxconv._tuning.candidates import Candidate
-from jaxconv._tuning.contest import Contest, Entrant, cores, hold
+from jaxconv._tuning.contest import Contest, Entrant, hold
 
 SMALL = ["--x", "2,12,12,8", "--w", "3,3,8,16"]
 
@@ -48,6 +48,26 @@ def test_check_passes_and_describes_the_machine(without_gpu):
 def test_check_has_a_trial_for_every_scheme(simulator):
     tried = {candidate.tiling.name for _, candidate in _check.trials("simulator")}
     assert tried == {scheme.name for scheme in TilingScheme.compiled()}
+
+
+def test_check_says_what_is_on_record_and_starts_with_what_is_not(simulator, monkeypatch):
+    sources = _record.built_kernels()
+    new = [symbol for symbol in sources if "grouped_weight" in symbol]
+    where = ("600.1", "abc", "2030")
+    record = [
+        _record.Outcome("Test GPU", "check", symbol, source, True, *where)
+        for symbol, source in (sources | {new[0]: "older"}).items()
+        if symbol != new[1]
+    ]
+    monkeypatch.setattr(_record, "load", lambda: record)
+    mine, theirs = _record.summary("Another GPU")
+    assert mine.endswith(f"on Another GPU: {len(sources)} never ran")
+    tally = f"{len(sources) - 2} passed; 1 passed, but changed since; 1 never ran"
+    assert theirs.endswith(f"on Test GPU (driver 600.1): {tally}")
+
+    standings = _record.standings(record, "Test GPU", "check", sources)
+    ordered = _check.neediest_first(_check.trials("simulator"), standings)
+    assert list(dict.fromkeys(c.plan["symbol"] for _, c in ordered))[:2] == [new[1], new[0]]
 
 
 def test_check_reports_a_wrong_kernel_with_advice(in_process, monkeypatch, capsys):
@@ -96,6 +116,8 @@ def test_bench_measures_a_shape_and_shows_it_again_from_its_file(without_gpu, tm
         ours = row["results"]["jaxconv"]
         assert 0 < ours["best_seconds"] <= ours["seconds"]
         assert f" {ours['best_seconds'] * 1e6:.1f} " in printed
+    assert main(["bench", "--load", str(data), "--sustained"]) == 0
+    assert f" {ours['sustained_seconds'] * 1e6:.1f} " in capsys.readouterr().out
 
 
 def test_the_host_cost_is_timed_without_launching_anything(simulator, monkeypatch, capsys):
@@ -125,7 +147,7 @@ def test_the_report_takes_the_faster_lax_and_owns_up_to_failures():
         ],
     )
     assert report.cells(report.rows[0])[3:] == ["20.0", "400", "50%", "160.0", "8.00"]
-    assert report.summary()[-1] == ["bfloat16", "all", "2", "2.00", "0.50"]
+    assert report.summary()[-1] == ["bfloat16", "all", "2", "2.00", "4.25", "0.50"]
     assert "c forward bfloat16: jaxconv failed: broke" in report.notes()
     assert "1 rows are missing" in report.notes()[-1]
     assert not report.succeeded
@@ -217,13 +239,30 @@ def test_onednn_computes_the_same_layer(layer, operation):
     assert results["it"].seconds, results["it"].failure
 
 
-@pytest.mark.slow
-def test_the_sweep_writes_timings_and_a_table(without_gpu, simulator, tmp_path, monkeypatch):
-    shape = ["--x", "1,6,6,16", "--w", "1,1,16,16", "--dtype", "bfloat16", "--operation", "forward"]
-    assert sweep.main([*shape, "--implementation", "simulator", "--out", str(tmp_path)]) == 0
-    [row] = json.loads((tmp_path / "sweep.json").read_text())["rows"]
-    assert len(row["candidates"]) > 1
-    assert all(c["estimate"] > 0 for c in row["candidates"])
-    best = min(row["candidates"], key=lambda c: c["seconds"])
-    entries = json.loads((tmp_path / cache.file_name("cpu")).read_text())["entries"]
-    assert entries[row["key"]]["scheme"] == best["scheme"]
+def test_the_version_and_the_list_need_no_measuring(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"jaxconv {importlib.metadata.version('jaxconv')}\n"
+    assert main(["bench", "--list"]) == 0
+    assert len(capsys.readouterr().out.splitlines()) == 1 + 33 + 4
+    assert main(["bench", "--list", "Mamba_*", "--dtype", "Float32"]) == 0
+    listed = capsys.readouterr().out.splitlines()[1].split()
+    assert listed == ["mamba_causal", "depthwise", "8,2048,1536", "1,2048,1536", "4,1,1536"]
+
+
+def test_on_a_gpu_lax_runs_with_and_without_its_fusion(monkeypatch):
+    assert measure._xla_knows("xla_gpu_force_conv_nhwc")
+    assert not measure._xla_knows("xla_gpu_no_such_option")
+    monkeypatch.setattr(measure, "on_gpu", lambda: True)
+    monkeypatch.setattr(measure, "_xla_knows", lambda option: True)
+    entrants = measure._lax_entrants(abs)
+    assert [e.compiler_options[measure._FUSION] for e in entrants.values()] == [False, True]
+    results = {name: {"seconds": 3.0 - index} for index, name in enumerate(entrants)}
+    assert speedup({"results": results | {"jaxconv": {"seconds": 1.0}}}, "lax") == 2
+
+
+def test_the_bandwidth_is_that_of_the_fastest_pass(monkeypatch):
+    times = {"copy": 0.5, "negation": 1.0, "row sums": None}
+    monkeypatch.setattr(ceilings, "on_gpu", lambda: True)
+    monkeypatch.setattr(ceilings, "_seconds", lambda name, *rest: times[name])
+    assert ceilings.bytes_per_second() == 2 * (512 << 20) / 0.5

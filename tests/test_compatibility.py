@@ -42,6 +42,7 @@ SIGNATURES = {
     "convs_saveable": "(primitive, *args, **params)",
     "explain": "(f, *args, device=None)",
     "patch": "(implementation=None)",
+    "share_tuning": "()",
 }
 
 

@@ -19,23 +19,6 @@ def _on_this_machine():
     _native.cpu.configure()
 
 
-def test_the_environment_caps_the_instruction_set(monkeypatch):
-    widest_first = ["avx512_bf16", "avx512", "avx2", "baseline"]
-    for i, cap in enumerate(widest_first):
-        monkeypatch.setenv("JAXCONV_CPU_ISA", cap)
-        _native.cpu.configure()
-        allowed = [isa for isa in widest_first[i:] if isa in _native.cpu.instruction_sets()]
-        assert _native.cpu.plan(LAYER.problem())["isa"] == allowed[0]
-    monkeypatch.undo()
-
-
-def test_a_misspelt_instruction_set_is_an_error(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setenv("JAXCONV_CPU_ISA", "avx3")
-        with pytest.raises(ValueError, match=r"JAXCONV_CPU_ISA is 'avx3'.*avx2 or baseline"):
-            _native.cpu.instruction_set()
-
-
 @every_operation
 def test_a_tiny_convolution_wakes_no_thread(operation):
     _native.cpu.configure(cores=64)

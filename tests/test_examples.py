@@ -1,5 +1,6 @@
 """The examples, run as a user runs them, and a layer of the pretrained ResNet in the simulator."""
 
+import json
 import pathlib
 import re
 import runpy
@@ -42,11 +43,19 @@ def ours():
 
 
 @pytest.mark.slow
-def test_classify_sees_a_cat():
+@pytest.mark.parametrize("autotune", ["0", None])
+def test_classify_sees_a_cat(autotune, tmp_path, monkeypatch):
     require("microsoft/resnet-50")
+    monkeypatch.setenv("JAXCONV_CACHE_DIR", str(tmp_path))
+    if autotune:
+        monkeypatch.setenv("JAXCONV_AUTOTUNE", autotune)
     output = output_of("classify.py")
     assert re.search(r"cat|tabby", output.splitlines()[1])
-    assert sum(map(int, re.findall(rf"(\d+) on {ours()}", output))) == 53
+    counts = [re.findall(rf"(\d+) on {who}", output) for who in (ours(), "xla XLA was measured")]
+    on_ours, lost = (sum(map(int, found)) for found in counts)
+    assert on_ours + lost == 53
+    saved = [len(json.loads(path.read_text())["entries"]) for path in tmp_path.glob("*.json")]
+    assert (saved, lost) == ([], 0) if autotune else saved == [23] and on_ours > 0
     assert_close_to_lax(output)
 
 

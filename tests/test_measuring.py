@@ -11,7 +11,7 @@ import pytest
 from jaxconv._tuning import isolation, timing
 from jaxconv._tuning.contest import Contest, Entrant, Random, hold
 from jaxconv._tuning.isolation import StepError, isolated, step
-from jaxconv._tuning.timing import Event
+from jaxconv._tuning.timing import Effort, Event
 
 
 def profile_of(*events):
@@ -58,7 +58,7 @@ def test_each_rival_gets_its_own_events(monkeypatch):
 
     monkeypatch.setattr(timing, "on_gpu", lambda: True)
     monkeypatch.setattr(timing, "record", record)
-    groups = timing.time_rivals([[lambda: 3, lambda: 5], [], [lambda: 7]])
+    groups = timing.time_rivals([[lambda: 3, lambda: 5], [], [lambda: 7]], Effort())
     assert [[round(t.seconds * 1e6) for t in group] for group in groups] == [[3, 5], [], [7]]
 
 
@@ -66,9 +66,19 @@ def test_each_rival_gets_its_own_events(monkeypatch):
 def test_without_device_events_the_host_clock_takes_over_and_says_so(monkeypatch):
     monkeypatch.setattr(timing, "on_gpu", lambda: True)
     with pytest.warns(UserWarning, match="host's clock"):
-        [[measured]] = timing.time_rivals([[lambda: time.sleep(0.002)]])
+        [[measured]] = timing.time_rivals([[lambda: time.sleep(0.002)]], Effort())
     assert measured.clock == "host"
     assert measured.seconds >= 0.002
+
+
+def test_a_stream_waits_only_for_its_last_call(monkeypatch):
+    events = []
+    monkeypatch.setattr(jax, "block_until_ready", lambda result: events.append("wait"))
+    monkeypatch.setattr(time, "perf_counter", lambda: 0.5 * len(events))
+    assert (
+        timing.time_stream(lambda: events.append("call"), 0.25, Effort(stream_seconds=1)) == 0.625
+    )
+    assert events == ["call"] * 4 + ["wait"]
 
 
 def test_failing_entrants_leave_the_others_their_times():
@@ -123,3 +133,20 @@ def test_a_crash_or_a_hang_costs_one_step():
         ("hangs", "no answer within 1 s"),
         ("after", "fine"),
     ]
+
+
+class Crashing(Entrant):
+    def compile(self, shapes):
+        os._exit(9)
+
+
+def with_a_crashing_compiler(done):
+    entrants = {"reference": Entrant(abs), "crashes": Crashing(abs), "right": Entrant(abs)}
+    return hold([Contest("abs", (Random((512, 512), "float32"),), entrants, 0)])
+
+
+@pytest.mark.slow
+def test_a_compiler_that_dies_costs_one_entrant():
+    [(_, results)] = isolated(with_a_crashing_compiler)
+    assert [bool(result.seconds) for result in results.values()] == [True, False, True]
+    assert results["crashes"].failure == "the process ended with code 9"

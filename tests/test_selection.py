@@ -10,7 +10,8 @@ from harness import custom_calls, integers, needs_cuda_build
 from jax import lax
 
 import jaxconv
-from jaxconv import _explain, _native, _selection
+from jaxconv import _native, _selection
+from jaxconv._tracing import convolutions_in
 from jaxconv._tuning import cache
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
@@ -24,27 +25,13 @@ def lowered_for(platform, **options):
 
 
 @pytest.fixture
-def pose(monkeypatch, simulator):
-    """Makes lowering see a GPU of this architecture, or a driver with this problem."""
-
-    def pose(gpu):
-        if isinstance(gpu, int):
-            simulator.configure(architecture=gpu)
-            gpu = simulator.device()
-        monkeypatch.setattr(_selection, "_local_gpu", lambda: gpu)
-        monkeypatch.setattr(_selection, "_local_gpu_kind", lambda: "Test GPU")
-
-    return pose
-
-
-@pytest.fixture
 def remember(monkeypatch, tmp_path):
     """Puts a measurement of conv(X, W) into an empty tuning cache."""
     monkeypatch.setenv("JAXCONV_CACHE_DIR", str(tmp_path))
 
-    def remember(kind, tuned):
-        (convolution,) = _explain.convolutions_in(jaxconv.conv, X, W)
-        key = cache.key_of(convolution.problem_arguments())
+    def remember(kind, tuned, operation=jaxconv.Operation.FORWARD):
+        (convolution,) = convolutions_in(jaxconv.conv, X, W)
+        key = cache.key_of(convolution.with_operation(operation))
         assert cache.store(cache.user_file(kind), kind, {key: tuned})
 
     return remember
@@ -90,10 +77,24 @@ def test_measurements_overrule_the_default(pose, remember):
         assert custom_calls(lowered_for(platform, implementation=platform)) == [platform]
 
     pose(80)
-    (convolution,) = _explain.convolutions_in(jaxconv.conv, X, W)
+    (convolution,) = convolutions_in(jaxconv.conv, X, W)
     slowest = _native.cuda.plans(convolution.problem(), _native.simulator.device())[-1]
     remember("Test GPU", cache.Tuned(False, slowest["scheme"], slowest["split_k"]))
     assert f'scheme = "{slowest["scheme"]}"' in lowered_for("cuda").as_text()
+
+
+def test_a_dense_float32_weight_gradient_is_left_to_xla_until_ours_wins(pose, remember):
+    def runs(dtype="float32", groups=1, **options):
+        w = W[:, :, : 64 // groups].astype(dtype)
+        f = jax.grad(lambda w, x: jaxconv.conv(x, w, groups=groups, **options).sum())
+        traced = jax.jit(f).trace(w, X.astype(dtype))
+        return custom_calls(traced.lower(lowering_platforms=("cuda",)))
+
+    pose(90)
+    assert runs() == ["xla"]
+    assert runs("bfloat16") == runs(groups=16) == runs(implementation="cuda") == ["cuda"]
+    remember("Test GPU", cache.Tuned(use_xla=False), jaxconv.Operation.BACKWARD_WEIGHT)
+    assert runs() == ["cuda"]
 
 
 def test_a_measured_tiling_that_no_longer_fits_is_passed_over(pose, remember):
@@ -101,6 +102,8 @@ def test_a_measured_tiling_that_no_longer_fits_is_passed_over(pose, remember):
     depthwise = next(s for s in jaxconv.TilingScheme.compiled() if "depthwise" in s.kernel)
     remember("Test GPU", cache.Tuned(False, depthwise.name, 1))
     assert 'scheme = ""' in lowered_for("cuda").as_text()
+    pose(80)  # Its victory was not that of the tiling that would run in its place.
+    assert custom_calls(lowered_for("cuda")) == ["xla"]
 
 
 @needs_cuda_build
@@ -134,7 +137,7 @@ def test_on_a_gpu_precision_above_tf32_is_left_to_xla(precision, runs):
 def test_the_default_matmul_precision_reaches_the_gradients_and_the_fallback(pose):
     pose(90)
     step = jax.jit(jax.grad(lambda x, w: (jaxconv.conv(x, w) ** 2).sum(), (0, 1)))
-    assert custom_calls(step.trace(X, W).lower(lowering_platforms=("cuda",))) == ["cuda"] * 3
+    assert custom_calls(step.trace(X, W).lower(lowering_platforms=("cuda",))).count("cuda") == 2
     with jax.default_matmul_precision("highest"):
         text = step.trace(X, W).lower(lowering_platforms=("cuda",)).as_text()
         assert text.count("precision HIGHEST") == 6

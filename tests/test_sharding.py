@@ -2,11 +2,7 @@
 
 import contextlib
 import functools
-import pathlib
 import re
-import socket
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -216,23 +212,3 @@ def test_the_simulator_runs_several_instances():
     assert_same_trees(got, expected_gradients())
     assert_only_weights_are_reduced(collectives)
     assert {call[0] for call in calls} == {2}
-
-
-def test_two_processes_train_together():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    script = pathlib.Path(__file__).with_name("programs") / "two_processes.py"
-    workers = [
-        subprocess.Popen(
-            [sys.executable, script, address, str(rank)], stderr=subprocess.PIPE, text=True
-        )
-        for rank in range(2)
-    ]
-    try:
-        for worker in workers:
-            errors = worker.communicate(timeout=240)[1]
-            assert worker.returncode == 0, errors
-    finally:
-        for worker in workers:
-            worker.kill()

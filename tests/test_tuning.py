@@ -13,11 +13,12 @@ import pytest
 from harness import custom_calls, layer, variant
 
 import jaxconv
-from jaxconv import Operation, TilingScheme, _native
+from jaxconv import Operation, TilingScheme, _devices, _native
+from jaxconv._cards import CARDS
 from jaxconv._primitive import run
-from jaxconv._selection import H100_KIND
 from jaxconv._tuning import cache, candidates, contest
 from jaxconv._tuning.cache import Tuned
+from jaxconv._tuning.measured import Measured, look_up, tables
 from jaxconv._tuning.timing import Timing
 
 PLAIN = layer((2, 8, 8, 16), 3, 32, padding=1)
@@ -34,16 +35,20 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def key(convolution):
-    return cache.key_of(convolution.problem_arguments())
+key = cache.key_of
 
 
-def lookup(convolution, kind="cpu"):
-    return cache.lookup(kind, convolution.problem_arguments())
+def lookup(convolution, implementation="cpu"):
+    kind = _devices.kind_of(implementation)
+    return cache.user_entries(implementation, kind).get(key(convolution))
 
 
 def remember(convolution, tuned, kind="cpu"):
     return cache.store(cache.user_file(kind), kind, {key(convolution): tuned})
+
+
+def files_in(folder):
+    return list(folder.glob("[!.]*"))
 
 
 def choice(convolution, device="cpu"):
@@ -56,7 +61,7 @@ def rig_the_clock(monkeypatch, *seconds):
     monkeypatch.setattr(
         contest,
         "time_rivals",
-        lambda groups: [[Timing(s, "host") for s in seconds[: len(g)]] for g in groups],
+        lambda groups, effort: [[Timing(s, "host") for s in seconds[: len(g)]] for g in groups],
     )
 
 
@@ -71,11 +76,22 @@ def test_the_first_format_still_loads(folder):
 
 
 def test_an_epilogue_borrows_the_bare_layers_tiling_but_not_its_defeat():
-    fused = PLAIN.replace(activation="gelu")
-    remember(PLAIN, Tuned(use_xla=False))
-    assert lookup(fused) == Tuned(use_xla=False)
+    def measured():
+        return look_up(PLAIN.replace(activation="gelu"), tables("cuda", "GPU", False))
+
+    scheme = TilingScheme.compiled()[0].name
+    remember(PLAIN, Tuned(False, scheme, 2), "GPU")
+    assert measured() == Measured("GPU", "jaxconv", scheme, 2)
+    remember(PLAIN, Tuned(True, scheme, 2), "GPU")
+    assert measured() == Measured("GPU", "", scheme, 2)
+
+
+def test_a_processors_own_entry_comes_before_one_for_any_cpu():
     remember(PLAIN, Tuned(use_xla=True))
-    assert lookup(fused) is None
+    remember(PLAIN, Tuned(use_xla=False), "Another processor")
+    assert choice(PLAIN).implementation == "xla"
+    remember(PLAIN, Tuned(use_xla=False), _devices.processor())
+    assert choice(PLAIN).implementation == "cpu"
 
 
 @needs_cuda_kernels
@@ -84,16 +100,18 @@ def test_lowering_takes_the_remembered_scheme():
     default = choice(convolution, "h100").tiling
     plans = _native.cuda.plans(convolution.problem(), _native.cuda.h100())
     other = next(plan for plan in reversed(plans) if plan["scheme"] not in default)
-    remember(convolution, Tuned(False, other["scheme"], other["split_k"]), H100_KIND)
+    remember(convolution, Tuned(False, other["scheme"], other["split_k"]), CARDS["h100"].kind)
     assert other["scheme"] in choice(convolution, "h100").tiling
 
 
+@needs_cuda_kernels
 def test_the_users_entry_comes_before_the_default_table(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "DEFAULT_TABLES", tmp_path)
-    cache.store(tmp_path / "cpu.json", "cpu", {key(PLAIN): Tuned(use_xla=True)})
-    assert lookup(PLAIN).use_xla
-    remember(PLAIN, Tuned(use_xla=False))
-    assert not lookup(PLAIN).use_xla
+    kind = CARDS["h100"].kind
+    cache.store(tmp_path / cache.file_name(kind), kind, {key(PLAIN): Tuned(use_xla=True)})
+    assert choice(PLAIN, "h100").implementation == "xla"
+    remember(PLAIN, Tuned(use_xla=False), kind)
+    assert choice(PLAIN, "h100").implementation == "cuda"
 
 
 @pytest.mark.parametrize("path", sorted(cache.DEFAULT_TABLES.glob("*.json")), ids=lambda p: p.name)
@@ -113,6 +131,7 @@ HEADER = '{"format": "jaxconv tuning", "version": 1, "device": "cpu"'
         b"",
         b"\xff\x00\xfe",
         b"[1, 2]",
+        b"[" * 100_000,
         b'{"format": "something else"}',
         (HEADER + ', "entries": {"a": {"use_').encode(),
         (HEADER + "}").encode(),
@@ -122,7 +141,7 @@ HEADER = '{"format": "jaxconv tuning", "version": 1, "device": "cpu"'
         (HEADER.replace("1", "2") + ', "entries": {}}').encode(),
         (HEADER.replace("cpu", "another") + ', "entries": {}}').encode(),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_damaged_or_foreign_file_warns_and_stays(folder, content):
     path = folder / "cpu.json"
@@ -131,7 +150,7 @@ def test_a_damaged_or_foreign_file_warns_and_stays(folder, content):
         assert choice(PLAIN).implementation == "cpu"
     with pytest.warns(UserWarning, match="not saved"):
         assert not remember(PLAIN, Tuned(use_xla=True))
-    assert list(folder.iterdir()) == [path]
+    assert files_in(folder) == [path]
     assert path.read_bytes() == content
 
 
@@ -141,11 +160,11 @@ def test_an_interrupted_write_leaves_the_old_file(folder, monkeypatch):
     def full_disk(descriptor):
         raise OSError("no space left")
 
-    monkeypatch.setattr(cache.os, "fsync", full_disk)
+    monkeypatch.setattr("os.fsync", full_disk)
     with pytest.warns(UserWarning, match="no space left"):
         remember(PLAIN, Tuned(use_xla=False))
     assert lookup(PLAIN).use_xla
-    assert [path.name for path in folder.iterdir()] == ["cpu.json"]
+    assert [path.name for path in files_in(folder)] == ["cpu.json"]
 
 
 def test_writers_keep_each_others_entries():
@@ -168,7 +187,7 @@ def test_autotune_times_each_convolution_once_gradients_included_on_cpu_or_cuda(
     rows = jaxconv.autotune(jax.grad(loss, (0, 1)), X, W)
     operations = sorted(row.convolution.split()[0] for row in rows)
     assert operations == ["backward_data", "backward_weight", "forward"]
-    kind = jax.devices()[0].device_kind
+    kind = "cuda" if _devices.on_gpu() else "cpu"
     for row in rows:
         assert min(row.jaxconv_microseconds, row.xla_microseconds) > 0
         assert row.winner in str(rows)

@@ -15,8 +15,9 @@ namespace {
 using namespace nb::literals;
 using namespace cpu;
 
-nb::dict describe_plan(const Problem& problem) {
-  const Plan plan = plan_for(problem);
+nb::dict describe_plan(const Problem& problem, bool any_host) {
+  const Machine nominal = nominal_machine();
+  const Plan plan = any_host ? make_plan({problem, nominal, nominal.cores}) : plan_for(problem);
   nb::dict row;
   row["kernel"] = plan.kernel.name;
   row["blocking"] = plan.describe_blocking();
@@ -41,7 +42,7 @@ nb::list kernel_names() {
 
 void configure_for_tests(std::string_view isa, std::string_view kernel, int64_t l1_bytes,
                          int64_t l2_bytes, int64_t cores, int64_t wake_cycles) {
-  Settings settings{detect_machine(), std::string(kernel)};
+  Settings settings{this_machine(), std::string(kernel)};
   if (!isa.empty()) settings.machine.isa = choose_instruction_set(isa);
   if (l1_bytes > 0) settings.machine.l1_bytes = l1_bytes;
   if (l2_bytes > 0) settings.machine.l2_bytes = l2_bytes;
@@ -55,7 +56,7 @@ void configure_for_tests(std::string_view isa, std::string_view kernel, int64_t 
 // The best of many short runs, since any of them may be interrupted.
 double fma_peak(std::string_view dtype) {
   using Clock = std::chrono::steady_clock;
-  const InstructionSet isa = detect_machine().isa;
+  const InstructionSet isa = this_machine().isa;
   const bool pairs = isa.pairs && dtype == name_of(Dtype::kBfloat16);
   double best = 0;
   for (int run = 0; run < 50; ++run) {
@@ -70,12 +71,13 @@ double fma_peak(std::string_view dtype) {
 
 void bind_cpu(nb::module_ module) {
   module.def("handler", [] { return handler_capsule(jaxconv_cpu); });
-  module.def("plan", describe_plan, "problem"_a);
+  module.def("plan", describe_plan, "problem"_a, "any_host"_a = false);
+  module.def("cap_instruction_set", cap_instruction_set, "cap"_a);
   module.def("kernels", kernel_names);
   module.def("instruction_sets", instruction_set_names,
              "Those that this processor runs, the widest first.");
   module.def(
-      "instruction_set", [] { return detect_machine().isa.name; },
+      "instruction_set", [] { return this_machine().isa.name; },
       "The one in use. Raises ValueError if JAXCONV_CPU_ISA names none.");
   module.def("fma_peak", fma_peak, "dtype"_a = "float32", nb::call_guard<nb::gil_scoped_release>(),
              "Measures the FLOP/s of the calling thread on operands of this type, in about 50 ms.");

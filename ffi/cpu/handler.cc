@@ -25,9 +25,22 @@ class Planner {
     plans_.clear();
   }
 
+  void cap_instruction_set(std::string_view cap) {
+    const std::lock_guard lock(mutex_);
+    if (cap == cap_) return;
+    cap_ = cap;
+    settings_.reset();
+    plans_.clear();
+  }
+
+  Machine this_machine() {
+    const std::lock_guard lock(mutex_);
+    return detect_machine(cap_);
+  }
+
   Plan plan(const Problem& problem, std::optional<int64_t> threads) {
     const std::lock_guard lock(mutex_);
-    if (!settings_) settings_ = {detect_machine()};
+    if (!settings_) settings_ = {detect_machine(cap_)};
     const std::pair key(problem, threads.value_or(settings_->machine.cores));
     if (const auto known = plans_.find(key); known != plans_.end()) return known->second;
     if (plans_.size() >= kMaxPlans) plans_.clear();
@@ -38,6 +51,7 @@ class Planner {
   static constexpr size_t kMaxPlans = 1024;
 
   std::mutex mutex_;
+  std::string cap_;
   std::optional<Settings> settings_;
   std::map<std::pair<Problem, int64_t>, Plan> plans_;
 };
@@ -76,6 +90,10 @@ ffi::Error execute_handler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
 }  // namespace
 
 void configure(const Settings& settings) { Planner::instance().configure(settings); }
+
+void cap_instruction_set(std::string_view cap) { Planner::instance().cap_instruction_set(cap); }
+
+Machine this_machine() { return Planner::instance().this_machine(); }
 
 void limit_threads(int64_t most) { thread_limit = most; }
 

@@ -13,6 +13,12 @@ struct Settings {
 
 void configure(const Settings& settings);
 
+// What JAXCONV_CPU_ISA says. A name that is none is refused by whatever plans next.
+void cap_instruction_set(std::string_view cap);
+
+// As detected and capped, whatever was configured.
+Machine this_machine();
+
 // Process-wide, for measuring what threads gain. Zero lifts the limit.
 void limit_threads(int64_t most);
 

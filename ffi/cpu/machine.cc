@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "error.h"
 
@@ -80,12 +79,11 @@ InstructionSet choose_instruction_set(std::string_view cap) {
       instruction_sets(), [&](const InstructionSet& set) { return rank(set.name) >= rank(cap); });
 }
 
-Machine detect_machine() {
+Machine detect_machine(std::string_view cap) {
   constexpr int64_t kKiB = 1024;
-  const char* cap = std::getenv("JAXCONV_CPU_ISA");
   const int64_t l2_bytes = cache_bytes(2);
   // A larger second level is shared by several cores or hardware threads.
-  return {.isa = choose_instruction_set(cap ? cap : ""),
+  return {.isa = choose_instruction_set(cap),
           .l1_bytes = std::clamp(cache_bytes(1), 32 * kKiB, 128 * kKiB),
           .l2_bytes = l2_bytes > 0 ? std::clamp(l2_bytes, 256 * kKiB, 1024 * kKiB) : 512 * kKiB,
           .cores = std::max<int64_t>(sysconf(_SC_NPROCESSORS_CONF), 1)};

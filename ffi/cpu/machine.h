@@ -45,7 +45,12 @@ const std::vector<InstructionSet>& instruction_sets();
 // The widest that is no wider than `cap`. An empty name gives the fastest.
 InstructionSet choose_instruction_set(std::string_view cap);
 
-// Honours JAXCONV_CPU_ISA.
-Machine detect_machine();
+// This one, with an instruction set no wider than `cap`.
+Machine detect_machine(std::string_view cap);
+
+// Stands for every host of a job, which must all ask for the same workspace.
+inline Machine nominal_machine() {
+  return {.isa = instruction_sets().back(), .l1_bytes = 32 << 10, .l2_bytes = 512 << 10, .cores = 16};
+}
 
 }  // namespace jaxconv::cpu

@@ -19,6 +19,9 @@ nb::dict describe(const Plan& plan) {
   row["family"] = plan.kernels[0]->family;
   row["scheme"] = plan.kernels[0]->scheme_name;
   row["symbol"] = plan.kernels[0]->symbol;
+  nb::list symbols;
+  for (const Kernel* kernel : plan.kernels) symbols.append(kernel->symbol);
+  row["symbols"] = symbols;
   row["split_k"] = plan.split_k;
   // With room to align it: this is the size to give the call.
   row["workspace_bytes"] =
@@ -66,6 +69,7 @@ void bind_cuda(nb::module_ module) {
       "local_device", [](int ordinal) { return query_device(system_driver(), ordinal); },
       "ordinal"_a = 0, "Raises RuntimeError, with advice, without a usable driver and GPU.");
   module.def("driver_version", driver_version);
+  module.def("fingerprints", fingerprints);
   module.def("plans", plans, "problem"_a, "device"_a, "scheme"_a = "", "split_k"_a = 0,
              "Every legal plan, the fastest first. Raises ValueError, with reasons, if none is.");
   module.def("handlers", [] {

@@ -27,6 +27,9 @@ struct Kernel {
 
 std::span<const Kernel> all_kernels();
 
+// The hashes of the sources that were compiled, as JSON. See cmake/fingerprints.py.
+const char* fingerprints();
+
 // The kernel of a family without schemes, such as the one that adds up split sums.
 const Kernel& assistant(std::string_view family);
 

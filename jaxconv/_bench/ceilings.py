@@ -1,15 +1,27 @@
 """The two sides of the roofline, measured on the device at hand."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax.numpy as jnp
 
 from jaxconv import _native
-from jaxconv._tuning.contest import Contest, Entrant, Random, cores, hold
-from jaxconv._tuning.timing import on_gpu
+from jaxconv._devices import cores, on_gpu
+from jaxconv._tuning.contest import Contest, Entrant, Random, hold
 
 _MATRIX_SIDE = 8192
 _PEAK_TRIES = 30
+
+# Ways to stream an array, each with how many times its bytes move. Any one of XLA's kernels may
+# fall well short of the memory, so the ceiling is the best. A bare copy is the driver's own.
+Passes = dict[str, tuple[Callable[..., Any], int]]
+_READS: Passes = {
+    "row sums": (lambda a: a.sum(1), 1),
+    "column sums": (lambda a: a.sum(0), 1),
+    "matrix times vector": (lambda a: a @ a[0], 1),
+}
+_COPIES: Passes = {"copy": (jnp.copy, 2), "negation": (jnp.negative, 2)}
 
 
 def _seconds(name: str, entrant: Entrant, *inputs: Random) -> float | None:
@@ -18,15 +30,16 @@ def _seconds(name: str, entrant: Entrant, *inputs: Random) -> float | None:
 
 
 def bytes_per_second() -> float | None:
-    """Bytes read plus bytes written, by a pass over an array far larger than the caches."""
-    if on_gpu():
-        array = Random((1 << 28,), "bfloat16")
-        seconds = _seconds("bandwidth", Entrant(jnp.negative), array)
-        return seconds and 2 * array.nbytes / seconds
-    # A CPU would spend its time mapping the pages of so large a result, so this one only reads.
-    array = Random((1 << 14, 1 << 12), "float32")
-    seconds = _seconds("bandwidth", Entrant(lambda a: a.sum(1)), array)
-    return seconds and array.nbytes / seconds
+    """Bytes read plus bytes written, by the fastest pass over an array far beyond the caches."""
+    # A CPU would spend its time mapping the pages of so large a result, so it only reads.
+    passes = _COPIES | {"row sums": _READS["row sums"]} if on_gpu() else _READS
+    array = Random((1 << (15 if on_gpu() else 14), 1 << 12), "float32")
+    rates = [
+        moves * array.nbytes / seconds
+        for name, (function, moves) in passes.items()
+        if (seconds := _seconds(name, Entrant(function), array))
+    ]
+    return max(rates, default=None)
 
 
 def flops_per_second(dtype: str) -> float | None:

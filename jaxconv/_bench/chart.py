@@ -19,9 +19,12 @@ _MARKERS = {
 }
 
 
+@matplotlib.rc_context({"svg.fonttype": "none", "text.parse_math": False})  # Names stay text.
 def draw(report: Report, path: Path) -> None:
     names = list(dict.fromkeys(row["name"] for row in report.rows))
     panels = list(itertools.product(report.dtypes, report.peers))
+    if not names or not panels:
+        raise ValueError(f"--chart {path} needs a run with at least one row and one peer")
     figure = Figure((2 + 3.5 * len(panels), 2 + 0.2 * len(names)), layout="constrained")
     row_of_axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for axes, (dtype, peer) in zip(row_of_axes, panels, strict=True):
@@ -32,8 +35,7 @@ def draw(report: Report, path: Path) -> None:
     handles, labels = row_of_axes[0].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside lower center", ncols=3, frameon=False)
     figure.suptitle(f"jaxconv on {report.machine}")
-    with matplotlib.rc_context({"svg.fonttype": "none"}):
-        figure.savefig(path)
+    figure.savefig(path)
 
 
 def _draw_panel(axes: Axes, rows: list[Row], peer: str, names: list[str]) -> None:

@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxconv._convolution import Convolution
 from jaxconv._drop_in import conv_general_dilated
-from jaxconv._explain import convolutions_in
+from jaxconv._tracing import convolutions_in
 from jaxconv._tuning.contest import Random
 
 Shape = tuple[int, ...]

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 
 from jaxconv._bench.layers import OPERATIONS, Layer
-from jaxconv._tuning.contest import Entrant, cores
+from jaxconv._devices import cores
+from jaxconv._tuning.contest import Entrant
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -7,12 +7,13 @@ from typing import Any
 
 import jax
 
-from jaxconv._explain import convolutions_in, default_device
+from jaxconv._convolution import Convolution
+from jaxconv._devices import kind_of, on_gpu
 from jaxconv._table import Table
+from jaxconv._tracing import convolutions_in
 from jaxconv._tuning import cache
-from jaxconv._tuning.candidates import XLA, candidates, contest_of, fastest, verdict
+from jaxconv._tuning.candidates import XLA, Candidate, candidates, contest_of, fastest, verdict
 from jaxconv._tuning.contest import Result, hold
-from jaxconv._tuning.timing import on_gpu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,31 +34,37 @@ def autotune(f: Callable[..., Any], *args: Any) -> Sequence[Row]:
     kept under JAXCONV_CACHE_DIR, by default ~/.cache/jaxconv.
 
     Args:
-        f: Any function that JAX can trace. Pass the training step to tune the gradients too.
+        f: Any function or model that JAX can trace. Pass the training step to tune the gradients
+            too, and `functools.partial(f, **kwargs)` to give it keyword arguments.
         *args: Its arguments. `jax.ShapeDtypeStruct` will do for arrays.
 
     Returns:
         A row for each distinct convolution that our kernels can run. It prints as a table.
     """
     implementation = "cuda" if on_gpu() else "cpu"
-    device_kind = default_device().device_kind
     convolutions = {
-        cache.key_of(convolution.problem_arguments()): (convolution, ours)
+        cache.key_of(convolution): (convolution, ours)
         for convolution in dict.fromkeys(convolutions_in(f, *args))
         if (ours := candidates(convolution, implementation))
     }
-    rows = []
-    for key, results in hold(contest_of(key, *both) for key, both in convolutions.items()):
-        convolution, ours = convolutions[key]
-        _warn_of_failures(convolution, results)
-        best, tuned = fastest(ours, results), verdict(ours, results)
-        if tuned:
-            cache.store(cache.user_file(device_kind), device_kind, {key: tuned})
-        winner = "" if not tuned else best.name if best and not tuned.use_xla else XLA
-        seconds = (results[best.name].seconds if best else None, results[XLA].seconds)
-        rows.append(Row(str(convolution), winner, *(s and round(s * 1e6, 1) for s in seconds)))
+    contests = (contest_of(key, *both) for key, both in convolutions.items())
+    rows = tuple(conclude(*convolutions[key], results) for key, results in hold(contests))
     jax.clear_caches()  # What is compiled already holds the old choices.
-    return Table(tuple(rows))
+    return Table(rows)
+
+
+def conclude(
+    convolution: Convolution, ours: Sequence[Candidate], results: Mapping[str, Result]
+) -> Row:
+    """Saves the winner, and warns of those that failed."""
+    _warn_of_failures(convolution, results)
+    best, tuned = fastest(ours, results), verdict(ours, results)
+    if tuned:
+        kind = kind_of(ours[0].implementation)
+        cache.store(cache.user_file(kind), kind, {cache.key_of(convolution): tuned})
+    winner = "" if not tuned else best.name if best and not tuned.use_xla else XLA
+    seconds = (results[best.name].seconds if best else None, results[XLA].seconds)
+    return Row(str(convolution), winner, *(s and round(s * 1e6, 1) for s in seconds))
 
 
 def _warn_of_failures(convolution: object, results: Mapping[str, Result]) -> None:

@@ -4,16 +4,17 @@ The user's file, which `autotune` writes, comes before the default table in the 
 """
 
 import dataclasses
-import fcntl
 import functools
 import json
-import os
 import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxconv import _settings
+from jaxconv._convolution import Convolution
+from jaxconv._files import read_json, replace_file
 from jaxconv._schemes import TilingScheme
 
 FORMAT = "jaxconv tuning"
@@ -23,7 +24,6 @@ DEFAULT_TABLES = Path(__file__).with_name("tables")
 # Keys are stored, so these spellings of the native enumerators are fixed.
 _OPERATIONS = ("forward", "backward_data", "backward_weight")
 _ACTIVATIONS = ("", "relu", "silu", "gelu")
-_NO_EPILOGUE = {"bias": None, "residual": False, "activation": 0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,8 +35,8 @@ class Tuned:
     split_k: int = 0
 
 
-def key_of(problem: Mapping[str, Any]) -> str:
-    """Names a convolution, given as the arguments of `_native.Problem`."""
+def key_of(convolution: Convolution) -> str:
+    problem = convolution.problem_arguments()
 
     def sizes(values: Any) -> str:
         return ",".join(str(int(value)) for value in values)
@@ -61,66 +61,48 @@ def file_name(device_kind: str) -> str:
 
 
 def user_file(device_kind: str) -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = os.environ.get("JAXCONV_CACHE_DIR") or Path(caches, "jaxconv")
-    return Path(folder, file_name(device_kind))
+    return _settings.cache_folder() / file_name(device_kind)
 
 
-def lookup(device_kind: str, problem: Mapping[str, Any]) -> Tuned | None:
-    """The measured winner for a convolution, if there is one that can still run."""
-    files = (user_file(device_kind), DEFAULT_TABLES / file_name(device_kind))
-    tables = [_load(path, device_kind) for path in files]
+def entries_of_kind(device_kind: str) -> Mapping[str, Tuned]:
+    """The user's measurements on exactly this kind of device, if they can still run."""
+    return _load(user_file(device_kind), device_kind)
 
-    def find(key: str) -> Tuned | None:
-        return next((table[key] for table in tables if key in table), None)
 
-    if tuned := find(key_of(problem)):
-        return tuned
-    # An epilogue hardly changes which tiling is best, but XLA may need another pass for it.
-    bare = find(key_of({**problem, **_NO_EPILOGUE}))
-    return None if bare is None or bare.use_xla else bare
+def user_entries(implementation: str, device_kind: str) -> Mapping[str, Tuned]:
+    own = entries_of_kind(device_kind)
+    # A file for "cpu" does not say which processor it is for, so it serves them all.
+    return {**entries_of_kind("cpu"), **own} if implementation == "cpu" else own
+
+
+def default_entries(device_kind: str) -> Mapping[str, Tuned]:
+    return _load(DEFAULT_TABLES / file_name(device_kind), device_kind)
 
 
 def store(path: Path, device_kind: str, winners: Mapping[str, Tuned]) -> bool:
     """Adds `winners` to the file, or warns and returns False. Readers never see half a file."""
+    import filelock  # Slow to import, and most processes never write.
+
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX)  # Or two writers would drop each other's entries.
+        with filelock.FileLock(path.with_name(".lock")):  # Or writers would drop others' entries.
             entries = {**(_parse(path, device_kind) if path.exists() else {}), **winners}
-            _write(path, device_kind, entries)
-        finally:
-            os.close(folder)
+            replace_file(path, as_text(device_kind, entries))
     except (OSError, ValueError) as error:
         _warn(path, f"cannot be updated, so the results are not saved: {error}")
         return False
     return True
 
 
-def _write(path: Path, device_kind: str, entries: Mapping[str, Tuned]) -> None:
+def as_text(device_kind: str, entries: Mapping[str, Tuned]) -> str:
     header = json.dumps({"format": FORMAT, "version": VERSION, "device": device_kind})
     lines = (f"{json.dumps(k)}: {json.dumps(vars(entries[k]))}" for k in sorted(entries))
-    replace_file(path, header.removesuffix("}") + ', "entries": {\n' + ",\n".join(lines) + "\n}}\n")
-
-
-def replace_file(path: Path, text: str) -> None:
-    """Writes all of `text` or, if interrupted, nothing."""
-    path = path.resolve()
-    draft = path.with_suffix(f".{os.getpid()}.tmp")
-    try:
-        with draft.open("w") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    return header.removesuffix("}") + ', "entries": {\n' + ",\n".join(lines) + "\n}}\n"
 
 
 def _parse(path: Path, device_kind: str) -> dict[str, Tuned]:
     """Raises ValueError for a file that is damaged or is not ours."""
-    content = json.loads(path.read_bytes())
+    content = read_json(path)
     for name, expected in (("format", FORMAT), ("version", VERSION), ("device", device_kind)):
         found = content.get(name) if isinstance(content, dict) else None
         if found != expected:

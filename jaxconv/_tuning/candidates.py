@@ -7,14 +7,16 @@ from typing import Any
 
 from jaxconv import _native
 from jaxconv._convolution import Convolution
+from jaxconv._precision import precise_plans
 from jaxconv._primitive import run
 from jaxconv._schemes import TilingScheme
-from jaxconv._selection import refusal
+from jaxconv._selection import Dispatch, Target, choose, refusal
 from jaxconv._tuning.cache import Tuned
 from jaxconv._tuning.contest import Contest, Entrant, Random, Result, tolerance_for
 
 XLA = "xla"
 
+_FEW_SCHEMES = 4
 _SPLITS_OF_A_CONTENDER = 4
 _CONTENDER_MARGIN = 2.0  # A scheme estimated this far behind the best is timed with one split.
 
@@ -41,11 +43,14 @@ class Candidate:
         )
 
 
+def planning_device(implementation: str) -> Any:
+    return _native.cuda.local_device() if implementation == "cuda" else _native.simulator.device()
+
+
 def cuda_plans(convolution: Convolution, implementation: str) -> list[dict[str, Any]]:
     """The legal plans on the GPU or in the simulator, the cost model's favourite first."""
-    device = _native.cuda.local_device() if implementation == "cuda" else _native.simulator.device()
     try:
-        return _native.cuda.plans(convolution.problem(), device)
+        return _native.cuda.plans(convolution.problem(), planning_device(implementation))
     except ValueError:
         return []
 
@@ -56,7 +61,10 @@ def candidates(convolution: Convolution, implementation: str) -> list[Candidate]
         return []
     if implementation == "cpu":
         return [Candidate("cpu")]
-    plans = cuda_plans(convolution, implementation)
+    try:
+        plans = precise_plans(convolution, planning_device(implementation))
+    except ValueError:
+        return []
     chosen: dict[tuple[str, int], Candidate] = {}
     for plan in plans:
         splits = sum(scheme == plan["scheme"] for scheme, _ in chosen)
@@ -64,6 +72,25 @@ def candidates(convolution: Convolution, implementation: str) -> list[Candidate]
         if splits < (_SPLITS_OF_A_CONTENDER if contends else 1):
             chosen.setdefault((plan["scheme"], plan["split_k"]), Candidate(implementation, plan))
     return list(chosen.values())
+
+
+def best_few(convolution: Convolution, implementation: str) -> list[Candidate]:
+    """What would run now, and the cost model's best schemes, the first with a second split."""
+    every = candidates(convolution, implementation)
+    if implementation == "cpu" or not every:
+        return every
+    by_scheme: dict[str, list[Candidate]] = {}
+    for candidate in every:
+        by_scheme.setdefault(candidate.plan["scheme"], []).append(candidate)
+    favourite, *others = list(by_scheme.values())[:_FEW_SCHEMES]
+    few = [as_chosen(convolution, implementation), *favourite[:2], *(o[0] for o in others)]
+    return list({candidate.name: candidate for candidate in few}.values())
+
+
+def as_chosen(convolution: Convolution, implementation: str) -> Candidate:
+    """What a call that names the implementation runs, by the measurements so far."""
+    target = Target("cuda" if implementation == "cuda" else "cpu")
+    return Candidate(implementation, choose(convolution, Dispatch(implementation), target).plan)
 
 
 def contest_of(name: str, convolution: Convolution, ours: Sequence[Candidate]) -> Contest:

@@ -3,11 +3,11 @@
 `jaxconv bench` and `autotune` both measure through `hold`.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -16,15 +16,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxconv._explain import default_device
+from jaxconv._devices import cores, default_device, on_gpu
 from jaxconv._tuning.isolation import StepError, describe, step
-from jaxconv._tuning.timing import Call, on_gpu, time_rivals
+from jaxconv._tuning.timing import Call, Effort, Timing, time_rivals, time_stream
 
 _PERIOD = 1_000_003  # Of the random numbers. Prime, so that no two rows of a tensor are alike.
 _GPU_L2_BYTES = 64 << 20
 _CORE_L2_BYTES = 2 << 20
 _MAX_INPUT_SETS = 64
-_MAX_BATCH = 18
+_MAX_BATCH = 6  # All of a batch is lost if the run is cut short.
+_COMPILING_SECONDS = 400
+_THOROUGH = Effort()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Entrant:
 
     function: Callable[..., Any]
     compiler_options: Mapping[str, Any] | None = None
+    timed: bool = True  # Or it serves only as the reference.
 
     def compile(self, shapes: Sequence[Any]) -> Callable[..., Any]:
         return jax.jit(self.function).lower(*shapes).compile(dict(self.compiler_options or {}))
@@ -90,10 +93,7 @@ class Result:
     clock: str | None = None
     kernels: dict[str, float] = dataclasses.field(default_factory=dict)
     best_seconds: float | None = None
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    sustained_seconds: float | None = None
 
 
 def submit(threads: ThreadPoolExecutor, work: Callable[..., Any], *args: Any) -> Future[Any]:
@@ -145,20 +145,32 @@ class _Noise:
 class _Heat:
     """One contest, on its way from compilation to results."""
 
-    def __init__(self, contest: Contest, threads: ThreadPoolExecutor) -> None:
+    def __init__(self, contest: Contest) -> None:
         self.contest = contest
         self.results = {name: Result() for name in contest.entrants}
         self.calls: dict[str, Call] = {}
-        shapes = jax.tree.map(lambda s: jax.ShapeDtypeStruct(s.shape, s.dtype), contest.inputs)
-        self._programs = {
-            n: submit(threads, e.compile, shapes) for n, e in contest.entrants.items()
-        }
-        self._compare = submit(threads, self._compile_comparison, shapes)
+        self._shapes = jax.tree.map(
+            lambda s: jax.ShapeDtypeStruct(s.shape, s.dtype), contest.inputs
+        )
+        self._programs: dict[str, Future[Any]] = {}
+        self._compare: Future[Any] | None = None
         self._turns = itertools.count()
 
-    def _compile_comparison(self, shapes: Sequence[Any]) -> Any:
-        result = jax.eval_shape(next(iter(self.contest.entrants.values())).function, *shapes)
+    def start_compiling(self, threads: ThreadPoolExecutor) -> None:
+        for name, entrant in self.contest.entrants.items():
+            self._programs[name] = submit(threads, entrant.compile, self._shapes)
+        if len(self._programs) > 1:
+            self._compare = submit(threads, self._compile_comparison)
+
+    def _compile_comparison(self) -> Any:
+        result = jax.eval_shape(next(iter(self.contest.entrants.values())).function, *self._shapes)
         return jax.jit(difference).lower(result, result).compile()
+
+    def _program(self, name: str) -> Any:
+        with step(f"compiling {self.contest.name}: {name}", _COMPILING_SECONDS):
+            if name in self._programs:
+                return self._programs[name].result()
+            return self.contest.entrants[name].compile(self._shapes)
 
     def check(self, noise: _Noise) -> None:
         """Runs every entrant, and fills `calls` with those that agree with the reference."""
@@ -172,8 +184,8 @@ class _Heat:
                 result.failure = "there is no reference to check it against"
                 continue
             try:
-                with step(f"{contest.name}: {name}"):
-                    program = self._programs[name].result()
+                program = self._program(name)
+                with step(f"{contest.name}: {name}", gpu_seconds=60):
                     own_sets = [entrant.import_inputs(inputs) for inputs in sets]
                     if not index:
                         expected = jax.block_until_ready([program(*own) for own in own_sets[:2]])
@@ -183,39 +195,45 @@ class _Heat:
                         got = entrant.export_result(program(*own_sets[index % 2]))
                         self._judge(result, got, expected[index % 2])
                         del got
-                self.calls[name] = functools.partial(self._call, program, own_sets)
+                if entrant.timed:
+                    self.calls[name] = functools.partial(self._call, program, own_sets)
             except StepError as error:
                 result.failure = describe(error)
 
     def _judge(self, result: Result, got: Any, want: Any) -> None:
-        found = float(self._compare.result()(got, want))
+        found = float((self._compare.result() if self._compare else difference)(got, want))
         if not found <= self.contest.tolerance:
             raise ArithmeticError(f"wrong result: off by {found:.2g} of the largest value")
         result.difference = found
+
+    def note(self, name: str, timing: Timing, effort: Effort) -> None:
+        result, copies = self.results[name], self.contest.entrants[name].copies
+        result.seconds = timing.seconds / copies
+        result.best_seconds = timing.best_seconds and timing.best_seconds / copies
+        result.clock, result.kernels = timing.clock, timing.kernels
+        if effort.stream_seconds:
+            streamed = time_stream(self.calls[name], timing.seconds, effort)
+            result.sustained_seconds = streamed / copies
 
     def _call(self, program: Callable[..., Any], sets: Sequence[Sequence[Any]]) -> Any:
         return program(*sets[next(self._turns) % len(sets)])
 
 
-def _time(heats: Sequence[_Heat]) -> None:
+def _time(heats: Sequence[_Heat], effort: Effort) -> None:
     """Times the heats in one go, since the profiler is slow to start, or else one by one."""
     try:
         with step(f"timing {[heat.contest.name for heat in heats]}", gpu_seconds=60):
-            timings = time_rivals([list(heat.calls.values()) for heat in heats])
+            timings = time_rivals([list(heat.calls.values()) for heat in heats], effort)
+            for heat, of_heat in zip(heats, timings, strict=True):
+                for name, timing in zip(heat.calls, of_heat, strict=True):
+                    heat.note(name, timing, effort)
     except StepError as error:
         for heat in heats:
             if len(heats) > 1:
-                _time([heat])
+                _time([heat], effort)
                 continue
             for name in heat.calls:
-                heat.results[name].failure = f"timing failed: {describe(error)}"
-        return
-    for heat, of_heat in zip(heats, timings, strict=True):
-        for name, timing in zip(heat.calls, of_heat, strict=True):
-            result, copies = heat.results[name], heat.contest.entrants[name].copies
-            result.seconds = timing.seconds / copies
-            result.best_seconds = timing.best_seconds and timing.best_seconds / copies
-            result.clock, result.kernels = timing.clock, timing.kernels
+                heat.results[name] = Result(failure=f"timing failed: {describe(error)}")
 
 
 def _batches(contests: Iterable[Contest]) -> Iterator[list[Contest]]:
@@ -232,24 +250,30 @@ def _batches(contests: Iterable[Contest]) -> Iterator[list[Contest]]:
         yield batch
 
 
-def _hold_batch(batch: Sequence[Contest], jobs: int, noise: _Noise) -> list[dict[str, Result]]:
-    threads = ThreadPoolExecutor(jobs)
-    try:
-        heats = [_Heat(contest, threads) for contest in batch]
-        threads.shutdown()  # Compiling uses the GPU too, so it ends before any timing starts.
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
-    for heat in heats:
-        heat.check(noise)
-    _time(heats)
-    for heat in heats:
-        heat.calls.clear()  # They hold the inputs, in a cycle.
-    return [heat.results for heat in heats]
+def _compile(heats: Sequence[_Heat], jobs: int) -> None:
+    """If the compiler dies here, each entrant is compiled in its turn, which finds the culprit."""
+    names = [heat.contest.name for heat in heats]
+    with contextlib.suppress(StepError), step(f"compiling {names}", _COMPILING_SECONDS):
+        threads = ThreadPoolExecutor(jobs)
+        try:
+            for heat in heats:
+                heat.start_compiling(threads)
+            threads.shutdown()  # Compiling uses the GPU too, so it ends before any timing starts.
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
 
 
-def hold(contests: Iterable[Contest], jobs: int = 1) -> Iterator[tuple[str, dict[str, Result]]]:
+def hold(
+    contests: Iterable[Contest], jobs: int = 1, effort: Effort = _THOROUGH
+) -> Iterator[tuple[str, dict[str, Result]]]:
     """Yields each contest's name and results. Compiles in `jobs` threads."""
     noise = _Noise()
     for batch in _batches(contests):
-        names = [contest.name for contest in batch]
-        yield from zip(names, _hold_batch(batch, jobs, noise), strict=True)
+        heats = [_Heat(contest) for contest in batch]
+        _compile(heats, jobs)
+        for heat in heats:
+            heat.check(noise)
+        _time(heats, effort)
+        for heat in heats:
+            heat.calls.clear()  # They hold the inputs, in a cycle.
+        yield from ((heat.contest.name, heat.results) for heat in heats)

@@ -15,14 +15,22 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxconv._explain import default_device
+from jaxconv._devices import on_gpu
 
 Call = Callable[[], Any]
 
 _DEVICE_ROUNDS = 11
-_HOST_ROUNDS = 9
 _TURN_SECONDS = 0.02
-_PATIENCE_SECONDS = 1.0  # A function that has used this much sits out the remaining rounds.
+_MOST_CALLS_IN_A_STREAM = 2000
+
+
+@dataclasses.dataclass(frozen=True)
+class Effort:
+    """How thoroughly to time."""
+
+    host_rounds: int = 9
+    patience_seconds: float = 1.0  # A function that has used this much sits out the other rounds.
+    stream_seconds: float = 0.0  # For how long to time a sustained stream of calls as well.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,11 +50,7 @@ class Event:
     name: str
 
 
-def on_gpu() -> bool:
-    return default_device().platform == "gpu"
-
-
-def time_rivals(groups: Sequence[Sequence[Call]]) -> list[list[Timing]]:
+def time_rivals(groups: Sequence[Sequence[Call]], effort: Effort) -> list[list[Timing]]:
     """Times each call of each group. The calls of a group take turns, and have all run before."""
     if on_gpu():
         try:
@@ -57,22 +61,37 @@ def time_rivals(groups: Sequence[Sequence[Call]]) -> list[list[Timing]]:
                 "Is CUPTI installed, and no other profiler running?",
                 stacklevel=2,
             )
-    return [_time_on_host(calls) for calls in groups]
+    return [_time_on_host(calls, effort) for calls in groups]
 
 
-def _time_on_host(calls: Sequence[Call]) -> list[Timing]:
+def time_stream(call: Call, seconds: float, effort: Effort) -> float:
+    """The mean time of calls that follow each other without a wait, given that of one alone.
+
+    This pays for the gaps between launches, for dispatch, and for a clock that sags under load.
+    """
+    calls = min(int(effort.stream_seconds / seconds), _MOST_CALLS_IN_A_STREAM)
+    if calls < 2:  # One call is a stream already.
+        return seconds
+    start = time.perf_counter()
+    for _ in range(calls):
+        result = call()
+    jax.block_until_ready(result)
+    return (time.perf_counter() - start) / calls
+
+
+def _time_on_host(calls: Sequence[Call], effort: Effort) -> list[Timing]:
     samples: list[list[float]] = [[] for _ in calls]
-    for _ in range(_HOST_ROUNDS):
+    for _ in range(effort.host_rounds):
         for call, seconds in zip(calls, samples, strict=True):
-            if sum(seconds) < _PATIENCE_SECONDS:
-                seconds += _take_turn(call)
+            if sum(seconds) < effort.patience_seconds:
+                seconds += _take_turn(call, effort.patience_seconds)
     return [Timing(statistics.median(s), "host", best_seconds=min(s)) for s in samples]
 
 
-def _take_turn(call: Call) -> list[float]:
+def _take_turn(call: Call, patience: float) -> list[float]:
     time.sleep(_TURN_SECONDS)  # The previous library's threads spin for a while.
     seconds: list[float] = []
-    while sum(seconds) < _PATIENCE_SECONDS and (len(seconds) < 3 or sum(seconds) < _TURN_SECONDS):
+    while sum(seconds) < patience and (len(seconds) < 3 or sum(seconds) < _TURN_SECONDS):
         start = time.perf_counter()
         jax.block_until_ready(call())
         seconds.append(time.perf_counter() - start)

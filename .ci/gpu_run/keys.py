@@ -1,0 +1,34 @@
+"""Reads the key under which a convolution is tuned, which is how the records name one."""
+
+import re
+
+import numpy as np
+
+from jaxconv._convolution import ACTIVATIONS, TENSORS, Convolution
+from jaxconv._params import ConvolutionParams, Operation
+
+
+def _sizes(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.split(",")))
+
+
+def convolution_of(key: str) -> Convolution:
+    words = key.split()
+    operation = Operation[words[0].upper()]
+    tensors = re.findall(r"(\w+)\[([\d,]+)\]", key)
+    shapes = {t: _sizes(shape) for t, (_, shape) in zip(TENSORS[operation], tensors, strict=True)}
+    given = {name: _sizes(value) for name, value in re.findall(r"(\w+)=(\S+)", key)}
+    padding = tuple(zip(given["padding_low"], given["padding_high"], strict=True))
+    geometry = (given["stride"], given["dilation"], padding, given["groups"][0])
+    dtype, _, result_dtype = (np.dtype(name) for name, _ in tensors)
+    return Convolution(
+        params=ConvolutionParams(shapes["w"][:-2], *geometry, operation=operation),
+        x_shape=shapes["x"],
+        w_shape=shapes["w"],
+        y_shape=shapes["y"],
+        dtype=dtype,
+        result_dtype=result_dtype,
+        bias_dtype=dtype if "bias" in words else None,
+        residual="residual" in words,
+        activation=words[-1] if words[-1] in ACTIVATIONS else None,
+    )

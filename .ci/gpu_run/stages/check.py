@@ -1,0 +1,46 @@
+"""Runs the trials of `jaxconv check` for the kernels that have not passed here as they are now."""
+
+import collections
+from collections.abc import Iterator
+
+from gpu_run.journal import Finding
+from gpu_run.run import Run
+from jaxconv import _record
+from jaxconv._check import neediest_first, run_trials
+from jaxconv._trials import Trial, trials
+
+_REHEARSED = ("expand", "grouped_weight")  # Between them they split a sum, too.
+
+
+def outcome(test: str, subject: str, source: str, failure: str | None) -> Finding:
+    value = {"test": test, "subject": subject, "source": source}
+    return Finding("outcomes", f"{test} {subject}", value, failure)
+
+
+def is_in_scope(family: str, implementation: str) -> bool:
+    return implementation == "cuda" or family in _REHEARSED
+
+
+def trials_by_family(implementation: str) -> dict[str, list[Trial]]:
+    found = collections.defaultdict(list)
+    for trial in trials(implementation):
+        found[trial[1].plan["family"]].append(trial)
+    return {name: own for name, own in found.items() if is_in_scope(name, implementation)}
+
+
+def check(run: Run) -> Iterator[Finding]:
+    sources = _record.built_kernels()
+    missing = run.missing("check", sources)
+    # Family by family, so that kernels finish all along and not only at the end.
+    every = [trial for own in trials_by_family(run.implementation).values() for trial in own]
+    wanted = [trial for trial in every if missing.keys() & set(trial[1].plan["symbols"])]
+    standings = dict.fromkeys(sources, "passed") | missing
+    remaining = collections.Counter(s for _, c in wanted for s in c.plan["symbols"])
+    failures: dict[str, str] = {}
+    for name, (_, candidate), failure in run_trials(neediest_first(wanted, standings)):
+        for symbol in candidate.plan["symbols"]:
+            if failure:
+                failures.setdefault(symbol, f"{name}: {failure}")
+            remaining[symbol] -= 1
+            if symbol in missing and not remaining[symbol]:
+                yield outcome("check", symbol, sources[symbol], failures.get(symbol))

@@ -1,0 +1,71 @@
+"""Times our best few plans for each layer against each other."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from gpu_run.journal import Finding
+from gpu_run.run import Run
+from jaxconv import _record
+from jaxconv._bench.layers import OPERATIONS
+from jaxconv._bench.report import Row
+from jaxconv._convolution import Convolution
+from jaxconv._selection import unproven
+from jaxconv._tuning.cache import key_of
+from jaxconv._tuning.candidates import XLA, Candidate, best_few, contest_of, planning_device
+from jaxconv._tuning.contest import Contest, Entrant, Result, hold
+
+
+def _convolutions(run: Run) -> Iterator[tuple[str, Convolution]]:
+    def bare(dtype: str) -> Iterator[tuple[str, Convolution]]:
+        for layer in run.layers():
+            for operation in OPERATIONS:
+                yield f"{layer.name} {operation} {dtype}", layer.convolution(operation, dtype)
+
+    yield from bare("bfloat16")
+    for layer in run.layers():
+        forward = layer.convolution("forward")
+        fused = forward.replace(bias_dtype=forward.dtype, residual=True, activation="relu")
+        yield f"{layer.name} forward bfloat16 fused", fused
+    yield from bare("float32")
+
+
+def _contest(name: str, convolution: Convolution, ours: Sequence[Candidate]) -> Contest:
+    """XLA only vouches for the results: its autotuning would take most of the sweep's time."""
+    contest = contest_of(name, convolution, ours)
+    reference = Entrant(contest.entrants[XLA].function, {"xla_gpu_autotune_level": 0}, timed=False)
+    return dataclasses.replace(contest, entrants={**contest.entrants, XLA: reference})
+
+
+def _is_covered(row: Row | None, ours: Sequence[Candidate]) -> bool:
+    timed = [candidate for candidate in row["candidates"] if candidate["seconds"]] if row else []
+    plans = (_record.describe_plan(candidate.plan).items() for candidate in ours)
+    return all(any(plan <= candidate.items() for candidate in timed) for plan in plans)
+
+
+def sweep(run: Run) -> Iterator[Finding]:
+    swept, wanted = run.records.sweep.get(run.card, {}), {}
+    for name, convolution in _convolutions(run):
+        if ("sweep", name) not in run.attempted:
+            ours = best_few(convolution, run.implementation)
+            if not _is_covered(swept.get(name), ours):
+                wanted[name] = (convolution, ours)
+    contests = (_contest(name, *both) for name, both in wanted.items())
+    for name, results in hold(contests, run.jobs):
+        convolution, ours = wanted[name]
+        row = {
+            "label": name,
+            "key": key_of(convolution),
+            "has_reference": not results[XLA].failure,
+            "candidates": [_describe(convolution, c, results[c.name]) for c in ours],
+        }
+        failures = (f"{who}: {result.failure}" for who, result in results.items() if result.failure)
+        yield Finding("sweep", name, row, "; ".join(failures) or None)
+
+
+def _describe(convolution: Convolution, candidate: Candidate, result: Result) -> Row:
+    architecture = planning_device(candidate.implementation).architecture
+    return _record.describe_plan(candidate.plan) | {
+        "seconds": result.seconds,
+        "failure": result.failure,
+        "unproven": bool(unproven(convolution, candidate.plan["family"], architecture)),
+    }

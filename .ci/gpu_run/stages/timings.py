@@ -1,0 +1,47 @@
+"""Times the benchmark's rows against XLA."""
+
+from collections.abc import Callable, Iterator
+
+from gpu_run.journal import Finding
+from gpu_run.run import Run
+from jaxconv._bench.measure import Request, Task, header_for, tasks_of, time_tasks
+from jaxconv._bench.report import seconds
+
+
+def timings(run: Run) -> Iterator[Finding]:
+    """The layers and whole models that no card has timed, in bfloat16."""
+    timed = {name for rows in run.records.timings.values() for name in rows}
+    timed |= {name for kind, name in run.attempted if kind == "timings"}
+    return _time(run, "bfloat16", lambda task: task.name not in timed)
+
+
+def retimings(run: Run) -> Iterator[Finding]:
+    """The rows that this card has not timed with today's plans and kernels, float32 included."""
+
+    def is_wanted(task: Task) -> bool:
+        row = run.records.timings.get(run.card, {}).get(task.name)
+        if row and seconds(row):
+            return row["plans"] != task.row["plans"]
+        return ("timings", task.name) not in run.attempted
+
+    timed_here = run.records.timings.get(run.card, {}).keys()
+    for dtype in ("bfloat16", "float32"):
+        yield from _time(run, dtype, is_wanted, lambda task: task.name in timed_here)
+
+
+def _time(
+    run: Run,
+    dtype: str,
+    is_wanted: Callable[[Task], bool],
+    is_later: Callable[[Task], bool] = lambda task: False,
+) -> Iterator[Finding]:
+    request = Request(dtypes=[dtype], implementation=run.implementation, jobs=run.jobs).resolved()
+    every = tasks_of(request, [*run.layers(), *run.models()])
+    if not (tasks := sorted(filter(is_wanted, every), key=is_later)):
+        return
+    if ("headers", dtype) not in run.attempted:
+        header = header_for(request, tasks)
+        header["environment"]["device"] = run.card
+        yield Finding("headers", dtype, header)
+    for name, row in time_tasks(tasks, run.jobs):
+        yield Finding("timings", name, row, row["results"]["jaxconv"]["failure"])

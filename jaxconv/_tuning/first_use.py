@@ -1,0 +1,63 @@
+"""JAXCONV_AUTOTUNE: measures a convolution when it is first compiled, and saves the winner."""
+
+import sys
+import threading
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+
+from jaxconv import _devices, _hosts
+from jaxconv._convolution import Convolution
+from jaxconv._tuning import cache
+from jaxconv._tuning.autotune import conclude
+from jaxconv._tuning.candidates import best_few, contest_of
+from jaxconv._tuning.contest import hold
+from jaxconv._tuning.isolation import describe
+from jaxconv._tuning.timing import Effort
+
+_EFFORT = Effort(host_rounds=5, patience_seconds=0.25)
+_JOBS = 4
+
+_one_at_a_time = threading.Lock()  # Two measurements would disturb each other.
+_tried: set[tuple[Path, str]] = set()  # So that what cannot be saved is not measured every time.
+
+
+def tune(convolution: Convolution, implementation: str, across_hosts: bool) -> None:
+    """If measuring fails, it warns and leaves the choice to the defaults."""
+    if across_hosts:
+        if cache.key_of(convolution) not in _hosts.shared_entries(implementation):
+            _hosts.warn_of_unshared_tuning()
+        return
+    kind, key = _devices.kind_of(implementation), cache.key_of(convolution)
+    attempt = (cache.user_file(kind), key)
+    with _one_at_a_time:
+        if key in cache.entries_of_kind(kind) or attempt in _tried:
+            return
+        try:
+            # A new thread has none of this one's contexts: its trace, mesh or patch().
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(_measure, convolution, implementation).result()
+        except (RuntimeError, MemoryError) as error:
+            warnings.warn(f"jaxconv could not tune {convolution}: {describe(error)}", stacklevel=2)
+        if key not in cache.entries_of_kind(kind):
+            _tried.add(attempt)
+
+
+def _measure(convolution: Convolution, implementation: str) -> None:
+    device = jax.local_devices(backend="cuda" if implementation == "cuda" else "cpu")[0]
+    if not (ours := best_few(convolution, implementation)):
+        return
+    start = time.perf_counter()
+    print(f"jaxconv: tuning {convolution}", end=": ", file=sys.stderr, flush=True)
+    try:
+        with jax.default_device(device):
+            [(_, results)] = hold([contest_of("tuning", convolution, ours)], _JOBS, _EFFORT)
+        row = conclude(convolution, ours, results)
+        times = (("ours", row.jaxconv_microseconds), ("XLA", row.xla_microseconds))
+        said = ", ".join(f"{who} {took:.0f} us" if took else f"{who} failed" for who, took in times)
+        print(f"{row.winner or 'nothing'} wins ({said})", end=" ", file=sys.stderr)
+    finally:
+        print(f"[{time.perf_counter() - start:.1f} s]", file=sys.stderr, flush=True)

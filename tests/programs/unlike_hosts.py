@@ -1,0 +1,59 @@
+"""One of two processes whose hosts differ: unlike_hosts.py ADDRESS RANK
+
+It prints the hash of each program that it lowers, with what the program runs.
+"""
+
+import hashlib
+import sys
+import warnings
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxconv
+from jaxconv import _cards, _devices, _hosts, _native
+from jaxconv._tracing import convolutions_in
+from jaxconv._tuning import cache
+
+address, rank = sys.argv[1], int(sys.argv[2])
+jax.config.update("jax_platforms", "cpu")
+jax.distributed.initialize(
+    address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
+mesh = jax.sharding.Mesh(jax.devices(), "data")
+shardings = jax.NamedSharding(mesh, jax.P()), jax.NamedSharding(mesh, jax.P("data"))
+w, x = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((3, 3, 16, 16), (8, 32, 32, 16)))
+step = jax.jit(jax.grad(lambda w, x: (jaxconv.conv(x, w) ** 2).sum()), in_shardings=shardings)
+
+
+def report(platform="cpu"):
+    jax.clear_caches()
+    text = step.trace(w, x).lower(lowering_platforms=(platform,)).as_text()
+    print("program", text.count("call @jaxconv"), hashlib.sha256(text.encode()).hexdigest())
+
+
+# Each host has another processor, and has measured that XLA wins another convolution.
+_native.cpu.configure(cores=[1, 48][rank])
+kind, lost = _devices.processor(), convolutions_in(step, w, x)[rank]
+cache.store(cache.user_file(kind), kind, {cache.key_of(lost): cache.Tuned(use_xla=True)})
+with pytest.warns(UserWarning, match="share_tuning"):
+    report()
+assert len(cache.entries_of_kind(kind)) == 1  # JAXCONV_AUTOTUNE has added nothing.
+
+jaxconv.share_tuning()
+report()
+assert [row.implementation for row in jaxconv.explain(step, w, x)] == ["xla", "cpu"]
+ones = jax.jit(lambda: (jnp.ones(w.shape), jnp.ones(x.shape)), out_shardings=shardings)
+dw = step(*ones())
+assert dw.addressable_data(0)[1, 1, 0, 0] == 2 * 8 * 16 * (30 * 30 * 9 + 4 * 30 * 6 + 4 * 4)
+
+if _native.has_cuda:
+    warnings.simplefilter("ignore")
+    _hosts.job_card = lambda: _cards.CARDS["h100"]
+    _devices.local_gpu = _cards.CARDS[["h100", "a100"][rank]].device
+    report("cuda")
+    _devices.local_gpu = lambda: "the CUDA driver is too old"
+    with pytest.raises(ValueError, match=f"(?s)in process {rank}: .*too old.*on all of them"):
+        report("cuda")
+jax.distributed.shutdown()

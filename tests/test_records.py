@@ -1,0 +1,156 @@
+"""The defaults and the published figures follow from what GPUs have recorded."""
+
+import functools
+import statistics
+
+import fingerprints
+import pytest
+from gpu_run import ROOT, cost_model, defaults
+from gpu_run.fold import derived_files
+from gpu_run.journal import Entry
+from gpu_run.keys import convolution_of
+from gpu_run.records import Records
+from harness import layer, needs_cuda_build
+
+import jaxconv
+from jaxconv import _record
+from jaxconv._bench.layers import OPERATIONS, shipped_layers
+from jaxconv._bench.report import seconds
+from jaxconv._primitive import run
+from jaxconv._tuning.cache import Tuned, key_of
+
+pytestmark = needs_cuda_build
+
+RECORDS = Records.load(ROOT)
+H100, H200 = "NVIDIA H100 80GB HBM3", "NVIDIA H200"
+
+
+def test_tables_and_figures_are_those_of_the_records():
+    stale = [
+        str(path)
+        for path, text in derived_files(ROOT, RECORDS)
+        if (ROOT / path).read_text(encoding="utf-8") != text
+    ]
+    assert not stale, "run .ci/gpu fold"
+
+
+def test_the_extension_knows_its_kernels_sources():
+    assert _record.built_kernels() == fingerprints.of_kernels()
+
+
+def test_a_kernels_hash_follows_the_code_that_it_includes(monkeypatch):
+    def changed_by(edit):
+        def with_headers(source, found, real=fingerprints.with_headers):
+            texts = real(source, found).items()
+            return {p: edit(text) if p.name == "wgmma.cuh" else text for p, text in texts}
+
+        with monkeypatch.context() as patch:
+            patch.setattr(fingerprints, "with_headers", with_headers)
+            return {s for s, h in fingerprints.of_kernels().items() if h != before[s]}
+
+    before = fingerprints.of_kernels()
+    assert not changed_by(lambda text: f"// A comment.\n\n{text}")
+    assert changed_by(lambda text: f"{text}int x;") == {s for s in before if "hopper" in s}
+
+
+def choice(key, device, implementation=None):
+    convolution = convolution_of(key)
+    f = functools.partial(run, convolution, implementation=implementation)
+    [row] = jaxconv.explain(f, *convolution.operands, device=device)
+    return row
+
+
+@pytest.mark.parametrize("card", RECORDS.timings)
+def test_a_measured_row_runs_the_fastest_thing_measured(card):
+    timed = defaults.timed_layers(RECORDS, card)
+    swept = {row["key"]: row["candidates"] for row in RECORDS.sweep.get(card, {}).values()}
+    assert timed
+    for key, row in timed.items():
+        plans = [plan for plan in swept.get(key, []) if plan["seconds"]]
+        best = min(plans, key=lambda plan: plan["seconds"], default=row["plans"][key])
+        split = f" split_k={best['split_k']}" * (best["split_k"] > 1)
+        assert choice(key, card, "cuda").tiling == best["scheme"] + split
+        if best.items() >= row["plans"][key].items():
+            lost = seconds(row, "lax") < seconds(row)
+            assert choice(key, card).implementation == ("xla" if lost else "cuda")
+
+
+def test_a_card_of_the_same_chip_borrows_the_table_and_others_do_not():
+    table = defaults.table(RECORDS, H200)
+    lost = next(key for key, tuned in table.items() if tuned.use_xla)
+    assert choice(lost, "gh200").reason.startswith("XLA was measured to be faster on NVIDIA H")
+    assert choice(lost, "h100-pcie").implementation == "cuda"
+
+
+def test_the_cost_model_is_near_every_timed_row():
+    timed = {
+        (card, key, row["plans"][key]["scheme"])
+        for card in RECORDS.timings
+        for key, row in defaults.timed_layers(RECORDS, card).items()
+    }
+    found = [c for c in cost_model.comparisons(RECORDS) if (c.card, c.key, c.scheme) in timed]
+    assert {(c.card, c.key, c.scheme) for c in found} == timed
+    assert statistics.median(c.error for c in found) < 0.1
+    assert [c for c in found if c.error > 0.45] == []
+
+
+def test_a_key_says_all_of_its_convolution():
+    every = [one.convolution(o) for one in shipped_layers(True)[::4] for o in OPERATIONS]
+    plain = layer((2, 8, 16), 3, 8, "float16", padding=((-1, 2),))
+    fused = plain.replace(bias_dtype=plain.dtype, residual=True, activation="gelu")
+    for convolution in (*every, fused):
+        assert convolution_of(key_of(convolution)) == convolution
+
+
+def entry(kind, name, value, card=H100, date="2030-01-02", failure=None):
+    where = {"driver": "600", "commit": "abc", "extension": "e"}
+    return Entry(kind, name, value, failure, card=card, date=date, **where)
+
+
+def timing(scheme, ours, theirs, **options):
+    results = {"jaxconv": {"seconds": ours}, "lax": {"seconds": theirs}}
+    row = {"kind": "wide", "plans": {"key": {"scheme": scheme, "split_k": 1}}, "results": results}
+    return entry("timings", "row", row, **options)
+
+
+def swept(unproven=False, **times):
+    plans = [
+        {"scheme": s, "split_k": 1, "seconds": t, "unproven": unproven} for s, t in times.items()
+    ]
+    return entry("sweep", "row", {"key": "key", "has_reference": True, "candidates": plans})
+
+
+@pytest.mark.parametrize(
+    ("entries", "tuned"),
+    [
+        ([timing("a", 5, 6)], Tuned(False, "a", 1)),
+        ([timing("a", 5, 4)], Tuned(True, "a", 1)),
+        ([timing("a", None, 4)], Tuned(True)),
+        ([timing("a", 5, 4), timing("b", 3, 4, date="2030-01-01")], Tuned(True, "a", 1)),
+        ([timing("a", 5, 4), swept(a=5, b=3, wrong=None)], Tuned(False, "b", 1)),
+        ([timing("a", 5, 4), swept(a=3, b=6)], Tuned(True, "a", 1)),
+        ([timing("a", 5, 4, card=H200), swept(a=5, b=3)], Tuned(True, "b", 1)),
+        ([swept(a=5, b=3)], Tuned(False, "b", 1)),
+        ([swept(unproven=True, a=5)], None),
+        ([swept(wrong=None)], Tuned(True)),
+    ],
+)
+def test_a_default_is_the_fastest_right_thing_that_was_measured(entries, tuned):
+    records = Records({})
+    for one in entries:
+        records.add(one)
+    assert defaults.table(records, H100).get("key") == tuned
+
+
+def test_a_kernel_stands_by_its_latest_outcome_on_that_card():
+    records = Records({})
+    for subject, source, failure in [("a", "1", None), ("b", "0", None), ("c", "1", "wrong")]:
+        value = {"test": "check", "subject": subject, "source": source}
+        records.add(entry("outcomes", subject, value, failure=failure))
+        records.add(entry("outcomes", subject, value | {"source": "x"}, date="2030-01-01"))
+    sources = dict.fromkeys("abcd", "1")
+    assert list(records.standings(H100, "check", sources).values()) == [
+        *("passed", "changed", "failed", "never")
+    ]
+    assert set(records.standings(H200, "check", sources).values()) == {"never"}
+    assert set(records.standings(H100, "sanitizer", sources).values()) == {"never"}
