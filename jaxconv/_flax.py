@@ -1,157 +1,184 @@
-"""What the linen and nnx layers share. Flax names their attributes alike, so `layer` is either."""
+"""What the linen and nnx layers share. Flax names their attributes alike, so `layer` is either.
 
-import math
+Flax's own `__call__` always runs, and calls lax. Tools such as qwix replace functions on that path.
+They need to see the layer's call as it is, so the epilogue is fused only where none has done so.
+"""
+
+import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core.primitives import conv_general_dilated_p as lax_conv_p
 
+from jaxconv import _drop_in, _patch
 from jaxconv._api import conv, conv_transpose
 from jaxconv._convolution import ACTIVATIONS
-from jaxconv._drop_in import conv_general_dilated
-from jaxconv._params import MAX_RANK
-from jaxconv._patch import patch
 
 try:
-    from flax.linen.linear import canonicalize_padding
+    import flax  # noqa: F401
 except ModuleNotFoundError as error:
     error.add_note("jaxconv.linen and jaxconv.nnx need Flax: pip install flax")
     raise
 
-# Gives x, the kernel and the layer's bias (or None) their common dtype.
-Promote = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array, jax.Array | None]]
+
+def is_beside(function: Any, neighbour: Any) -> bool:
+    """Whether the code of two functions is from one file.
+
+    Identity would not show a replacement: qwix keeps the function, and swaps its code.
+    """
+    code = getattr(function, "__code__", None)
+    return code is not None and code.co_filename == neighbour.__code__.co_filename
 
 
-def per_axis(value: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
-    value = 1 if value is None else value
-    return (value,) * rank if isinstance(value, int) else tuple(value)
+def _is_laxs(function: Any) -> bool:
+    return is_beside(function, lax.conv_dimension_numbers)
 
 
-def activate(layer: Any, y: jax.Array) -> jax.Array:
+def call(
+    layer: Any,
+    inherited: Callable[..., jax.Array],
+    flaxs: Callable[..., jax.Array] | None,
+    *args: Any,
+    transposed: bool,
+) -> jax.Array:
+    """Runs a layer.
+
+    Args:
+        inherited: The `__call__` of its base class, bound.
+        flaxs: That as a plain function, or None if it is not Flax's own.
+    """
     if layer.activation not in tuple(ACTIVATIONS):
         raise ValueError(
             f"activation is {layer.activation!r}. Use one of {tuple(ACTIVATIONS)}, or apply it to "
             "the layer's result."
         )
-    return ACTIVATIONS[layer.activation](y)
+    activate = ACTIVATIONS[layer.activation]
+    unfused = inherited if flaxs is None else functools.partial(flaxs, layer)
+    path = [lax.conv_transpose, lax.conv_general_dilated] if transposed else _path_of_conv(layer)
+    if path is None or _patch.has_foreign_bind():
+        return activate(unfused(*args))
+    # Circular padding folds a transposed layer's result before the bias is added.
+    folds = transposed and _padding_name(layer) == "CIRCULAR"
+    if flaxs is None or folds or not all(map(_is_laxs, path)):
+        with _patch.patch(layer.implementation):
+            return activate(unfused(*args))
+    with contextlib.ExitStack() as contexts:
+        stand_in = _Fusing(layer, transposed, contexts)
+        y = flaxs(stand_in, *args)
+    return y if stand_in.has_activated else activate(y)
 
 
-def _lax_to_undone(padding: Any, kernel_size: Sequence[int], dilation: Sequence[int]) -> Any:
-    """Flax pads the upsampled input; `conv_transpose` takes the padding that it undoes."""
-    if isinstance(padding, str):
-        return padding
-    axes = zip(padding, kernel_size, dilation, strict=True)
-    return [((size - 1) * step - low, (size - 1) * step - high) for (low, high), size, step in axes]
+def _path_of_conv(layer: Any) -> list[Any] | None:
+    """The function of lax that a Conv calls, or None if the user has given it another."""
+    hook = layer.conv_general_dilated
+    if getattr(layer, "conv_general_dilated_cls", None) is not None:
+        return None
+    if hook in (None, lax.conv_general_dilated, _drop_in.conv_general_dilated):
+        return [lax.conv_general_dilated]
+    return [hook] if _is_laxs(hook) else None
 
 
-class FusedConv:
-    """Stands in for a Conv layer while Flax's own `__call__` runs.
+class _Fusing:
+    """Stands in for a layer while Flax's own `__call__` runs.
 
-    Flax does the reshaping, padding and masking. It sees a layer without a bias, whose two hooks
-    fetch the bias and pass it to the kernel along with the activation.
+    Flax makes the parameters, and does the reshaping, padding and masking. Its last step before
+    the convolution is `promote_dtype`. There we take the bias away, and wait at lax's primitive.
     """
 
-    use_bias = False
-    bias = None
-
-    def __init__(self, layer: Any, promote: Promote) -> None:
-        self._layer, self._promote = layer, promote
+    def __init__(self, layer: Any, transposed: bool, contexts: contextlib.ExitStack) -> None:
+        self._layer, self._transposed, self._contexts = layer, transposed, contexts
         self._bias: jax.Array | None = None
+        self.use_bias = layer.use_bias
+        self.has_activated = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._layer, name)
 
-    @staticmethod
-    def suits(layer: Any) -> bool:
-        """Whether the layer leaves the convolution to us, rather than to a hook of the user's."""
-        stock = (None, lax.conv_general_dilated, conv_general_dilated)
-        has_class = getattr(layer, "conv_general_dilated_cls", None) is not None
-        return layer.conv_general_dilated in stock and not has_class
+    @property
+    def conv_general_dilated(self) -> Any:
+        hook = self._layer.conv_general_dilated
+        return lax.conv_general_dilated if hook is _drop_in.conv_general_dilated else hook
 
     @property
     def padding(self) -> Any:
-        layer = self._layer
-        size = per_axis(layer.kernel_size, 1)
-        is_causal = isinstance(layer.padding, str) and layer.padding == "CAUSAL"
-        if is_causal and len(size) == 1 and per_axis(layer.input_dilation, 1) == (1,):
+        layer, name = self._layer, _padding_name(self._layer)
+        if self._transposed:
+            # With a stride, lax takes these names only in upper case.
+            is_strided = set(_per_axis(layer.strides)) != {1}
+            return (
+                name.upper() if is_strided and name.upper() in ("SAME", "VALID") else layer.padding
+            )
+        size = _per_axis(layer.kernel_size)
+        if name == "CAUSAL" and len(size) == 1 and _per_axis(layer.input_dilation) == (1,):
             # Flax would pad a copy of the input.
-            return [((size[0] - 1) * per_axis(layer.kernel_dilation, 1)[0], 0)]
+            return [((size[0] - 1) * _per_axis(layer.kernel_dilation)[0], 0)]
         return layer.padding
 
-    def promote_dtype(self, *arrays: Any, dtype: Any) -> tuple[jax.Array, jax.Array, None]:
-        x, kernel, _ = arrays[0] if len(arrays) == 1 else arrays  # nnx passes them as one tuple.
-        x, kernel, self._bias = self._promote(x, kernel)
-        return x, kernel, None
+    def promote_dtype(self, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+        x, kernel, bias = self._layer.promote_dtype(*args, **kwargs)
+        if self.use_bias and self._is_per_channel(bias, kernel):
+            self._bias, bias, self.use_bias = bias.reshape(-1), None, False
+        self._contexts.enter_context(_patch.next_convolution(self._convolve))
+        return x, kernel, bias
 
-    def conv_general_dilated(
-        self, x: jax.Array, kernel: jax.Array, strides: Any, padding: Any, **options: Any
-    ) -> jax.Array:
-        layer = self._layer
-        upsampling, dilation = options["lhs_dilation"], options["rhs_dilation"]
-        fused = {
-            "dilation": dilation,
-            "groups": options["feature_group_count"],
-            **_kernel_options(layer, self._bias),
-        }
-        if 1 <= x.ndim - 2 <= MAX_RANK and options.get("out_sharding") is None:
-            if set(upsampling) == {1}:
-                return conv(x, kernel, stride=strides, padding=padding, **fused)
-            if set(strides) == {1} and not isinstance(padding, str):
-                undone = _lax_to_undone(padding, kernel.shape[:-2], dilation)
-                return conv_transpose(x, kernel, stride=upsampling, padding=undone, **fused)
-        y = conv_general_dilated(
-            x, kernel, strides, padding, **options, implementation=layer.implementation
-        )
-        if self._bias is not None:
-            y += lax.broadcast(self._bias, y.shape[:-1])
-        return activate(layer, y)
+    def _is_per_channel(self, bias: Any, kernel: jax.Array) -> bool:
+        outputs = kernel.shape[-2 if self._transposed and self._layer.transpose_kernel else -1]
+        shapes = [(1,) * ones + (outputs,) for ones in range(kernel.ndim)]
+        return getattr(bias, "shape", None) in shapes
+
+    def _convolve(self, x: jax.Array, kernel: jax.Array, **params: Any) -> jax.Array:
+        layer, bias = self._layer, self._bias
+        fused = _fused_form(kernel, params, self._transposed)
+        if fused is None:
+            with _patch.patch(layer.implementation):
+                y = lax_conv_p.bind(x, kernel, **params)
+        else:
+            fused = functools.partial(fused, x, kernel, implementation=layer.implementation)
+            asked = params["preferred_element_type"]
+            dtype = x.dtype if asked is None else asked
+            if not self.use_bias and (bias is None or jnp.result_type(dtype, bias) == dtype):
+                if bias is not None and bias.dtype != x.dtype:
+                    bias = bias.astype(dtype)
+                self.has_activated = True
+                return fused(bias=bias, activation=layer.activation)
+            y = fused()
+        return y if bias is None else y + jnp.expand_dims(bias, range(y.ndim - 1))
 
 
-def _kernel_options(layer: Any, bias: jax.Array | None) -> dict[str, Any]:
-    return {
-        "bias": bias,
-        "activation": layer.activation,
-        "precision": layer.precision,
-        "preferred_element_type": getattr(layer, "preferred_element_type", None),
-        "implementation": layer.implementation,
+def _fused_form(
+    kernel: jax.Array, params: dict[str, Any], transposed: bool
+) -> Callable[..., jax.Array] | None:
+    """`conv` or `conv_transpose` with the params of lax's primitive, if either can take them."""
+    if _drop_in.unsupported(kernel.shape, params) or params["out_sharding"] is not None:
+        return None
+    strides, upsampling = params["window_strides"], params["lhs_dilation"]
+    padding, dilation = params["padding"], params["rhs_dilation"]
+    options = {
+        "dilation": dilation,
+        "groups": params["feature_group_count"],
+        "precision": params["precision"],
+        "preferred_element_type": params["preferred_element_type"],
     }
+    if set(upsampling) == {1} and not transposed:
+        return functools.partial(conv, stride=strides, padding=padding, **options)
+    if set(strides) != {1}:
+        return None
+    # lax pads the upsampled input; conv_transpose takes the padding that it undoes.
+    axes = zip(padding, kernel.shape[:-2], dilation, strict=True)
+    undone = [
+        ((size - 1) * step - low, (size - 1) * step - high) for (low, high), size, step in axes
+    ]
+    return functools.partial(conv_transpose, stride=upsampling, padding=undone, **options)
 
 
-def can_fuse_transpose(layer: Any) -> bool:
-    """Circular padding folds the result before the bias is added."""
-    is_circular = isinstance(layer.padding, str) and layer.padding == "CIRCULAR"
-    return not is_circular and 1 <= len(per_axis(layer.kernel_size, 1)) <= MAX_RANK
+def _padding_name(layer: Any) -> str:
+    return layer.padding if isinstance(layer.padding, str) else ""
 
 
-def unfused_transpose(layer: Any, flax_call: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
-    with patch(layer.implementation):
-        return activate(layer, flax_call(layer, x))
-
-
-def fused_transpose(layer: Any, x: jax.Array, kernel: jax.Array, promote: Promote) -> jax.Array:
-    """A ConvTranspose layer's call. Flax has no hook in it."""
-    rank = kernel.ndim - 2
-    if layer.mask is not None:
-        if layer.mask.shape != kernel.shape:
-            raise ValueError(
-                f"mask has shape {layer.mask.shape}. Give it the kernel's, {kernel.shape}."
-            )
-        kernel = kernel * layer.mask
-    x, kernel, bias = promote(x, kernel)
-    if layer.transpose_kernel:
-        kernel = jnp.flip(kernel, range(rank)).swapaxes(-2, -1)
-    dilation = per_axis(layer.kernel_dilation, rank)
-    batch, image = x.shape[: -rank - 1], x.shape[-rank - 1 :]
-    y = conv_transpose(
-        x.reshape(math.prod(batch), *image),
-        kernel,
-        stride=per_axis(layer.strides, rank),
-        padding=_lax_to_undone(
-            canonicalize_padding(layer.padding, rank), kernel.shape[:-2], dilation
-        ),
-        dilation=dilation,
-        **_kernel_options(layer, bias),
-    )
-    return y.reshape(*batch, *y.shape[1:])
+def _per_axis(value: int | Sequence[int] | None) -> tuple[int, ...]:
+    value = 1 if value is None else value
+    return (value,) if isinstance(value, int) else tuple(value)

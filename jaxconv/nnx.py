@@ -1,6 +1,5 @@
 """Convolution layers for flax.nnx. Parameters and checkpoints are those of Flax's own layers."""
 
-import functools
 from typing import Any
 
 import jax
@@ -13,9 +12,12 @@ import flax.nnx  # After _flax, which says what to do if this is missing.
 __all__ = ["Conv", "ConvTranspose"]
 
 
-def _promote(layer: Any, x: jax.Array, kernel: jax.Array) -> Any:
-    bias = None if layer.bias is None else layer.bias[...]
-    return layer.promote_dtype((x, kernel, bias), dtype=layer.dtype)
+def _call(layer: Any, inherited: Any, *args: Any, transposed: bool) -> jax.Array:
+    function = getattr(inherited, "__func__", None)
+    is_flaxs = _flax.is_beside(function, flax.nnx.nn.linear.canonicalize_padding)
+    return _flax.call(
+        layer, inherited, function if is_flaxs else None, *args, transposed=transposed
+    )
 
 
 class _WithOurOptions(flax.nnx.Module):
@@ -42,17 +44,13 @@ class Conv(_WithOurOptions, flax.nnx.Conv):
     """
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        if not _flax.FusedConv.suits(self):
-            return _flax.activate(self, super().__call__(inputs, out_sharding))
-        fused: Any = _flax.FusedConv(self, functools.partial(_promote, self))
-        return flax.nnx.Conv.__call__(fused, inputs, out_sharding)
+        # A replacement of Flax's method need not know this argument.
+        sharding = () if out_sharding is None else (out_sharding,)
+        return _call(self, super().__call__, inputs, *sharding, transposed=False)
 
 
 class ConvTranspose(_WithOurOptions, flax.nnx.ConvTranspose):
     """`flax.nnx.ConvTranspose` on jaxconv's kernels. It adds the same arguments as `Conv`."""
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        if not _flax.can_fuse_transpose(self):
-            return _flax.unfused_transpose(self, flax.nnx.ConvTranspose.__call__, inputs)
-        promote = functools.partial(_promote, self)
-        return _flax.fused_transpose(self, inputs, self.kernel[...], promote)
+        return _call(self, super().__call__, inputs, transposed=True)

@@ -8,14 +8,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax_layers import (
+    EXACT,
+    IMAGES,
+    SIGNALS,
+    Layers,
+    both_apis,
+    both_layers,
+    small_integers,
+    with_gradients,
+)
 from harness import assert_same_trees, integers, run_only
 
 import jaxconv
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
-IMAGES, SIGNALS = (2, 7, 6, 4), (2, 11, 4)
 MASK = np.tril(np.ones((3, 3), np.float32))[..., None, None] * np.ones((4, 8), np.float32)
 
 # The layer, x's shape, the arguments, and whether the bias and the activation are fused.
@@ -47,61 +55,136 @@ CASES = [
         True,
     ),
     ("ConvTranspose", SIGNALS, {"kernel_size": 3, "strides": 2, "padding": "CIRCULAR"}, False),
+    ("ConvTranspose", IMAGES, {"kernel_size": (2, 3), "padding": "SAME_LOWER"}, True),
+    ("ConvTranspose", SIGNALS, {"kernel_size": 4, "padding": "same"}, True),
 ]
 
 
-def small_integers(key, shape, dtype):
-    return jnp.asarray(integers(shape, dtype, seed=5))
+def check_against_flax(api, name, x, options, edit=lambda layer: None):
+    """Compares results and gradients, and returns what our kernel has fused."""
+    theirs, ours = Layers.flaxs_and_ours(api)
+    options = {**EXACT, **options}
+    layers = (
+        theirs.new(name, x, **options),
+        ours.new(name, x, **options, activation="relu", implementation="cpu"),
+    )
+    for layer in layers:
+        edit(layer)
+    (plain, parameters), (apply, _) = theirs.pure(layers[0], x), ours.pure(layers[1], x)
 
-
-def linen_layer(module, name, x, **options):
-    layer = getattr(module, name)(8, **options)
-    return layer.apply, jax.jit(layer.init)(jax.random.key(0), x)
-
-
-def nnx_layer(module, name, x, **options):
-    graph, state = nnx.split(getattr(module, name)(x.shape[-1], 8, **options, rngs=nnx.Rngs(0)))
-    return (lambda state, x: nnx.merge(graph, state)(x)), state
-
-
-both_apis = pytest.mark.parametrize(
-    ("make", "ours", "theirs"),
-    [(linen_layer, jaxconv.linen, nn), (nnx_layer, jaxconv.nnx, nnx)],
-    ids=["linen", "nnx"],
-)
-
-
-def with_gradients(apply):
-    def f(parameters, x):
-        y, pull_back = jax.vjp(apply, parameters, x)
-        return y, pull_back(jnp.asarray(integers(y.shape, y.dtype, seed=6)))
-
-    return f
+    want = run_only("xla", with_gradients(lambda *args: nn.relu(plain(*args))), parameters, x)
+    assert_same_trees(run_only("cpu", with_gradients(apply), parameters, x, calls=3), want)
+    [row] = jaxconv.explain(apply, parameters, x)
+    return {part for part in ("bias", "relu") if part in row.options}
 
 
 @both_apis
 @pytest.mark.parametrize(("name", "shape", "options", "fused"), CASES, ids=range(len(CASES)))
-def test_results_and_gradients_are_flaxs(make, ours, theirs, name, shape, options, fused):
-    x = integers(shape)
-    options = {**options, "kernel_init": small_integers, "bias_init": small_integers}
-    plain, parameters = make(theirs, name, x, **options)
-    apply, _ = make(ours, name, x, **options, activation="relu", implementation="cpu")
+def test_results_and_gradients_are_flaxs(api, name, shape, options, fused):
+    everything = {"bias", "relu"} if options.get("use_bias", True) else {"relu"}
+    found = check_against_flax(api, name, integers(shape), options)
+    assert found == (everything if fused else set())
 
-    want = jax.jit(with_gradients(lambda *args: nn.relu(plain(*args))))(parameters, x)
-    assert_same_trees(run_only("cpu", with_gradients(apply), parameters, x, calls=3), want)
-    [row] = jaxconv.explain(apply, parameters, x)
-    assert ("relu" in row.options) == fused
-    assert ("bias" in row.options) == (fused and options.get("use_bias", True))
+
+# The dtype of x and the kernel, what promote_dtype makes of the bias, and what is then fused.
+BIASES = {
+    "wider": ("bfloat16", lambda bias: bias + 2**-12, set()),
+    "narrower": ("float32", lambda bias: bias.astype("bfloat16"), {"bias", "relu"}),
+    "other_half": ("bfloat16", lambda bias: bias.astype("float16"), set()),
+    "integer": ("float32", lambda bias: bias.astype("int32"), {"bias", "relu"}),
+    "weak": ("bfloat16", lambda bias: jnp.full(8, 2.0), {"bias", "relu"}),
+    "more_axes": ("float32", lambda bias: bias[None, None], {"bias", "relu"}),
+    "one_value": ("float32", lambda bias: bias[:1], set()),
+}
 
 
 @both_apis
-@pytest.mark.parametrize("name", ["Conv", "ConvTranspose"])
-def test_parameters_start_as_flaxs(make, ours, theirs, name):
+@both_layers
+@pytest.mark.parametrize("kind", BIASES)
+def test_any_bias_is_added_as_flax_adds_it(api, name, kind):
+    factors, change, fused = BIASES[kind]
+
+    def promote_dtype(*arrays, dtype):
+        x, kernel, bias = arrays if api == "linen" else arrays[0]
+        return x.astype(factors), kernel.astype(factors), change(bias)
+
+    options = {"kernel_size": 3, "promote_dtype": promote_dtype}
+    assert check_against_flax(api, name, integers(SIGNALS), options) == fused
+
+
+@both_apis
+def test_a_bias_may_differ_between_positions(api):
+    options = {"kernel_size": 3, "bias_init": lambda *_: jnp.asarray(integers((11, 8)))}
+    assert check_against_flax(api, "Conv", integers(SIGNALS), options) == set()
+
+
+@both_layers
+@pytest.mark.parametrize(
+    ("attribute", "value", "fused"),
+    [("use_bias", False, {"relu"}), ("padding", "VALID", {"bias", "relu"})],
+)
+def test_an_nnx_layer_follows_later_changes(name, attribute, value, fused):
+    def edit(layer):
+        setattr(layer, attribute, value)
+
+    assert check_against_flax("nnx", name, integers(SIGNALS), {"kernel_size": 3}, edit) == fused
+
+
+@both_apis
+def test_a_strided_transpose_takes_padding_in_lower_case(api):
+    theirs, ours = Layers.flaxs_and_ours(api)
+    x, options = integers(SIGNALS), {"kernel_size": 4, "strides": 2, **EXACT}
+    plain, parameters = theirs.make("ConvTranspose", x, **options, padding="SAME")
+    apply, _ = ours.make("ConvTranspose", x, **options, padding="same")
+    assert_same_trees(run_only("cpu", apply, parameters, x, calls=1), plain(parameters, x))
+
+
+@both_apis
+def test_four_spatial_axes_run_on_xla(api):
+    theirs, ours = Layers.flaxs_and_ours(api)
+    x, options = integers((2, 3, 3, 3, 3, 4)), {"kernel_size": (2, 1, 2, 2), **EXACT}
+    plain, parameters = theirs.make("Conv", x, **options)
+    apply, _ = ours.make("Conv", x, **options, activation="relu")
+    assert_same_trees(run_only("xla", apply, parameters, x), nn.relu(plain(parameters, x)))
+
+
+@both_apis
+@both_layers
+def test_only_the_layers_own_convolution_gets_its_bias(api, name):
+    def smoothing(*arrays, dtype):
+        x, kernel, bias = arrays if api == "linen" else arrays[0]
+        return x, kernel, jnp.convolve(bias, jnp.ones(3), "same")
+
+    theirs, ours = Layers.flaxs_and_ours(api)
+    x, options = integers(SIGNALS), {"kernel_size": 3, "promote_dtype": smoothing, **EXACT}
+    plain, parameters = theirs.make(name, x, **options)
+    # Without jit, the fallback calls lax while the layer is still running.
+    apply, _ = ours.make(name, x, **options, activation="relu", implementation="xla")
+    assert_same_trees(apply(parameters, x), nn.relu(plain(parameters, x)))
+
+
+@both_apis
+@both_layers
+def test_a_call_that_fails_leaves_lax_alone(api, name):
+    _, ours = Layers.flaxs_and_ours(api)
+    x = integers(SIGNALS)
+    with pytest.raises(RuntimeError, match="padding type"):
+        ours.call(name, x, kernel_size=3, padding="WIDE")
+    assert "bind" not in vars(jax.lax.conv_general_dilated_p)
+    with jaxconv.patch("xla"):
+        np.testing.assert_array_equal(jnp.convolve(jnp.ones(2), jnp.ones(2)), [1, 2, 1])
+
+
+@both_apis
+@both_layers
+def test_parameters_start_as_flaxs(api, name):
+    theirs, ours = Layers.flaxs_and_ours(api)
+
     def from_key(key, shape, dtype):  # Shows which key it got, and compiles quickly.
         return jnp.full(shape, jax.random.key_data(key)[0] % 2**20, dtype)
 
     options = {"kernel_size": (3, 2), "kernel_init": from_key, "bias_init": from_key}
-    got, want = (make(module, name, integers(IMAGES), **options)[1] for module in (ours, theirs))
+    got, want = (module.make(name, integers(IMAGES), **options)[1] for module in (ours, theirs))
     assert jax.tree.structure(got) == jax.tree.structure(want)
     assert_same_trees(got, want)
 
@@ -121,20 +204,20 @@ def test_a_linen_checkpoint_has_the_same_keys_and_shared_layers_work():
 
 
 @both_apis
-def test_flaxs_own_layer_takes_our_function(make, ours, theirs):
+def test_flaxs_own_layer_takes_our_function(api):
+    theirs, _ = Layers.flaxs_and_ours(api)
     x, options = integers(IMAGES), {"kernel_size": (3, 3), "kernel_init": small_integers}
-    plain, parameters = make(theirs, "Conv", x, **options)
-    hooked, _ = make(
-        theirs, "Conv", x, **options, conv_general_dilated=jaxconv.conv_general_dilated
-    )
+    plain, parameters = theirs.make("Conv", x, **options)
+    hooked, _ = theirs.make("Conv", x, **options, conv_general_dilated=jaxconv.conv_general_dilated)
     assert_same_trees(run_only("cpu", hooked, parameters, x, calls=1), plain(parameters, x))
 
 
 @both_apis
-def test_a_hook_of_the_users_is_honoured(make, ours, theirs):
+def test_a_hook_of_the_users_is_honoured(api):
+    _, ours = Layers.flaxs_and_ours(api)
     x = integers(IMAGES)
     options = {"conv_general_dilated": lambda x, *_, **__: jnp.tile(x, 2), "activation": "relu"}
-    apply, parameters = make(ours, "Conv", x, kernel_size=(3, 3), **options)
+    apply, parameters = ours.make("Conv", x, kernel_size=(3, 3), **options)
     np.testing.assert_array_equal(apply(parameters, x), np.maximum(np.tile(x, 2), 0))
 
 
@@ -143,29 +226,28 @@ def test_a_hook_of_the_users_is_honoured(make, ours, theirs):
     ("name", "options", "message"),
     [
         ("Conv", {"activation": "tanh"}, "activation is 'tanh'"),
+        ("ConvTranspose", {"padding": "SAME_LOWER", "strides": 2}, "String padding"),
         ("Conv", {"implementation": "gpu"}, "implementation is 'gpu'"),
         ("ConvTranspose", {"padding": "CIRCULAR", "activation": "tanh"}, "activation is 'tanh'"),
-        ("ConvTranspose", {"mask": np.ones(3)}, "mask has shape"),
+        ("ConvTranspose", {"mask": np.ones(3)}, "Mask needs to have the same shape"),
     ],
 )
-def test_bad_arguments_are_named(make, ours, theirs, name, options, message):
-    def call():
-        apply, parameters = make(ours, name, integers(IMAGES), kernel_size=(3, 3), **options)
-        apply(parameters, integers(IMAGES))
-
+def test_bad_arguments_are_named(api, name, options, message):
+    _, ours = Layers.flaxs_and_ours(api)
     with pytest.raises(ValueError, match=message):
-        call()
+        ours.call(name, integers(IMAGES), kernel_size=(3, 3), **options)
 
 
-@pytest.mark.parametrize("layer", [jaxconv.nnx.Conv, jaxconv.nnx.ConvTranspose])
-def test_layers_reach_each_implementation(layer, implementation):
-    options = {"kernel_init": small_integers, "bias_init": small_integers, "activation": "relu"}
-    ours, theirs = (
-        layer(16, 16, (3, 3), 2, **options, implementation=name, rngs=nnx.Rngs(0))
-        for name in (implementation, "xla")
-    )
-    x = integers((1, 6, 6, 16))
-    assert_same_trees(run_only(implementation, lambda x: ours(x), x, calls=1), theirs(x))
+@both_apis
+@both_layers
+def test_layers_reach_each_implementation(api, name, implementation):
+    theirs, ours = Layers.flaxs_and_ours(api)
+    x, options = integers((1, 6, 6, 16)), {"kernel_size": (3, 3), "strides": 2, **EXACT}
+    plain, parameters = theirs.make(name, x, **options)
+    layer = ours.new(name, x, **options, activation="relu", implementation=implementation)
+    apply = layer.apply if api == "linen" else lambda _, x: layer(x)
+    want = nn.relu(plain(parameters, x))
+    assert_same_trees(run_only(implementation, apply, parameters, x, calls=1), want)
 
 
 def test_without_flax_the_error_says_what_to_install():

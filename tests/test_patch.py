@@ -1,10 +1,13 @@
 """patch() sends unedited code to our kernels, and leaves no trace."""
 
+import asyncio
 import concurrent.futures
+import itertools
 
 import jax
 import jax.numpy as jnp
 import pytest
+from flax_layers import import_or_skip
 from harness import assert_same, assert_same_trees, custom_calls, integers, run_only
 from jax import lax
 from jax.extend.core.primitives import conv_general_dilated_p
@@ -27,7 +30,7 @@ def linen_layer(name):
 
 
 def nnx_layer(name):
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = import_or_skip("flax.nnx")
 
     def f(x, w):
         options = {"use_bias": False, "kernel_init": lambda *_: w, "rngs": nnx.Rngs(0)}
@@ -122,6 +125,81 @@ def test_other_threads_are_left_alone():
         assert pool.submit(calls_now).result() == ["xla"]
         assert pool.submit(patched_calls).result() == ["cpu"]
         assert calls_now() == ["cpu"]
+
+
+@pytest.fixture
+def side():
+    """Says where a jitted function's convolution runs, through jit's cache as a real call does."""
+
+    @jax.jit
+    def traced_side():
+        return calls_now() == ["cpu"]
+
+    yield lambda: "cpu" if traced_side() else "xla"
+    assert not traced_side()
+    assert "bind" not in vars(conv_general_dilated_p)
+    with jaxconv.patch():
+        assert traced_side()
+
+
+def held_open(implementation):
+    """A generator that waits inside a block."""
+
+    def wait():
+        with jaxconv.patch(implementation):
+            yield
+
+    generator = wait()
+    next(generator)
+    return generator
+
+
+def test_blocks_may_overlap_in_asyncio_tasks(side):
+    seen = []
+
+    async def task(turns):
+        with jaxconv.patch():
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            seen.append(side())
+        seen.append(side())
+
+    async def both():
+        await asyncio.gather(task(1), task(2))
+
+    asyncio.run(both())
+    assert seen == ["cpu", "cpu", "cpu", "xla"]
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+def test_the_newest_open_block_rules_whichever_ends_first(side, order):
+    names = dict(enumerate(["cpu", "xla", "cpu"]))
+    blocks = [held_open(name) for name in names.values()]
+    for ending in order:
+        assert side() == names[max(names)]
+        blocks[ending].close()
+        del names[ending]
+    assert side() == "xla"
+
+
+@pytest.mark.parametrize(("outer", "inner"), [("cpu", "xla"), ("xla", "cpu")])
+def test_another_thread_may_end_a_block(side, outer, inner):
+    blocks = [held_open(outer), held_open(inner)]
+    assert side() == inner
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        for expected in (outer, "xla"):
+            pool.submit(blocks.pop().close).result()
+            assert side() == expected
+            assert pool.submit(side).result() == "xla"
+
+
+def test_a_block_may_end_while_it_is_suspended(side):
+    block = held_open("cpu")
+    assert side() == "cpu"
+    with jaxconv._xla.redirection(None):  # As when a fallback is lowered and garbage is collected.
+        block.close()
+        assert side() == "xla"
+    assert side() == "xla"
 
 
 @pytest.mark.parametrize(("dtype", "rank"), [("complex64", 1), ("float32", 4), ("float32", 0)])
