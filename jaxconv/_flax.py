@@ -17,25 +17,13 @@ from jax.extend.core.primitives import conv_general_dilated_p as lax_conv_p
 from jaxconv import _drop_in, _patch
 from jaxconv._api import conv, conv_transpose
 from jaxconv._convolution import ACTIVATIONS
+from jaxconv._replaced import is_laxs
 
 try:
     import flax  # noqa: F401
 except ModuleNotFoundError as error:
     error.add_note("jaxconv.linen and jaxconv.nnx need Flax: pip install flax")
     raise
-
-
-def is_beside(function: Any, neighbour: Any) -> bool:
-    """Whether the code of two functions is from one file.
-
-    Identity would not show a replacement: qwix keeps the function, and swaps its code.
-    """
-    code = getattr(function, "__code__", None)
-    return code is not None and code.co_filename == neighbour.__code__.co_filename
-
-
-def _is_laxs(function: Any) -> bool:
-    return is_beside(function, lax.conv_dimension_numbers)
 
 
 def call(
@@ -63,7 +51,7 @@ def call(
         return activate(unfused(*args))
     # Circular padding folds a transposed layer's result before the bias is added.
     folds = transposed and _padding_name(layer) == "CIRCULAR"
-    if flaxs is None or folds or not all(map(_is_laxs, path)):
+    if flaxs is None or folds or not all(map(is_laxs, path)):
         with _patch.patch(layer.implementation):
             return activate(unfused(*args))
     with contextlib.ExitStack() as contexts:
@@ -79,7 +67,7 @@ def _path_of_conv(layer: Any) -> list[Any] | None:
         return None
     if hook in (None, lax.conv_general_dilated, _drop_in.conv_general_dilated):
         return [lax.conv_general_dilated]
-    return [hook] if _is_laxs(hook) else None
+    return [hook] if is_laxs(hook) else None
 
 
 class _Fusing:

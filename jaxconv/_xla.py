@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxconv._convolution import Convolution
 from jaxconv._params import Operation, is_symbolic
+from jaxconv._replaced import unseen_convolution
 
 # While this holds a Dispatch, patch() sends lax's convolutions to us. It is part of jit's cache
 # key, so nothing that was traced with one value is reused with another.
@@ -26,7 +27,7 @@ def convolve(convolution: Convolution, platform: str | None, *operands: jax.Arra
     pads = jax.tree.leaves(arguments["padding"])
     if is_symbolic(pads) or (platform == "cpu" and min(pads) < 0):
         lhs, arguments = _padded_beforehand(lhs, arguments)
-    sums = lax.conv_general_dilated(
+    sums = unseen_convolution(
         lhs,
         rhs,
         **arguments,

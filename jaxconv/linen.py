@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from jaxconv import _flax
+from jaxconv._replaced import is_beside
 
 # isort: split
 import flax.linen  # After _flax, which says what to do if this is missing.
@@ -17,9 +18,9 @@ def _call(layer: Any, inherited: Any, inputs: jax.Array, *, transposed: bool) ->
     # Without the wrapper that enters a module's scope: our own methods have done that.
     function = inspect.unwrap(
         getattr(inherited, "__func__", inherited),
-        stop=lambda wrapper: not _flax.is_beside(wrapper, flax.linen.compact),
+        stop=lambda wrapper: not is_beside(wrapper, flax.linen.compact),
     )
-    is_flaxs = _flax.is_beside(function, flax.linen.linear.canonicalize_padding)
+    is_flaxs = is_beside(function, flax.linen.linear.canonicalize_padding)
     return _flax.call(
         layer, inherited, function if is_flaxs else None, inputs, transposed=transposed
     )

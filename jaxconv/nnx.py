@@ -5,6 +5,7 @@ from typing import Any
 import jax
 
 from jaxconv import _flax
+from jaxconv._replaced import is_beside
 
 # isort: split
 import flax.nnx  # After _flax, which says what to do if this is missing.
@@ -14,7 +15,7 @@ __all__ = ["Conv", "ConvTranspose"]
 
 def _call(layer: Any, inherited: Any, *args: Any, transposed: bool) -> jax.Array:
     function = getattr(inherited, "__func__", None)
-    is_flaxs = _flax.is_beside(function, flax.nnx.nn.linear.canonicalize_padding)
+    is_flaxs = is_beside(function, flax.nnx.nn.linear.canonicalize_padding)
     return _flax.call(
         layer, inherited, function if is_flaxs else None, *args, transposed=transposed
     )

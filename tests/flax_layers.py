@@ -20,6 +20,10 @@ def import_or_skip(module):
     return pytest.importorskip(module, exc_type=ImportError)
 
 
+def slow_but(cases, *quick):
+    return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in cases]
+
+
 def small_integers(key, shape, dtype):
     return jnp.asarray(integers(shape, dtype, seed=5))
 

@@ -15,6 +15,7 @@ from flax_layers import (
     Layers,
     both_apis,
     both_layers,
+    slow_but,
     small_integers,
     with_gradients,
 )
@@ -100,7 +101,7 @@ BIASES = {
 
 @both_apis
 @both_layers
-@pytest.mark.parametrize("kind", BIASES)
+@pytest.mark.parametrize("kind", slow_but(BIASES, "wider", "narrower", "more_axes"))
 def test_any_bias_is_added_as_flax_adds_it(api, name, kind):
     factors, change, fused = BIASES[kind]
 
@@ -169,7 +170,7 @@ def test_a_call_that_fails_leaves_lax_alone(api, name):
     _, ours = Layers.flaxs_and_ours(api)
     x = integers(SIGNALS)
     with pytest.raises(RuntimeError, match="padding type"):
-        ours.call(name, x, kernel_size=3, padding="WIDE")
+        ours.call(name, x, kernel_size=3, padding="WIDE", **EXACT)
     assert "bind" not in vars(jax.lax.conv_general_dilated_p)
     with jaxconv.patch("xla"):
         np.testing.assert_array_equal(jnp.convolve(jnp.ones(2), jnp.ones(2)), [1, 2, 1])
@@ -217,7 +218,9 @@ def test_a_hook_of_the_users_is_honoured(api):
     _, ours = Layers.flaxs_and_ours(api)
     x = integers(IMAGES)
     options = {"conv_general_dilated": lambda x, *_, **__: jnp.tile(x, 2), "activation": "relu"}
-    apply, parameters = ours.make("Conv", x, kernel_size=(3, 3), **options)
+    apply, parameters = ours.make(
+        "Conv", x, kernel_size=(3, 3), kernel_init=small_integers, **options
+    )
     np.testing.assert_array_equal(apply(parameters, x), np.maximum(np.tile(x, 2), 0))
 
 
@@ -235,7 +238,7 @@ def test_a_hook_of_the_users_is_honoured(api):
 def test_bad_arguments_are_named(api, name, options, message):
     _, ours = Layers.flaxs_and_ours(api)
     with pytest.raises(ValueError, match=message):
-        ours.call(name, integers(IMAGES), kernel_size=(3, 3), **options)
+        ours.call(name, integers(IMAGES), kernel_size=(3, 3), **options, **EXACT)
 
 
 @both_apis

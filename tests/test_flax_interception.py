@@ -3,12 +3,13 @@
 import functools
 
 import flax.linen as nn
+import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax_layers import EXACT, SIGNALS, Layers, both_apis, both_layers, import_or_skip
-from harness import assert_same_trees, custom_calls, integers, run_only
+from flax_layers import EXACT, SIGNALS, Layers, both_apis, both_layers, import_or_skip, slow_but
+from harness import assert_same_trees, custom_calls, every_operation, integers, run_only
 from jax import lax
 
 import jaxconv
@@ -44,7 +45,7 @@ def quantised(layers, layer, provider):
 
 
 def assert_close_trees(got, want):
-    """Sums of floats come in another order. Rounding to int8 changes them 1000 times as much."""
+    """Sums of floats come in another order. Quantisation changes them 100 times as much."""
     for one, other in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         assert one.dtype == other.dtype
         np.testing.assert_allclose(one, other, rtol=1e-5, atol=1e-5)
@@ -52,7 +53,7 @@ def assert_close_trees(got, want):
 
 @both_apis
 @both_layers
-@pytest.mark.parametrize("provider", PROVIDERS)
+@pytest.mark.parametrize("provider", slow_but(PROVIDERS, "post_training"))
 def test_qwix_makes_the_same_model_of_our_layers_and_under_patch(api, name, provider):
     theirs, ours = Layers.flaxs_and_ours(api)
     plain, parameters = quantised(theirs, theirs.new(name, X, **OPTIONS), PROVIDERS[provider])
@@ -70,7 +71,7 @@ def test_qwix_makes_the_same_model_of_our_layers_and_under_patch(api, name, prov
 
 
 @both_apis
-@both_layers
+@pytest.mark.parametrize("name", slow_but(["Conv", "ConvTranspose"], "Conv"))
 def test_quantised_training_has_flaxs_gradients(api, name):
     theirs, ours = Layers.flaxs_and_ours(api)
     training = PROVIDERS["training"]
@@ -96,6 +97,29 @@ def test_a_layer_that_no_rule_of_qwix_names_runs_on_our_kernels(api):
     apply, parameters = quantised(ours, layer, elsewhere)
     want = nn.relu(theirs.call("Conv", x, **OPTIONS))
     assert_same_trees(run_only("cpu", apply, parameters, x, calls=1), want)
+
+
+class CompiledInside(nn.Module):
+    layer: type
+
+    @nn.compact
+    def __call__(self, x):
+        return nn.jit(self.layer)(8, **OPTIONS)(x)
+
+
+@both_layers
+def test_qwix_does_not_quantise_our_fallback_again(name):
+    # The model is not jitted, so its layer is lowered while qwix is at work.
+    qwix = import_or_skip("qwix")
+    plain, ours = (
+        qwix.quantize_model(CompiledInside(getattr(module, name)), post_training(qwix))
+        for module in (nn, jaxconv.linen)
+    )
+    parameters = jax.jit(plain.init)(jax.random.key(0), X)
+    want = plain.apply(parameters, X)
+    assert_close_trees(ours.apply(parameters, X), want)
+    with jaxconv.patch():
+        assert_close_trees(plain.apply(parameters, X), want)
 
 
 def negated(original):
@@ -127,6 +151,14 @@ def test_a_replaced_function_has_the_same_effect_as_in_flax(api, name, target, m
         assert_same_trees(apply(parameters, x), nn.relu(plain(parameters, x)))
     [row] = jaxconv.explain(apply, parameters, x)
     assert "bias" in row.options
+
+
+@every_operation
+@pytest.mark.parametrize("padding", [1, [(-1, 2)]], ids=["padded", "cropped"])
+def test_the_fallback_passes_a_replacement_of_lax_by(operation, padding, monkeypatch):
+    monkeypatch.setattr(lax, "conv_general_dilated", negated(lax.conv_general_dilated))
+    forward = harness.layer(SIGNALS, 3, 6, stride=2, dilation=2, padding=padding, groups=2)
+    harness.check_exact(forward.with_operation(operation), "xla")
 
 
 @both_layers
