@@ -164,7 +164,7 @@ def _product_with_cotangent(convolution: Convolution, implementation: str | None
     if dtype == jnp.bfloat16 and widened(result_dtype) == jnp.float32:
         return convolution  # It has float32's range, at twice the speed.
     wide = convolution.replace(dtype=widened(result_dtype))
-    if implementation and refusal(wide, implementation):
+    if implementation in ("cuda", "simulator"):
         # Kernels that were named for float16 must run its gradients too. tf32 has as many digits.
         return wide.replace(precision=DEFAULT_PRECISION)
     return wide
