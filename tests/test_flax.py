@@ -74,8 +74,10 @@ def check_against_flax(api, name, x, options, edit=lambda layer: None):
     (plain, parameters), (apply, _) = theirs.pure(layers[0], x), ours.pure(layers[1], x)
 
     want = run_only("xla", with_gradients(lambda *args: nn.relu(plain(*args))), parameters, x)
-    assert_same_trees(run_only("cpu", with_gradients(apply), parameters, x, calls=3), want)
-    [row] = jaxconv.explain(apply, parameters, x)
+    # With a stride, each phase of a dilated input is a call.
+    calls = None if {"input_dilation", "strides"} <= options.keys() else 3
+    assert_same_trees(run_only("cpu", with_gradients(apply), parameters, x, calls=calls), want)
+    row = jaxconv.explain(apply, parameters, x)[0]
     return {part for part in ("bias", "relu") if part in row.options}
 
 
