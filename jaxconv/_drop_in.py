@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.core.primitives import conv_general_dilated_p as lax_conv_p
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv import _api, _arguments, _explicit_axes, _primitive, _xla
+from jaxconv import _api, _arguments, _explicit_axes, _primitive, _replaced, _xla
 from jaxconv._convolution import Convolution
 from jaxconv._params import (
     MAX_RANK,
@@ -44,6 +44,23 @@ def conv_general_dilated(
     implementation: str | None = None,
 ) -> jax.Array:
     """`jax.lax.conv_general_dilated`, on jaxconv's kernels. `implementation` is as in `conv`."""
+    if not _replaced.is_laxs(lax.conv_general_dilated):
+        # A tool such as qwix has replaced it, and must see the call, whatever its operands are.
+        from jaxconv._patch import patch  # It imports this module.
+
+        replacement: Any = lax.conv_general_dilated
+        geometry = (window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers)
+        with patch(implementation):
+            return replacement(
+                lhs,
+                rhs,
+                *geometry,
+                feature_group_count=feature_group_count,
+                batch_group_count=batch_group_count,
+                precision=precision,
+                preferred_element_type=preferred_element_type,
+                out_sharding=out_sharding,
+            )
     lhs, rhs = _arguments.as_array("lhs", lhs), _arguments.as_array("rhs", rhs)
     if lhs.ndim != rhs.ndim or lhs.ndim < 2:
         raise TypeError(

@@ -99,6 +99,19 @@ def test_a_layer_that_no_rule_of_qwix_names_runs_on_our_kernels(api):
     assert_same_trees(run_only("cpu", apply, parameters, x, calls=1), want)
 
 
+@both_apis
+@pytest.mark.parametrize("provider", slow_but(PROVIDERS, "post_training"))
+def test_qwix_sees_a_layer_that_is_given_our_function(api, provider):
+    theirs, ours = Layers.flaxs_and_ours(api)
+    plain, parameters = quantised(theirs, theirs.new("Conv", X, **OPTIONS), PROVIDERS[provider])
+    want = run_only("xla", plain, parameters, X)
+    runner = "xla" if provider in ("post_training", "training") else "cpu"
+    for layers in (theirs, ours):
+        layer = layers.new("Conv", X, **OPTIONS, conv_general_dilated=jaxconv.conv_general_dilated)
+        apply, _ = quantised(layers, layer, PROVIDERS[provider])
+        assert_close_trees(run_only(runner, apply, parameters, X), want)
+
+
 class CompiledInside(nn.Module):
     layer: type
 
