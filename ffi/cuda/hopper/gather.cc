@@ -99,11 +99,15 @@ Gather make_gather(const Problem& problem, const Layout& layout) {
 TensorMap map_of(const Gather& gather, const Layout& layout, const Problem& problem,
                  int64_t channels, int box_channels, int pixels) {
   const auto& [d, h, w] = gather.axes;
+  if (layout.series) {
+    return TensorMap::tiled(
+        problem.dtype, {channels, h.source_size, w.source_size, 1, 1},
+        {box_channels, layout.by_columns() ? h.extent + 1 : 1, w.extent + 1, 1, 1});
+  }
   if (layout.has_halo()) {
-    const TensorMap map = TensorMap::tiled(
-        problem.dtype, {channels, w.source_size, h.source_size, d.source_size, problem.batch},
-        {box_channels, w.extent + 1, h.extent + 1, 1, 1});
-    return layout.series ? map.with_swapped(1) : map;
+    return TensorMap::tiled(problem.dtype,
+                            {channels, w.source_size, h.source_size, d.source_size, problem.batch},
+                            {box_channels, w.extent + 1, h.extent + 1, 1, 1});
   }
   return TensorMap::im2col(problem.dtype, problem.rank, problem.batch,
                            {d.source_size, h.source_size, w.source_size}, channels,

@@ -88,9 +88,8 @@ class ConvolvePlan : public PipelinePlan {
     if (!layout_.has_halo())
       return output_map(problem_.result_elements() / problem_.result_channels(), 1, 1);
     const auto& [d, h, w] = gather_.axes;
-    const TensorMap map =
-        output_map(w.result_size, h.result_size, d.result_size * problem_.batch, kPatchWidth);
-    return layout_.series ? map.with_swapped(2) : map;
+    if (layout_.series) return output_map(h.result_size, w.result_size, 1, kPatchWidth);
+    return output_map(w.result_size, h.result_size, d.result_size * problem_.batch, kPatchWidth);
   }
 
   const void* transpose_weights(const Stream& stream, const Buffers& buffers) const {

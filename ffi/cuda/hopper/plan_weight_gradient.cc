@@ -66,16 +66,17 @@ class WeightGradientPlan : public PipelinePlan {
     const auto& [d, h, w] = problem_.axes;
     // Where a patch overhung dy, its zeros would meet real pixels of x, which may be NaN. Beside
     // the last series, x is zero too.
+    const int channels = layout_.b_across_k().chunk_width();
     if (layout_.series) {
       require(h.output % kSliceLines == 0, "needs an output of even length, not ", h.output);
-    } else {
-      require(h.output % layout_.patch_height() == 0 && w.output % kPatchWidth == 0,
-              "needs an output made of ", layout_.patch_height(), " x ", kPatchWidth, " patches");
+      return TensorMap::tiled(problem_.dtype, {problem_.output_channels, h.output, w.output, 1, 1},
+                              {channels, 1, kPatchWidth, 1, 1});
     }
-    const TensorMap map = TensorMap::tiled(
+    require(h.output % layout_.patch_height() == 0 && w.output % kPatchWidth == 0,
+            "needs an output made of ", layout_.patch_height(), " x ", kPatchWidth, " patches");
+    return TensorMap::tiled(
         problem_.dtype, {problem_.output_channels, w.output, h.output, d.output, problem_.batch},
-        {layout_.b_across_k().chunk_width(), kPatchWidth, layout_.patch_height(), 1, 1});
-    return layout_.series ? map.with_swapped(1) : map;
+        {channels, kPatchWidth, layout_.patch_height(), 1, 1});
   }
 
   TensorMap make_output_map() const override {

@@ -67,13 +67,6 @@ TensorMap TensorMap::im2col(Dtype dtype, int rank, int64_t images,
   return map;
 }
 
-TensorMap TensorMap::with_swapped(int axis) const {
-  TensorMap map = *this;
-  map.strides[axis] = strides[axis - 1];
-  map.strides[axis - 1] = strides[axis - 1] * sizes[axis + 1];
-  return map;
-}
-
 void TensorMap::set_dense_strides() {
   int64_t stride = size_of(dtype);
   for (cuuint32_t i = 0; i + 1 < axes; ++i) {

@@ -31,9 +31,6 @@ struct TensorMap {
                           const std::array<int64_t, kMaxRank>& sizes, int64_t all_channels,
                           const Traversal& traversal, int channels, int pixels);
 
-  // The same boxes, of a tensor in whose memory this axis and the next have changed places.
-  TensorMap with_swapped(int axis) const;
-
   // Loads round float32 to tf32. wgmma would truncate, and bias every sum towards zero.
   CUtensorMap for_loading(const Driver& driver, const void* tensor) const;
   CUtensorMap for_storing(const Driver& driver, void* tensor) const;

@@ -53,13 +53,16 @@ struct Accumulator {
   __device__ void add_product(const Stage& stage) {
     using Multiplied = float[kLayout.scheme.tile.n / 2];
     using Text = ptx::WgmmaText<kDtype, !kA.k_contiguous, !kB.k_contiguous>;
-    constexpr int kLineBytes = kPatchWidth * kA.span;
+    constexpr int kPitch = kLayout.by_columns() ? 1 : kPatchWidth;  // Rows from line to line.
+    constexpr int kLineBytes = kPitch * kA.span;
     // Where a fragment has several taps, its chunks overlap: each starts a line after the last.
     constexpr bool kStacked = kLayout.tap_rows() < kFragmentRows;
-    const uint64_t a = ptx::matrix_descriptor(stage.a + kA.offset(first_row() / kLayout.m_taps, 0),
-                                              kA.span, kStacked ? kLineBytes : kA.chunk_bytes());
-    const uint64_t b =
-        ptx::matrix_descriptor(stage.b + kB.offset(first_column(), 0), kB.span, kB.chunk_bytes());
+    const uint64_t a =
+        ptx::matrix_descriptor(stage.a + kA.offset(first_row() / kLayout.m_taps, 0), kA.span,
+                               kStacked ? kLineBytes : kA.chunk_bytes(),
+                               kLayout.by_columns() ? kLayout.column_bytes() : 8 * kA.span);
+    const uint64_t b = ptx::matrix_descriptor(stage.b + kB.offset(first_column(), 0), kB.span,
+                                              kB.chunk_bytes(), 8 * kB.span);
     ptx::wgmma_fence();
 #pragma unroll
     for (int tap = 0; tap < kLayout.k_taps; ++tap) {
@@ -68,7 +71,8 @@ struct Accumulator {
 #pragma unroll
         for (int f = 0; f < kFragments; ++f) {
           const auto [loaded_row, lines_down] = kLayout.source_of_row(f * kFragmentRows);
-          const int a_offset = kA.offset(loaded_row, slice) + (tap + lines_down) * kLineBytes;
+          const int a_offset =
+              kA.offset(loaded_row / kPatchWidth * kPitch, slice) + (tap + lines_down) * kLineBytes;
           ptx::wgmma<Text>(reinterpret_cast<Multiplied&>(sums[f]),
                            ptx::advance_descriptor(a, a_offset),
                            ptx::advance_descriptor(b, tap * kB.bytes() + kB.offset(0, slice)));

@@ -91,6 +91,10 @@ struct Layout : Halo {
   constexpr int patch_height() const {
     return (m_taps > 1 ? scheme.stage.k : scheme.stage.m) / kPatchWidth;
   }
+  // Forward and backward-data leave a patch of series as it is in memory, one series after the
+  // other. Eight neighbouring rows of the product are then eight lines of one column.
+  constexpr bool by_columns() const { return series && k_taps > 1; }
+  constexpr int column_bytes() const { return (patch_height() + halo_lines()) * scheme.swizzle; }
   // In backward-weight, so many rows have one tap, and the next ones the tap below. A series stacks
   // narrow chunks this way, so that 48 channels fill whole fragments.
   constexpr int tap_rows() const {

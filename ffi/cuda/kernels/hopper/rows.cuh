@@ -38,15 +38,17 @@ struct PatchRows {
 
   __device__ static void load(ptx::Landing to, const Input& input, int channel, const Pixel& cursor,
                               const int (&offset)[kMaxRank]) {
-    ptx::load_patch(to, input.map, channel, cursor.moved_by(offset));
+    const Pixel corner = cursor.moved_by(offset);
+    ptx::load_patch(to, input.map, channel, kLayout.by_columns() ? corner.transposed() : corner);
   }
 
   // A cluster's last patch may lie past the last image: it must not land in the next split.
   __device__ static Line line(const Gather& gather, int first, int row, int split) {
     const Pixel at = place(gather, first, row);
     const int plane = (split * gather.images + at.image) * gather.axes[0].result_size;
-    return {at.image < gather.images ? at.position[2] : gather.axes[2].result_size, at.position[1],
-            plane + at.position[0]};
+    const Line line{at.image < gather.images ? at.position[2] : gather.axes[2].result_size,
+                    at.position[1], plane + at.position[0]};
+    return kLayout.by_columns() ? Line{line.y, line.x, line.z} : line;
   }
 
   __device__ static int pixel(const Gather& gather, int /*phase*/, int first, int row) {
@@ -56,8 +58,13 @@ struct PatchRows {
  private:
   __device__ static Pixel place(const Gather& gather, int patch, int row) {
     Pixel at = gather.traversal.count_to(patch);
-    at.position[1] = at.position[1] * kLayout.patch_height() + row / kPatchWidth;
-    at.position[2] = at.position[2] * kPatchWidth + row % kPatchWidth;
+    int down = row / kPatchWidth, across = row % kPatchWidth;
+    if constexpr (kLayout.by_columns()) {  // A fragment is a square of the patch, turned over.
+      down = row / kFragmentRows * kPatchWidth + row % kPatchWidth;
+      across = row % kFragmentRows / kPatchWidth;
+    }
+    at.position[1] = at.position[1] * kLayout.patch_height() + down;
+    at.position[2] = at.position[2] * kPatchWidth + across;
     return at;
   }
 };

@@ -23,7 +23,8 @@ class WeightGradientTile : public Place<kTileLayout> {
   using Base::first_step, Base::steps, Base::kLayout;
   static constexpr Operand kA = kLayout.a_across_k(), kB = kLayout.b_across_k();
   // A stage takes many small loads, more than one thread can issue in time.
-  static constexpr int kProducers = std::min(kWarpgroupWarps, kA.chunks + kB.chunks);
+  static constexpr int kProducers =
+      kLayout.series ? kWarpgroupWarps : std::min(kWarpgroupWarps, kA.chunks + kB.chunks);
   static constexpr bool kFuses = false, kMayScatter = false;
 
   __device__ static void prefetch_maps(const Arguments& a) {
@@ -35,8 +36,28 @@ class WeightGradientTile : public Place<kTileLayout> {
     this->take_share_of(a.steps, a.schedule.splits);
   }
 
+  // A sum must be able to stop at any even position, so a line's eight series are neighbours in
+  // shared memory. Each line takes a load of its own, and the producers take the lines in turn.
+  __device__ void load(Ring<kLayout>& ring, int producer) const
+    requires(kLayout.series)
+  {
+    static_assert(kA.chunks == 1 && kB.chunks == 1 && kLayout.scheme.cluster == 1);
+    const Source source = source_of(0);
+#pragma unroll 1
+    for (int step = first_step; step < first_step + steps; ++step) {
+      const Pixel cursor = a_.traversal.cursor_at(step);
+      const Stage stage = ring.next_empty(/*announces=*/producer == 0);
+      load_lines<kA>({stage.a, stage.full}, a_.input.map, source.channel,
+                     cursor.moved_by(source.offset), producer);
+      load_lines<kB>({stage.b, stage.full}, a_.output_gradient, group * a_.output.columns + column,
+                     corner_in_dy(cursor), producer);
+    }
+  }
+
   // The chunks of A, then of B, are dealt out to the producers like cards.
-  __device__ void load(Ring<kLayout>& ring, int producer) const {
+  __device__ void load(Ring<kLayout>& ring, int producer) const
+    requires(!kLayout.series)
+  {
     constexpr int kShare = ceil_div(kA.chunks, kProducers);
     Source sources[kShare];
 #pragma unroll
@@ -102,6 +123,21 @@ class WeightGradientTile : public Place<kTileLayout> {
     return source;
   }
 
+  __device__ Pixel corner_in_dy(const Pixel& cursor) const {
+    const int (&lower)[kMaxRank] = a_.traversal.lower;
+    return cursor.moved_by({-lower[0], -lower[1], -lower[2]});
+  }
+
+  template <Operand kOperand>
+  __device__ static void load_lines(ptx::Landing to, const CUtensorMap& map, int channel,
+                                    const Pixel& corner, int first) {
+#pragma unroll 1
+    for (int line = first; line < kOperand.rows / kPatchWidth; line += kProducers) {
+      ptx::load_patch({to.address + line * kPatchWidth * kOperand.span, to.barrier}, map, channel,
+                      corner.moved_by({0, line, 0}).transposed());
+    }
+  }
+
   __device__ void load_x(const Stage& stage, int chunk, const Source& source,
                          const Pixel& cursor) const {
     const ptx::Landing to{stage.a + chunk * kA.chunk_bytes(), stage.full};
@@ -115,10 +151,9 @@ class WeightGradientTile : public Place<kTileLayout> {
   __device__ void load_dy(const Stage& stage, int chunk, int position, const Pixel& cursor) const {
     if constexpr (kLayout.has_halo()) {
       static_assert(kLayout.scheme.cluster == 1);
-      const int (&lower)[kMaxRank] = a_.traversal.lower;
       ptx::load_patch({stage.b + chunk * kB.chunk_bytes(), stage.full}, a_.output_gradient,
                       group * a_.output.columns + column + chunk * kB.chunk_width(),
-                      cursor.moved_by({-lower[0], -lower[1], -lower[2]}));
+                      corner_in_dy(cursor));
     } else {
       Base::template load_b<kB>({stage.b, stage.full}, chunk, a_.output_gradient,
                                 {column, group, position, 0});

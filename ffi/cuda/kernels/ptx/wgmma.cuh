@@ -7,12 +7,14 @@
 namespace jaxconv::cuda::ptx {
 
 // A swizzled operand. `leading` is the distance between blocks that are `swizzle` bytes wide along
-// M or N, and counts only if that axis is the contiguous one. Groups of 8 rows lie end to end.
-__device__ inline uint64_t matrix_descriptor(uint32_t address, int swizzle, uint32_t leading) {
+// M or N, and counts only if that axis is the contiguous one. `stride` is the distance between
+// groups of 8 rows.
+__device__ inline uint64_t matrix_descriptor(uint32_t address, int swizzle, uint32_t leading,
+                                             uint32_t stride) {
   // The mask also drops the cluster rank from the address.
   auto field = [](uint32_t bytes) { return uint64_t((bytes & 0x3ffff) >> 4); };
   const uint64_t mode = swizzle == 128 ? 1 : swizzle == 64 ? 2 : 3;
-  return field(address) | field(leading) << 16 | field(8 * swizzle) << 32 | mode << 62;
+  return field(address) | field(leading) << 16 | field(stride) << 32 | mode << 62;
 }
 
 // The descriptor of the operand that starts `bytes` later.
