@@ -23,6 +23,7 @@ nb::dict describe(const Plan& plan) {
   for (const Kernel* kernel : plan.kernels) symbols.append(kernel->symbol);
   row["symbols"] = symbols;
   row["split_k"] = plan.split_k;
+  row["tiles_per_block"] = plan.tiles_per_block;
   // With room to align it: this is the size to give the call.
   row["workspace_bytes"] =
       plan.workspace_bytes

@@ -35,6 +35,7 @@ struct Plan {
 
   std::vector<const Kernel*> kernels;  // All that it launches, the main one first.
   int split_k = 1;
+  int tiles_per_block = 0;  // Of the busiest block; zero if every tile always has its own.
   size_t workspace_bytes = 0;
   double seconds = 0;       // The cost model's estimate.
   double issued_flops = 0;  // Matrix work, padding included.

@@ -206,6 +206,7 @@ int spread_over_tiles(Workload& workload, const Device& device, const Tiling& ti
   const int copies =
       std::clamp<int64_t>(resident * device.multiprocessors / grid.blocks, 1, tiling.tiles);
   grid.blocks *= copies;
+  workload.tiles_per_block = ceil_div(int64_t{tiling.tiles}, copies);
   return copies;
 }
 

@@ -94,7 +94,8 @@ Plans plan_split_tiles(const Request& request, const Kernel& kernel, const Tilin
       return seconds_if_it_fits(request, describe(tiling, splits).second);
     });
     if (splits > tiling.tiles && !request.split_k) break;
-    const auto [arguments, workload] = perfect(tiling, splits);
+    auto [arguments, workload] = perfect(tiling, splits);
+    workload.tiles_per_block = ceil_div(int64_t{tiling.tiles}, splits);
     plans.push_back(make_plan(request, kernel, arguments, workload));
   }
   return plans;

@@ -68,6 +68,7 @@ void PipelinePlan::split_into(const Request& request, int splits) {
   require(work_.tiles * splits <= kMaxCount, "takes fewer than 2^31 tiles");
   schedule_.splits = FastDivisor(splits);
   schedule_.total = work_.tiles * splits;
+  tiles_per_block = ceil_div(work_.tiles * splits, clusters_);
   estimate(*this, request, layout_, work_, splits);
   add_split(*this, request, splits);
   seconds += own_seconds_;

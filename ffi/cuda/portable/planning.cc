@@ -75,6 +75,7 @@ void account(Plan& plan, const Request& request, const Workload& workload) {
   require(workload.grid.blocks <= INT_MAX, "would need ", workload.grid.blocks,
           " blocks, more than a grid holds. Split the batch.");
   plan.seconds = estimate_seconds(request, workload);
+  plan.tiles_per_block = workload.tiles_per_block;
   plan.issued_flops = workload.issued_flops;
   plan.wave_fill =
       double(workload.grid.blocks) / round_up(workload.grid.blocks, request.device.multiprocessors);

@@ -80,6 +80,7 @@ struct Workload {
   BlockCost cost;
   double issued_flops = 0, loaded_bytes = 0;
   int splits = 1;
+  int tiles_per_block = 0;     // As in Plan.
   double bandwidth_share = 1;  // Of what a plain copy would reach.
 };
 
