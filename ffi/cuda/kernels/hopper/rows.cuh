@@ -58,13 +58,12 @@ struct PatchRows {
  private:
   __device__ static Pixel place(const Gather& gather, int patch, int row) {
     Pixel at = gather.traversal.count_to(patch);
-    int down = row / kPatchWidth, across = row % kPatchWidth;
     if constexpr (kLayout.by_columns()) {  // A fragment is a square of the patch, turned over.
-      down = row / kFragmentRows * kPatchWidth + row % kPatchWidth;
-      across = row % kFragmentRows / kPatchWidth;
+      row = row / kFragmentRows * kFragmentRows + row % kPatchWidth * kPatchWidth +
+            row % kFragmentRows / kPatchWidth;
     }
-    at.position[1] = at.position[1] * kLayout.patch_height() + down;
-    at.position[2] = at.position[2] * kPatchWidth + across;
+    at.position[1] = at.position[1] * kLayout.patch_height() + row / kPatchWidth;
+    at.position[2] = at.position[2] * kPatchWidth + row % kPatchWidth;
     return at;
   }
 };
