@@ -21,7 +21,6 @@ std::vector<Buffer> buffers_of(ffi::RemainingArgs operands, ffi::RemainingRets r
   std::vector<Buffer> buffers;
   auto add = [&](std::string name, const ffi::AnyBuffer& buffer, bool writable) {
     if (!buffer.size_bytes()) return;
-    if (writable) std::memset(buffer.untyped_data(), kPoison, buffer.size_bytes());
     buffers.push_back({name, uint64_t(buffer.untyped_data()), buffer.size_bytes(), writable});
   };
   for (size_t i = 0; i < operands.size(); ++i) {
@@ -32,6 +31,17 @@ std::vector<Buffer> buffers_of(ffi::RemainingArgs operands, ffi::RemainingRets r
   return buffers;
 }
 
+// The last blocks of a grid write near the end. Pages that nobody touches cost no memory.
+void poison_results(const BorrowedBuffers& borrowed) {
+  constexpr uint64_t kTailBytes = 128 << 20;
+  for (const Buffer& buffer : borrowed.buffers) {
+    if (!buffer.writable) continue;
+    const uint64_t bytes =
+        std::min(buffer.bytes, borrowed.settings.last_blocks ? kTailBytes : UINT64_MAX);
+    std::memset(reinterpret_cast<void*>(buffer.address + buffer.bytes - bytes), kPoison, bytes);
+  }
+}
+
 ffi::Error simulate(ffi::RemainingArgs operands, ffi::RemainingRets results, ParamsAttribute params,
                     OptionsAttribute options) {
   take_fault();
@@ -39,6 +49,7 @@ ffi::Error simulate(ffi::RemainingArgs operands, ffi::RemainingRets results, Par
     static const cuda::Driver driver(get_proc_address);
     const Call call = decode_call(operands, results, params, options);
     const BorrowedBuffers borrowed(buffers_of(operands, results));
+    poison_results(borrowed);
     cuda::prepare(driver, call);
     cuda::execute(driver, nullptr, call);
   });
@@ -106,6 +117,8 @@ void bind_simulator(nb::module_ module) {
       "seed"_a = defaults.seed, "last_blocks"_a = defaults.last_blocks,
       "unconfirmed"_a = defaults.unconfirmed,
       "For the whole process. Omitted arguments return to their defaults.");
+  module.def("substitute_kernels", substitute_kernels, "ptx"_a,
+             "By name, the PTX that runs in place of a kernel's own. An empty dict restores all.");
   module.def("host_seconds", host_seconds, "problem"_a, "calls"_a);
   module.def("counters", describe_counters);
   module.def("reset_counters", reset_counters);

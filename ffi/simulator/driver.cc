@@ -37,6 +37,7 @@ struct Process {
   Counters counters;
   std::list<Module> modules;
   std::vector<Buffer> allocations;
+  std::map<std::string, const Program*> substitutes;
 } process;
 
 thread_local const BorrowedBuffers* borrowed = nullptr;
@@ -194,10 +195,16 @@ void validate(const Launch& launch, const Function& function) {
           function.max_dynamic_shared_bytes);
 }
 
+const Program& program_of(const Function& function) {
+  std::lock_guard lock(process.mutex);
+  const auto found = process.substitutes.find(function.program.name);
+  return found == process.substitutes.end() ? function.program : *found->second;
+}
+
 CUresult launch_kernel(const CUlaunchConfig* config, CUfunction handle, void** parameters, void**) {
   return guarded(CUDA_ERROR_LAUNCH_FAILED, [&] {
     const Function& function = *reinterpret_cast<Function*>(handle);
-    const Program& program = function.program;
+    const Program& program = program_of(function);
     Launch launch{.program = program,
                   .settings = current_settings(),
                   .grid = {config->gridDimX, config->gridDimY, config->gridDimZ},
@@ -319,6 +326,15 @@ cuda::Device posed_device() {
   cuda::Device device = *find_device(settings.architecture);
   device.multiprocessors = settings.multiprocessors;
   return device;
+}
+
+void substitute_kernels(const std::map<std::string, std::string>& ptx) {
+  std::map<std::string, const Program*> programs;
+  for (const auto& [name, text] : ptx) {
+    programs[name] = &Source::of(text.c_str(), current_settings().architecture).kernel(name);
+  }
+  std::lock_guard lock(process.mutex);
+  process.substitutes = programs;
 }
 
 Counters counters() {

@@ -18,6 +18,8 @@ std::string take_fault();
 // These are process-wide.
 void configure(const Settings& settings);
 cuda::Device posed_device();
+// By name, the PTX that runs in place of a kernel's own. For tests that plant faults.
+void substitute_kernels(const std::map<std::string, std::string>& ptx);
 Counters counters();
 void reset_counters();
 

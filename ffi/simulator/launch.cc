@@ -83,7 +83,7 @@ Block::Block(Cluster& cluster, int rank, Dim3 id, BlockStorage& storage)
 
 void Block::admit(const Event& event) {
   if (!live_warps) fail("the block of rank ", rank, " has exited, and its shared memory is gone");
-  visitors[event.agent] = event;
+  visitors[event.agent + std::countr_zero(event.lanes)] = event;
 }
 
 void Block::retire(Warp& warp) {
@@ -98,10 +98,10 @@ void Block::retire(Warp& warp) {
   cluster.release_if_complete();
   if (live_warps) return;
 
-  VectorClock seen;
-  for (const Warp& each : warps) seen.join(each.knowledge.seen);
+  Knowledge all;
+  for (Warp& each : warps) each.knowledge.release(kAllLanes, all);
   for (const auto& [agent, event] : visitors) {
-    if (event.known_to(seen)) continue;
+    if (event.known_to(all.seen)) continue;
     fail("the block exits while ", event.describe(), " can still reach its shared memory");
   }
 }

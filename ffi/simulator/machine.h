@@ -6,8 +6,8 @@
 #include <random>
 
 #include "simulator/fault.h"
+#include "simulator/lanes.h"
 #include "simulator/launch.h"
-#include "simulator/ordering.h"
 
 namespace jaxconv::simulator {
 
@@ -25,8 +25,6 @@ constexpr uint64_t window(Space space) {
 inline constexpr int kRankShift = 24;
 inline constexpr uint32_t kSharedStart = 1024;
 
-// Its clock reaches 1 at griddepcontrol.wait.
-inline constexpr Agent kPreviousKernel = 0;
 inline constexpr int kWarpgroupWarps = 4;
 
 struct SharedPlace {
@@ -52,8 +50,6 @@ struct AsyncCopies {
     std::array<uint32_t, kLanes> group;
     std::array<Transfer, kLanes> transfers;
   };
-  Agent agent = 0;
-  uint32_t issued = 0;
   std::array<uint32_t, kLanes> committed{};
   std::deque<Batch> batches;
 };
@@ -112,7 +108,7 @@ struct Warp {
   uint64_t uniform(Register source, Mask lanes) const;
 
   void for_each(Mask lanes, auto&& body) {
-    for (; lanes; lanes &= lanes - 1) body(lane = std::countr_zero(lanes));
+    for_each_lane(lanes, [&](int each) { body(lane = each); });
   }
 
   void jump(Mask lanes, uint32_t target);
@@ -126,17 +122,22 @@ struct Warp {
   uint8_t* access(Space space, uint64_t address, int bytes, Event::Kind kind);
   uint8_t* global(uint64_t address, uint64_t bytes, bool write) const;
   SharedPlace shared(Space space, uint64_t address, uint32_t bytes, int alignment) const;
-  uint8_t* touch(SharedPlace place, int bytes, const Event& event);
+  uint8_t* touch(SharedPlace place, int bytes, const Event& event, const Witness& author);
   // For the shared memory that this instruction has touched, `bytes` for each lane.
   void count_bank_conflicts(int bytes);
 
-  Event event(Event::Kind kind) const { return event(kind, agent, knowledge.seen[agent]); }
+  // Of the lane being served, of several lanes, and of an agent that this lane sets to work.
+  Event event(Event::Kind kind) const { return event(kind, knowledge.access(1u << lane)); }
+  Event event(Event::Kind kind, const Stamp& stamp) const {
+    return {stamp, uint32_t(instruction->line), uint16_t(index * kLanes), rank, kind};
+  }
   Event event(Event::Kind kind, Agent agent, uint32_t time) const;
-  void release_to(Knowledge& barrier);
+  void release_to(Knowledge& barrier, Mask lanes);
 
   Launch& launch;
   Block& block;
   const int index;
+  const uint8_t rank;  // Of its block.
   Row* const rows;
   std::vector<uint8_t> local;
 
@@ -149,10 +150,9 @@ struct Warp {
   uint32_t idle_jumps = 0;  // Since it last stored or arrived anywhere.
   const char* waiting_for = "";
 
-  const Agent agent;
-  const Agent waits;  // Counts the mbarrier waits that it has passed.
-  const Agent inits;  // Counts the mbarriers that it has initialised.
-  Knowledge knowledge;
+  const Agent inits;  // Its time is `initialised`, the count of mbarriers.
+  uint32_t initialised = 0;
+  WarpKnowledge knowledge;
   Knowledge before_fence;  // All that a relaxed arrival passes on.
 
   const Instruction* failed_poll = nullptr;
@@ -267,13 +267,13 @@ struct Cluster {
   Cluster(Launch& launch, Dim3 id, std::span<BlockStorage> storage, std::minstd_rand& random);
 
   void run();
-  Agent new_agent() { return ++last_agent_; }
   Block& peer(uint32_t rank);
   void release_if_complete();
 
   Launch& launch;
   const Dim3 id;
   std::minstd_rand& random;
+  Agents agents;
   std::deque<Block> blocks;
   std::vector<Delivery> deliveries;
 
@@ -284,8 +284,6 @@ struct Cluster {
  private:
   void deliver_one();
   [[noreturn]] void report_deadlock() const;
-
-  Agent last_agent_ = kPreviousKernel;
 };
 
 inline uint8_t* SharedPlace::data() const { return block->storage.shared.data() + offset; }

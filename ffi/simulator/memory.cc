@@ -40,7 +40,7 @@ uint8_t* Launch::global(uint64_t address, uint64_t bytes, bool write) const {
 }
 
 uint8_t* Warp::global(uint64_t address, uint64_t bytes, bool write) const {
-  if (launch.overlaps_previous && !knowledge.seen[kPreviousKernel]) {
+  if (launch.overlaps_previous && !knowledge.seen_by(lane)[kPreviousKernel]) {
     fail("global memory is used before griddepcontrol.wait, while the previous kernel may run");
   }
   return launch.global(address, bytes, write);
@@ -67,9 +67,9 @@ SharedPlace Warp::shared(Space space, uint64_t address, uint32_t bytes, int alig
   return owner.place(address % (1 << kRankShift), bytes, alignment);
 }
 
-uint8_t* Warp::touch(SharedPlace place, int bytes, const Event& event) {
+uint8_t* Warp::touch(SharedPlace place, int bytes, const Event& event, const Witness& author) {
   if (place.block != &block) place.block->admit(event);
-  place.block->storage.history.record(place.offset, bytes, event, knowledge);
+  place.block->storage.history.record(place.offset, bytes, event, author);
   touched_ |= 1u << lane;
   touched_offsets_[lane] = place.offset;
   return place.data();
@@ -96,7 +96,7 @@ uint8_t* Warp::access(Space space, uint64_t address, int bytes, Event::Kind kind
     const size_t size = launch.program.local_bytes;
     return within(std::span(local).subspan(lane * size, size), address, bytes, "local memory");
   }
-  return touch(shared(space, address, bytes, bytes), bytes, event(kind));
+  return touch(shared(space, address, bytes, bytes), bytes, event(kind), knowledge.of(lane));
 }
 
 // Shared memory serves 128 bytes in a pass: the whole warp for words, half of it for 8 bytes each,

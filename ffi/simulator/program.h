@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -14,6 +15,10 @@ inline constexpr int kLanes = 32;
 using Mask = uint32_t;  // One bit for each lane.
 inline constexpr Mask kAllLanes = ~0u;
 using Dim3 = std::array<uint32_t, 3>;
+
+void for_each_lane(Mask lanes, auto&& body) {
+  for (; lanes; lanes &= lanes - 1) body(std::countr_zero(lanes));
+}
 
 // 32 bits for each lane. Narrower values and predicates take a row too, and 64-bit values two.
 struct alignas(64) Row : std::array<uint32_t, kLanes> {};

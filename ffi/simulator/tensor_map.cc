@@ -88,6 +88,16 @@ TensorMap encode_im2col(const TensorMapRequest& request, const int* lower, const
   return map;
 }
 
+bool TensorMap::strides_descend() const {
+  uint64_t inner = 0;
+  for (int axis = 1; axis < rank; ++axis) {
+    if (sizes[axis] == 1) continue;
+    if (strides[axis - 1] < inner) return true;
+    inner = strides[axis - 1];
+  }
+  return false;
+}
+
 BoxRow TensorMap::row_at(const Coordinates& position) const {
   const int64_t begin = std::clamp<int64_t>(-position[0], 0, box[0]);
   const int64_t end = std::clamp<int64_t>(int64_t(sizes[0]) - position[0], begin, box[0]);

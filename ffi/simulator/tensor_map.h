@@ -33,6 +33,8 @@ struct TensorMap {
   bool im2col, rounds_to_tf32;
 
   int row_bytes() const { return box[0] * element_bytes; }
+  // Whether an axis has a shorter stride than one inside it. Axes of size 1 do not count.
+  bool strides_descend() const;
   std::vector<BoxRow> tiled_rows(const Coordinates& start) const;
   std::vector<BoxRow> im2col_rows(const Coordinates& start, const Coordinates& offsets) const;
 

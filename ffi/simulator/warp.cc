@@ -29,15 +29,14 @@ Warp::Warp(Block& block, int index, Row* rows)
     : launch(block.cluster.launch),
       block(block),
       index(index),
+      rank(block.rank),
       rows(rows),
       local(launch.program.local_bytes * kLanes, kPoison),
       live(kAllLanes >> std::max(0, (index + 1) * kLanes - launch.threads())),
       parked{{.lanes = live}},
-      agent(block.cluster.new_agent()),
-      waits(block.cluster.new_agent()),
-      inits(block.cluster.new_agent()),
+      inits(block.cluster.agents.add()),
+      knowledge(block.cluster.agents),
       registers(launch.program.launch_registers) {
-  knowledge.seen.tick(agent);
   if (launch.program.uses_wgmma) wgmmas.registers.resize(launch.program.rows);
   for (const SpecialRegister& special : launch.program.specials) {
     for (int i = 0; i < kLanes; ++i) {
@@ -113,17 +112,13 @@ void Warp::maybe_give_way() {
 }
 
 Event Warp::event(Event::Kind kind, Agent agent, uint32_t time) const {
-  return {time,
-          uint32_t(instruction->line),
-          agent,
-          uint16_t(index * kLanes + lane),
-          uint8_t(block.rank),
-          kind};
+  Event started = event(kind, {time, 1, agent});
+  started.thread += lane;
+  return started;
 }
 
-void Warp::release_to(Knowledge& barrier) {
-  barrier.join(knowledge);
-  knowledge.seen.tick(agent);
+void Warp::release_to(Knowledge& barrier, Mask lanes) {
+  knowledge.release(lanes, barrier);
   idle_jumps = 0;
   failed_poll = nullptr;
 }
@@ -164,6 +159,7 @@ void Warp::run_path() {
     }
     lane = std::countr_zero(lanes);
     if (instruction->members && lanes != live && lacks_members(lanes)) return retry_after(exits_);
+    if (instruction->members) knowledge.meet(lanes);
     if (instruction->near_wgmma) track_wgmma_registers(*this, *instruction);
     instruction->action->run(*this, lanes);
   }

@@ -194,6 +194,7 @@ PROBES = {
     "im2col_overlapping_pixels": im2col(
         (5, 3), *PLAIN, (0, 0, 0, 0), (0, 0), channels=32, box=(32, 24), strides=(16, 128, 384)
     ),
+    "im2col_strides_descend": im2col((5, 3), *PLAIN, (0, 0, 0, 0), (0, 0), strides=(48, 16, 240)),
     "im2col_off_lattice": im2col((7, 6), (-1, -1), (0, 0), (0, 0, 2, 0), (0, 0), step=2),
     "im2col_image_step": im2col((3,), (0,), (0,), (0, 0, 0), (0,), images=7, steps=(1, 1, 2)),
     "tiled_negative_start": partial(load, sizes=(16, 5, 4), box=(24, 4, 3), start=(-8, -1, 2)),

@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax, linear_transpose
+from test_probes import UNCONFIRMED
 
 pytestmark = [pytest.mark.calibration, pytest.mark.timeout(900)]
 
@@ -141,7 +142,9 @@ def test_cutlass_is_exact_and_clean(name, geometry, simulator, driver, tmp_path_
     if not shutil.which("nvcc"):
         pytest.fail("the calibration needs nvcc on PATH")
     variant = VARIANTS[name]
-    simulator.configure(variant.architecture, seed=CASES.index((name, geometry)))
+    # CUTLASS loads its weights through maps whose strides descend.
+    guess = "tiled_strides_descend" in UNCONFIRMED
+    simulator.configure(variant.architecture, seed=CASES.index((name, geometry)), unconfirmed=guess)
     ptx, host = build(variant, tmp_path_factory.getbasetemp())
     rows = [row[-variant.rank :] for row in GEOMETRIES[geometry]]
     channels, filters = 72, 88  # Ragged in every tile.

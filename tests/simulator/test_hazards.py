@@ -120,6 +120,44 @@ class Exchange:
         return out.read(), data ^ 32
 
 
+class Neighbours:
+    """The lanes of one warp hand words to each other in four ways, and then one has TMA store."""
+
+    ptx = kernel(
+        """mad.lo.u32 %r1, %thread, 4, %tile; xor.b32 %r2, %r1, 4;
+        mad.wide.u32 %d0, %thread, 4, %data;
+        and.b32 %r3, %thread, 7; mad.lo.u32 %r3, %r3, 16, %tile;
+        cp.async.ca.shared.global [%r1], [%d0], 4; cp.async.wait_all;
+        ld.shared.u32 %r0, [%r1];
+        COPIED: bar.warp.sync -1;
+        ld.shared.u32 %r0, [%r2];
+        READ: bar.warp.sync -1;
+        st.shared.u32 [%r1], %r0;
+        WRITTEN: bar.warp.sync -1;
+        ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r0}, [%r3];
+        stmatrix.sync.aligned.m8n8.x1.shared.b16 [%r3+128], {%r0};
+        SCATTERED: bar.warp.sync -1;
+        ld.shared.u32 %r0, [%r1+128]; st.shared.u32 [%r1+256], %r0;
+        fence.proxy.async;
+        FENCED: bar.warp.sync -1;
+        @%first cp.async.bulk.global.shared::cta.bulk_group [%out], [%tile+256], 128;
+        cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;
+        SENT: bar.warp.sync -1;
+        st.shared.u32 [%r1+256], 0;""",
+        *("data", "out"),
+    )
+
+    @staticmethod
+    def run(driver, ptx):
+        data, out = np.arange(32, dtype="u4"), driver.upload(np.zeros(32, "u4"))
+        driver.launch(ptx, driver.upload(data), out, block=32, shared=384)
+        return out.read(), data ^ 1
+
+
+def resynchronised(label, instead=""):
+    return f"{label}: bar.warp.sync -1;", instead
+
+
 class Budget:
     """One warpgroup gives up registers, and two take them."""
 
@@ -216,6 +254,52 @@ FAULTS = {
     "copy_not_awaited": (Exchange, "conflicts with the cp.async", "wait_group 0", "wait_group 1"),
     "read_after_write_between_warps": (Exchange, "race in shared memory", "bar.sync 0;", ""),
     "write_after_read_between_warps": (Exchange, "race in shared memory", "bar.sync 1;", ""),
+    "copy_of_another_lane": (Neighbours, "load conflicts with the cp", *resynchronised("COPIED")),
+    "write_after_read_between_lanes": (
+        *(Neighbours, "store conflicts with the load", *resynchronised("READ")),
+    ),
+    "ldmatrix_after_stores": (
+        *(Neighbours, "load conflicts with the store", *resynchronised("WRITTEN")),
+    ),
+    "load_after_stmatrix": (
+        Neighbours,
+        "load conflicts with the store",
+        *resynchronised("SCATTERED"),
+    ),
+    "one_lane_stores_for_all": (
+        *(Neighbours, "TMA store conflicts with the store", *resynchronised("FENCED")),
+    ),
+    "one_lane_waits_for_all": (
+        *(Neighbours, "store conflicts with the TMA store", *resynchronised("SENT")),
+    ),
+    "one_lane_fences_for_all": (
+        *(Neighbours, "missing fence.proxy.async", "fence.proxy", "@%first fence.proxy"),
+    ),
+    "shuffle_in_place_of_a_barrier": (
+        *(Neighbours, "store conflicts with the load"),
+        *resynchronised("READ", "shfl.sync.idx.b32 %r9, %r0, 0, 31, -1;"),
+    ),
+    "barrier_of_the_wrong_lanes": (
+        *(Neighbours, "store conflicts with the load"),
+        *resynchronised(
+            "READ", "and.b32 %r9, %thread, 1; shl.b32 %r9, 0x55555555, %r9; bar.warp.sync %r9;"
+        ),
+    ),
+    "lanes_write_one_word": (
+        Neighbours,
+        "store conflicts with the store",
+        "[%r1], %r0",
+        "[%r3], %r0",
+    ),
+    "one_lane_arrives_for_all": (
+        *(
+            Multicast,
+            "can miss a phase|conflicts with the load",
+            f"[{EMPTY}], 64;",
+            f"[{EMPTY}], 2;",
+        ),
+        *("mbarrier.arrive.release", "@%first mbarrier.arrive.release"),
+    ),
     "barrier_that_too_few_reach": (Exchange, "deadlock.*named barrier", "sync 1;", "sync 1, 96;"),
     "previous_kernel_not_awaited": (Exchange, "griddepcontrol.wait", "griddepcontrol.wait;", ""),
     "past_a_buffer": (Exchange, "offset 256 of an allocation", "[%d0], 4", "[%d0+4], 4"),
@@ -234,7 +318,7 @@ def planted(ptx, *edits):
     return ptx
 
 
-@pytest.mark.parametrize("subject", [Pipeline, Multicast, Exchange, Budget])
+@pytest.mark.parametrize("subject", [Pipeline, Multicast, Exchange, Neighbours, Budget])
 def test_the_right_kernel_is_clean_in_any_order(subject, simulator, driver):
     for seed in range(50):
         simulator.configure(seed=seed)

@@ -18,8 +18,19 @@ from probes_tma import UNTOUCHED
 RESULTS = json.loads(lzma.decompress(Path(__file__).with_name(RECORD).read_bytes()))["results"]
 
 
+# The probes that the simulator refuses, and what its `refuse_unconfirmed` calls name.
+UNCONFIRMED = {
+    "im2col_inner_step": "an element stride on the channels of an im2col map",
+    "im2col_strides_descend": "an im2col map whose strides descend",
+    "store_strides_descend": "a store through a map whose strides descend",
+    "store_tf32": "a store through a tf32 map",
+    "tiled_strides_descend": "a load through a map whose strides descend",
+}
+
+
 @pytest.mark.parametrize("name", RESULTS)
-def test_the_simulator_gives_the_bits_that_a_gpu_gave(name, driver):
+def test_the_simulator_gives_the_bits_that_a_gpu_gave(name, simulator, driver):
+    simulator.configure(unconfirmed=name in UNCONFIRMED)  # The record then judges the guess.
     result = RESULTS[name]
     if isinstance(result, str):
         with pytest.raises(DriverError, match="in kernel test"):
@@ -34,9 +45,15 @@ def test_every_probe_that_no_gpu_has_run_is_ready_for_one(simulator, driver):
         assert PROBES[name](driver).size
 
 
-@pytest.mark.parametrize("name", ["im2col_inner_step", "store_tf32"])
-def test_unconfirmed_behaviour_is_refused(name, driver):
-    with pytest.raises(DriverError, match="no GPU has confirmed"):
+@pytest.mark.parametrize("name", sorted(PROBES.keys() - RESULTS.keys() | UNCONFIRMED.keys()))
+def test_the_simulator_refuses_just_what_the_record_leaves_open(name, driver):
+    assert name in UNCONFIRMED, "no GPU has run this: call refuse_unconfirmed, and list it above"
+    use = UNCONFIRMED[name]
+    assert name not in RESULTS, (
+        f'the record now holds {name}: in ffi/simulator, remove refuse_unconfirmed("{use}"), or '
+        "make it a fault if the GPU faulted; then take it out of UNCONFIRMED"
+    )
+    with pytest.raises(DriverError, match=f"no GPU has confirmed what happens with {use}"):
         PROBES[name](driver)
 
 

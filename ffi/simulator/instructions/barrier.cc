@@ -1,4 +1,6 @@
-// Named barriers, cluster barriers, mbarriers and fences: all that orders one warp after another.
+// Named barriers, cluster barriers, mbarriers and fences: all that orders threads.
+#include <utility>
+
 #include "simulator/decoder.h"
 
 namespace jaxconv::simulator {
@@ -34,7 +36,7 @@ void named_barrier(Decoder& d) {
     barrier.expected_warps = threads / kLanes;
     barrier.yes += std::popcount(warp.where(vote) & lanes);
     barrier.votes += std::popcount(lanes);
-    warp.release_to(barrier.knowledge);
+    warp.release_to(barrier.knowledge, lanes);
     if (mode != kArrive) {
       barrier.waiters.push_back({&warp, result, reduce});
       warp.waiting_for = "the other warps of a named barrier";
@@ -50,18 +52,19 @@ void cluster_barrier(Decoder& d) {
   d.ignore({"aligned", "acquire", "release"});
   d.converge();
   if (d.need_one({"wait", "arrive"})) {
-    return d.emit([relaxed = d.take("relaxed")](Warp& warp, Mask) {
+    return d.emit([relaxed = d.take("relaxed")](Warp& warp, Mask lanes) {
       Cluster& cluster = warp.block.cluster;
       if (warp.cluster_arrivals++ > cluster.phase) fail("a second arrival before the wait");
-      relaxed ? cluster.arrived.join(warp.before_fence) : warp.release_to(cluster.arrived);
+      relaxed ? cluster.arrived.join(warp.before_fence) : warp.release_to(cluster.arrived, lanes);
       cluster.release_if_complete();
       warp.maybe_give_way();
     });
   }
-  d.emit([](Warp& warp, Mask) {
+  d.emit([](Warp& warp, Mask lanes) {
     Cluster& cluster = warp.block.cluster;
     if (!warp.cluster_arrivals) fail("a wait without an arrival");
-    if (warp.cluster_arrivals <= cluster.phase) return warp.knowledge.join(cluster.completed);
+    if (warp.cluster_arrivals <= cluster.phase)
+      return warp.knowledge.acquire(lanes, cluster.completed);
     warp.waiting_for = "the other warps of the cluster";
     warp.retry_after(cluster.phase);
   });
@@ -71,8 +74,16 @@ void barrier(Decoder& d) {
   if (d.take("cluster")) return cluster_barrier(d);
   if (!d.take("warp")) return named_barrier(d);
   d.take("sync");
-  d.converge(d.in(0));
-  d.emit_nothing();
+  const Register members = d.in(0);
+  d.converge(members);
+  d.emit([=](Warp& warp, Mask lanes) {
+    for (Mask together; lanes; lanes &= ~together) {
+      warp.lane = std::countr_zero(lanes);
+      together = lanes & warp.get(members, warp.lane);
+      if (!(together >> warp.lane & 1)) fail("the lane is not in its own mask");
+      warp.knowledge.synchronise(together);
+    }
+  });
 }
 
 void fence(Decoder& d) {
@@ -80,19 +91,16 @@ void fence(Decoder& d) {
     d.need_architecture(90);
     d.need_one({"async"});
     if (d.space() == Space::kGlobal) return d.emit_nothing();
-    return d.emit([](Warp& warp, Mask) {
-      warp.knowledge.fenced.join(warp.knowledge.seen);
-      warp.knowledge.seen.tick(warp.agent);
-    });
+    return d.emit([](Warp& warp, Mask lanes) { warp.knowledge.fence_async_proxy(lanes); });
   }
   d.ignore({"sc", "acq_rel", "release", "cta", "cluster", "gpu", "gl", "sys"});
   if (d.take("mbarrier_init")) {
     d.need_architecture(90);
-    return d.emit([](Warp& warp, Mask) {
-      warp.before_fence.seen.advance(warp.inits, warp.knowledge.seen[warp.inits]);
+    return d.emit_per_lane([](Warp& warp, int lane) {
+      warp.before_fence.seen.advance(warp.inits, warp.knowledge.seen_by(lane)[warp.inits]);
     });
   }
-  d.emit([](Warp& warp, Mask) { warp.release_to(warp.before_fence); });
+  d.emit([](Warp& warp, Mask lanes) { warp.release_to(warp.before_fence, lanes); });
 }
 
 // The mbarrier that an instruction names.
@@ -118,9 +126,9 @@ void initialise(Decoder& d) {
     const SharedPlace place = operand.place(warp, lane);
     const int expected = warp.get(count, lane);
     if (expected < 1 || expected > kMaxBarrierCount) fail("an arrival count of ", expected);
-    const Event init =
-        warp.event(Event::kBarrierInit, warp.inits, warp.knowledge.seen.tick(warp.inits));
-    place.block->storage.history.record(place.offset, kBarrierBytes, init, warp.knowledge);
+    const Event init = warp.event(Event::kBarrierInit, warp.inits, ++warp.initialised);
+    warp.knowledge.learn(1u << lane, warp.inits, init.time);
+    place.block->storage.history.record(place.offset, kBarrierBytes, init, warp.knowledge.of(lane));
     place.block->mbarriers[place.offset] = {place.offset, init, 0, expected, expected};
   });
 }
@@ -142,8 +150,9 @@ void arrive(Decoder& d) {
       MBarrier& barrier = operand.find(warp, lane);
       const uint32_t value = warp.get(amount, lane);
       warp.set(state, lane, barrier.phase);
-      barrier.arrived.seen.advance(warp.waits, warp.knowledge.seen[warp.waits]);
-      relaxed ? barrier.arrived.join(warp.before_fence) : warp.release_to(barrier.arrived);
+      warp.knowledge.show_waits(1u << lane, barrier.arrived.waits);
+      relaxed ? barrier.arrived.join(warp.before_fence)
+              : warp.release_to(barrier.arrived, 1u << lane);
       expects ? barrier.update(1, value) : barrier.update(value, 0);
     });
     warp.maybe_give_way();
@@ -158,11 +167,14 @@ void expect_bytes(Decoder& d) {
   });
 }
 
-void pass(Warp& warp, MBarrier& barrier) {
-  warp.knowledge.join(barrier.completed);
-  std::erase_if(barrier.waiters, [&](const Event& event) { return event.agent == warp.waits; });
-  barrier.waiters.push_back(
-      warp.event(Event::kBarrierUse, warp.waits, warp.knowledge.seen.tick(warp.waits)));
+void pass(Warp& warp, MBarrier& barrier, Mask lanes) {
+  warp.knowledge.acquire(lanes, barrier.completed);
+  const Event wait = warp.event(Event::kBarrierUse, warp.knowledge.pass_wait(lanes));
+  for (Event& earlier : barrier.waiters) {
+    if (earlier.agent == wait.agent) earlier.lanes &= ~lanes;
+  }
+  std::erase_if(barrier.waiters, [](const Event& earlier) { return !earlier.lanes; });
+  barrier.waiters.push_back(wait);
 }
 
 // The first failure returns false, as a time-out would. A loop that comes back for more sleeps.
@@ -170,19 +182,26 @@ void poll(Decoder& d) {
   d.take("parity");  // The state that an arrival returns is its phase, so its parity serves too.
   const Register result = d.out(0), parity = d.in(2);
   d.emit([=, operand = BarrierOperand(d, 1)](Warp& warp, Mask lanes) {
-    MBarrier *barrier = nullptr, *closed = nullptr, *passed = nullptr;
+    MBarrier *barrier = nullptr, *closed = nullptr;
+    Mask passing = 0, passed = 0;
+    auto pass_together = [&] {
+      if (passing) pass(warp, *barrier, passing);
+      passed |= std::exchange(passing, 0);
+    };
     uint64_t address = 0;
     Row open;
     warp.for_each(lanes, [&](int lane) {
       if (!barrier || address != operand.address.at(warp, lane)) {
+        pass_together();
         address = operand.address.at(warp, lane);
         if (operand.place(warp, lane).block != &warp.block) fail("a wait on a remote mbarrier");
         barrier = &operand.find(warp, lane);
       }
       open[lane] = (barrier->phase ^ warp.get(parity, lane)) & 1;
       if (!open[lane]) closed = barrier;
-      if (open[lane] && passed != barrier) pass(warp, *(passed = barrier));
+      passing |= open[lane] << lane;
     });
+    pass_together();
     if (!passed && warp.failed_poll == warp.instruction && warp.polled == closed) {
       return warp.retry_after(closed->phase);
     }
@@ -214,7 +233,7 @@ void Block::release_if_complete(NamedBarrier& barrier) {
   const int expected = barrier.expected_warps ? barrier.expected_warps : live_warps;
   if (!barrier.arrived_warps || barrier.arrived_warps < expected) return;
   for (const auto& [warp, result, reduce] : barrier.waiters) {
-    warp->knowledge.join(barrier.knowledge);
+    warp->knowledge.acquire(kAllLanes, barrier.knowledge);
     if (reduce) warp->rows[result.row].fill(reduce(barrier.yes, barrier.votes));
     ++warp->wakeups;
   }
@@ -236,7 +255,7 @@ MBarrier& Block::mbarrier(uint32_t offset, Warp& user) {
   if (found == mbarriers.end() || !found->second.expected) {
     fail("the block of rank ", rank, " has not initialised an mbarrier at ", Hex{offset});
   }
-  if (!found->second.init.known_to(user.knowledge.seen)) {
+  if (!found->second.init.known_to(user.knowledge.seen_by(user.lane))) {
     fail("the mbarrier may not be initialised yet: no barrier, or no fence.mbarrier_init, follows ",
          found->second.init.describe());
   }
@@ -252,9 +271,12 @@ void MBarrier::update(int arrivals, int64_t byte_change) {
 
   // Two phases on, the parity is back where it was.
   for (const Event& waiter : waiters) {
-    if (waiter.known_to(arrived.seen)) continue;
-    fail("a slow warp can miss a phase of the mbarrier at ", Hex{offset}, ": this phase can end ",
-         "before ", waiter.describe(), " has seen the last one. Every warp that waits must arrive");
+    const Mask slow = waiter.unknown_to(arrived.waits);
+    if (!slow) continue;
+    fail("a slow thread can miss a phase of the mbarrier at ", Hex{offset}, ": this phase can end ",
+         "before ", waiter.describe(slow),
+         " has seen the last one. Every warp that waits must arrive, after all its lanes have "
+         "waited");
   }
   waiters.clear();
   pending = expected;

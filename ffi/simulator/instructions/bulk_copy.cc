@@ -87,6 +87,11 @@ class GlobalOperand {
     if (im2col_ && map.steps[0] != 1) {
       warp.launch.refuse_unconfirmed("an element stride on the channels of an im2col map");
     }
+    if (map.strides_descend()) {
+      if (im2col_) warp.launch.refuse_unconfirmed("an im2col map whose strides descend");
+      if (store_) warp.launch.refuse_unconfirmed("a store through a map whose strides descend");
+      if (!store_) warp.launch.refuse_unconfirmed("a load through a map whose strides descend");
+    }
     return {im2col_ ? map.im2col_rows(start, offsets) : map.tiled_rows(start),
             {map.row_bytes(), map.swizzle},
             kTileAlignment,
@@ -130,7 +135,8 @@ void claim_chunks(Warp& warp, SharedPlace tile, const Box& box, const Event& eve
   for (uint32_t at = 0; at < box.bytes(); at += kChunkBytes) {
     const SharedPlace chunk =
         tile.block->place(box.layout.locate(tile.offset, at), kChunkBytes, kChunkBytes);
-    tile.block->storage.history.record(chunk.offset, kChunkBytes, event, warp.knowledge);
+    tile.block->storage.history.record(chunk.offset, kChunkBytes, event,
+                                       warp.knowledge.of(warp.lane));
     body(at, chunk);
   }
 }
@@ -157,12 +163,12 @@ void load(Decoder& d, Space space) {
     for (; ranks; ranks &= ranks - 1) {
       Block& block = cluster.peer(std::countr_zero(ranks));
       MBarrier& barrier = block.mbarrier(signal.offset, warp);
-      if (!barrier.agent) barrier.agent = cluster.new_agent();
+      if (!barrier.agent) barrier.agent = cluster.agents.add();
       const Event event = warp.event(Event::kBulkLoad, barrier.agent, barrier.phase + 1);
       const SharedPlace place{&block, tile.offset};
       block.admit(event);
       // The phase needs these bytes, so it also shows that the sender has passed its waits.
-      barrier.arrived.seen.advance(warp.waits, warp.knowledge.seen[warp.waits]);
+      warp.knowledge.show_waits(1u << lane, barrier.arrived.waits);
       claim_chunks(warp, place, box, event, [](uint32_t, SharedPlace chunk) {
         std::memset(chunk.data(), kPoison, kChunkBytes);
       });
@@ -182,7 +188,7 @@ void store(Decoder& d) {
         const SharedPlace tile =
             warp.shared(Space::kShared, source.at(warp, lane), box.bytes(), box.alignment);
         BulkStores& queue = warp.bulk_stores[lane];
-        if (!queue.agent) queue.agent = warp.block.cluster.new_agent();
+        if (!queue.agent) queue.agent = warp.block.cluster.agents.add();
         BulkStores::Store store{warp.event(Event::kBulkStore, queue.agent, queue.committed + 1)};
         claim_chunks(warp, tile, box, store.event, [&](uint32_t at, SharedPlace chunk) {
           const BoxRow& row = box.rows[at / box.layout.row_bytes];
@@ -206,7 +212,7 @@ void wait(Decoder& d) {
       const auto& [event, transfers] = queue.stores.front();
       if (event.time + groups_left > queue.committed) break;
       for (const Transfer& chunk : transfers) std::memcpy(chunk.to, chunk.from, kChunkBytes);
-      warp.knowledge.seen.advance(queue.agent, event.time);
+      warp.knowledge.learn(1u << lane, queue.agent, event.time);
     }
   });
 }

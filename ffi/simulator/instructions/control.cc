@@ -118,7 +118,7 @@ void nap(Decoder& d) {
 void depend_on_previous_kernel(Decoder& d) {
   d.need_architecture(90);
   if (!d.need_one({"launch_dependents", "wait"})) return d.emit_nothing();
-  d.emit([](Warp& warp, Mask) { warp.knowledge.seen.advance(kPreviousKernel, 1); });
+  d.emit([](Warp& warp, Mask lanes) { warp.knowledge.learn(lanes, kPreviousKernel, 1); });
 }
 
 void set_register_count(Decoder& d) {

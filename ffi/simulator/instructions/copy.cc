@@ -21,9 +21,9 @@ void issue(Decoder& d) {
 
   d.emit([=](Warp& warp, Mask lanes) {
     AsyncCopies& copies = warp.copies;
-    if (!copies.agent) copies.agent = warp.block.cluster.new_agent();
+    const Stamp started = warp.knowledge.start_copy(lanes);
     auto& batch = copies.batches.emplace_back(
-        AsyncCopies::Batch{lanes, ++copies.issued, bytes, copies.committed});
+        AsyncCopies::Batch{lanes, started.time, bytes, copies.committed});
     warp.for_each(lanes, [&](int lane) {
       Transfer& transfer = batch.transfers[lane];
       transfer.bytes = warp.get(limit, lane);
@@ -34,8 +34,8 @@ void issue(Decoder& d) {
         transfer.from = warp.global(source.at(warp, lane), transfer.bytes, false);
       }
       const SharedPlace place = warp.shared(Space::kShared, target.at(warp, lane), bytes, bytes);
-      transfer.to =
-          warp.touch(place, bytes, warp.event(Event::kAsyncCopy, copies.agent, batch.time));
+      const Event event = warp.event(Event::kAsyncCopy, {started.time, 1u << lane, started.agent});
+      transfer.to = warp.touch(place, bytes, event, warp.knowledge.of(lane));
       std::memset(transfer.to, kPoison, bytes);
       warp.launch.counters.cp_async_bytes += transfer.bytes;
     });
@@ -57,11 +57,10 @@ void wait(Decoder& d, uint32_t groups_left) {
         std::memset(transfer.to, 0, batch.bytes);
         if (transfer.bytes) std::memcpy(transfer.to, transfer.from, transfer.bytes);
         batch.pending &= ~(1u << lane);
+        warp.knowledge.finish_copies(lane, batch.time);
       });
     }
-    for (; !copies.batches.empty() && !copies.batches[0].pending; copies.batches.pop_front()) {
-      warp.knowledge.seen.advance(copies.agent, copies.batches[0].time);
-    }
+    while (!copies.batches.empty() && !copies.batches[0].pending) copies.batches.pop_front();
   });
 }
 

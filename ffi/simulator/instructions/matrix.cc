@@ -34,12 +34,14 @@ void transfer_matrices(Decoder& d) {
   d.converge();
   d.emit([=](Warp& warp, Mask lanes) {
     need_whole_warp(lanes);
+    // One lane's address serves other lanes' registers, so the access is the whole warp's.
+    const Event event =
+        warp.event(stores ? Event::kStore : Event::kLoad, warp.knowledge.access(lanes));
     uint8_t* rows[kLanes];
     warp.for_each(kAllLanes >> (kLanes - 8 * count), [&](int lane) {
       const SharedPlace place =
           warp.shared(space, address.at(warp, lane), kChunkBytes, kChunkBytes);
-      rows[lane] =
-          warp.touch(place, kChunkBytes, warp.event(stores ? Event::kStore : Event::kLoad));
+      rows[lane] = warp.touch(place, kChunkBytes, event, warp.knowledge.of_all());
     });
     warp.count_bank_conflicts(kChunkBytes);
     for (size_t i = 0; i < count; ++i) {

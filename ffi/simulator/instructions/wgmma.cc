@@ -69,10 +69,10 @@ uint64_t agreed(std::span<Warp* const> warps, Register source, uint64_t bits = ~
 }
 
 void read_tile(Block& block, const Descriptor& tile, bool transposed, const Event& event,
-               const Knowledge& knowledge, int depth, std::span<Panel> panels) {
+               std::span<const Witness> readers, int depth, std::span<Panel> panels) {
   auto read = [&](uint32_t offset, auto& elements) {
     std::memcpy(elements, block.place(offset, kChunkBytes, kChunkBytes).data(), kChunkBytes);
-    block.storage.history.record(offset, kChunkBytes, event, knowledge);
+    block.storage.history.record(offset, kChunkBytes, event, readers);
   };
   uint16_t halves[8];
   uint32_t words[4];
@@ -111,20 +111,17 @@ void Wgmma::claim_registers(Warp& warp) const {
 
 void Wgmma::multiply(std::span<Warp* const> warps, Warp& last, Agent agent) const {
   // Each warp reads the tiles, so each must know that they are ready.
-  Knowledge common = warps[0]->knowledge;
-  for (const Warp* warp : warps.subspan(1)) {
-    common.seen.intersect(warp->knowledge.seen);
-    common.fenced.intersect(warp->knowledge.fenced);
-  }
+  Witness readers[kWarpgroupWarps];
+  for (int w = 0; w < kWarpgroupWarps; ++w) readers[w] = warps[w]->knowledge.of_all();
   const Event event = last.event(Event::kWgmma, agent, last.wgmmas.issued);
   const TensorCore core(90, format, depth);
   Panel a[kRows / kPanelWidth], all_b[kMaxColumns / kPanelWidth];
   const std::span b(all_b, columns / kPanelWidth);
 
-  read_tile(last.block, Descriptor(agreed(warps, b_descriptor)), transpose_b, event, common, depth,
+  read_tile(last.block, Descriptor(agreed(warps, b_descriptor)), transpose_b, event, readers, depth,
             b);
   if (a_fragments.empty()) {
-    read_tile(last.block, Descriptor(agreed(warps, a_descriptor)), transpose_a, event, common,
+    read_tile(last.block, Descriptor(agreed(warps, a_descriptor)), transpose_a, event, readers,
               depth, a);
   }
   for (int w = 0; w < kWarpgroupWarps; ++w) {
@@ -166,17 +163,14 @@ void Wgmma::operator()(Warp& warp, Mask lanes) const {
     return warp.sleep_on(warp.wakeups);
   }
   group.arrived = 0;
-  if (!group.agent) group.agent = block.cluster.new_agent();
+  if (!group.agent) group.agent = block.cluster.agents.add();
   std::array<Warp*, kWarpgroupWarps> warps;
   for (int w = 0; w < kWarpgroupWarps; ++w) warps[w] = &block.warps[first + w];
   multiply(warps, warp, group.agent);
-  for (Warp* each : warps) {
-    ++each->wakeups;
-    // It orders no memory between the warps, but does show that all have passed their waits.
-    for (const Warp* other : warps) {
-      each->knowledge.seen.advance(other->waits, other->knowledge.seen[other->waits]);
-    }
-  }
+  // It orders no memory between the warps, but does show that all have passed their waits.
+  VectorClock waits;
+  for (const Warp* each : warps) each->knowledge.show_waits(kAllLanes, waits);
+  for (Warp* each : warps) each->knowledge.learn_waits(waits), ++each->wakeups;
   warp.maybe_give_way();
 }
 
@@ -219,7 +213,7 @@ void wait(Warp& warp, size_t groups_left) {
     queue.finished = queue.groups.front();
   }
   const Agent agent = warp.block.warpgroups[warp.index / kWarpgroupWarps].agent;
-  if (agent) warp.knowledge.seen.advance(agent, queue.finished);
+  if (agent) warp.knowledge.learn(kAllLanes, agent, queue.finished);
 }
 
 }  // namespace
