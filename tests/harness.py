@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxconv import ConvolutionParams, Operation, _native, conv_general_dilated
+from jaxconv import ConvolutionParams, Operation, TilingScheme, _native, conv_general_dilated
 from jaxconv._convolution import Convolution
 from jaxconv._custom_call import TARGETS
 from jaxconv._primitive import run
 from jaxconv._reference import error_bound, reference
+from jaxconv._trials import example, trials
 
 DTYPES = ("bfloat16", "float16", "float32")
 FLOAT32 = np.dtype("float32")
@@ -150,6 +151,22 @@ def check_close(convolution, implementation, tiling=None, *, seed=0):
     error = np.abs(got - reference(convolution, *operands))
     bound = error_bound(convolution, *operands, tf32=implementation != "cpu")
     assert (error <= bound).all(), f"{convolution}: {np.max(error / bound):.3g} times the bound"
+
+
+def check_example(convolution, implementation, tiling):
+    """As `jaxconv check` does it, which is quick for a large convolution too."""
+    operands, want = example(convolution)
+    assert_same(compute(convolution, operands, implementation, tiling), want, convolution)
+
+
+@functools.cache
+def simulated_trials():
+    return trials("simulator")
+
+
+def scheme_named(name, **changes):
+    scheme = next(scheme for scheme in TilingScheme.compiled() if scheme.name == name)
+    return dataclasses.replace(scheme, **changes)
 
 
 def best_plan(convolution, device, scheme="", split_k=0):

@@ -9,12 +9,14 @@ from harness import (
     assert_same,
     check_close,
     check_exact,
+    check_example,
     compute,
     every_operation,
     integer_operands,
     layer,
     number_of,
     on_cuda_kernels,
+    scheme_named,
     variant,
     with_some_epilogue,
 )
@@ -22,6 +24,7 @@ from harness import (
 from jaxconv import Operation, _native
 from jaxconv._reference import reference
 from jaxconv._schemes import families
+from jaxconv._trials import fused, with_several_tiles
 
 KERNELS = [
     pytest.param(scheme, Operation[name.upper()], dtype, id=f"{scheme.name}-{name}-{dtype}")
@@ -187,8 +190,7 @@ def test_a_long_sum_with_few_tiles_is_split(implementation, operation):
     offered = _native.cuda.plans(convolution.problem(), device)
     plan = next(plan for plan in offered if plan["split_k"] > 1)
     assert 0 < plan["workspace_bytes"] < 128 << 20
-    scheme = next(s for f in families() for s in f.schemes if s.name == plan["scheme"])
-    tiling = dataclasses.replace(scheme, split_k=plan["split_k"])
+    tiling = scheme_named(plan["scheme"], split_k=plan["split_k"])
     check_exact(with_some_epilogue(convolution, 2), implementation, tiling)
 
 
@@ -201,19 +203,52 @@ def test_each_family_is_close_on_random_data(implementation, scheme, operation, 
     check_close(convolution, implementation, scheme)
 
 
+def on_several_tiles(implementation, scheme, operation, dtype):
+    """A fused convolution that gives this kernel's blocks several tiles, and the tiling."""
+    whole = dataclasses.replace(scheme, split_k=1)
+    shapes = accepted(implementation, whole, operation, dtype)
+    # Not a patch embedding: with groups, its windows would not be folded into channels.
+    small = next(c for c in shapes if c.params.stride != c.params.kernel_size)
+    return with_several_tiles(fused(small), device_of(implementation), scheme.name)[0], whole
+
+
+def check_several_tiles(implementation, *kernel):
+    convolution, tiling = on_several_tiles(implementation, *kernel)
+    check_example(convolution, implementation, tiling)
+
+
+on_a_gpu = pytest.mark.parametrize("implementation", ["cuda"], indirect=True)
+
+
 @every_kernel
-@pytest.mark.parametrize("implementation", ["cuda"], indirect=True)
-def test_each_kernel_is_exact_on_several_waves(implementation, scheme, operation, dtype):
+@on_a_gpu
+def test_each_kernel_is_exact_when_fused_on_several_tiles(implementation, scheme, operation, dtype):
+    check_several_tiles(implementation, scheme, operation, dtype)
+
+
+def test_the_several_tiles_for_a_gpu_can_be_planned(simulator, monkeypatch):
+    monkeypatch.setattr(_native.cuda, "local_device", _native.cuda.h100)
+    for row in KERNELS:
+        convolution, _ = on_several_tiles("cuda", *row.values)
+        assert max(map(np.prod, convolution.shapes.values())) < 2**29, convolution
+
+
+# test_trials.py takes every kernel through several tiles in the simulator, on smaller shapes.
+@pytest.mark.slow
+@each_family(where=lambda scheme, operation, dtype: dtype != "float32")
+def test_each_family_is_exact_when_fused_on_several_tiles(simulator, scheme, operation, dtype):
+    check_several_tiles("simulator", scheme, operation, dtype)
+
+
+@kernels([row for row in KERNELS if row.values[1] == Operation.BACKWARD_WEIGHT])
+@on_a_gpu
+def test_each_weight_gradient_is_exact_on_a_long_sum(implementation, scheme, operation, dtype):
     # A large batch is drawn from a few images, so that the reference stays cheap.
-    small = accepted(implementation, scheme, operation, dtype)[0].without_epilogue()
+    small = accepted(implementation, scheme, operation, dtype)[0]
     lhs, rhs = integer_operands(small)
     picks = np.random.default_rng(0).integers(0, len(lhs), 80 * len(lhs))
     shapes = {tensor: (len(picks), *small.shapes[tensor][1:]) for tensor in "xy"}
     large = small.with_shapes({**small.shapes, **shapes})
-    if operation == Operation.BACKWARD_WEIGHT:
-        counts = np.bincount(picks).reshape(-1, *(1,) * (rhs.ndim - 1))
-        operands, want = (lhs[picks], rhs[picks]), reference(small, lhs, rhs.astype(float) * counts)
-    else:
-        want = reference(small, lhs, rhs).astype(small.result_dtype)[picks]
-        operands = lhs[picks], rhs
-    assert_same(compute(large, operands, implementation, scheme), want, large)
+    counts = np.bincount(picks).reshape(-1, *(1,) * (rhs.ndim - 1))
+    want = reference(small, lhs, rhs.astype(float) * counts)
+    assert_same(compute(large, (lhs[picks], rhs[picks]), implementation, scheme), want, large)
