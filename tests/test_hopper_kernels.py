@@ -121,6 +121,58 @@ def test_a_halo_reaches_further_than_im2col(implementation):
     check_exact(convolution, implementation, scheme, poison=True)
 
 
+def tiles_along_each_axis(scheme):
+    """The pixels that a cluster's tile can be, a kernel, and the axis on which taps are skipped."""
+    rows, blocks = scheme.stage[0], scheme.cluster
+    return {
+        "hopper": [
+            ((rows * blocks,), (3,), 0),
+            ((8, rows * blocks // 8), (3, 1), 0),
+            ((2, 2, rows * blocks // 4), (3, 1, 1), 0),
+        ],
+        "hopper_halo": [
+            ((blocks, rows // 8, 8), (3, 3, 1), 0),
+            ((rows * blocks // 8, 8), (3, 1), 0),
+            ((rows // 8, 8 * blocks), (3, 3), 1),
+        ],
+        "hopper_series": [((rows * blocks // 8,), (8,), 0)],
+    }.get(scheme.kernel, [])
+
+
+GRAZED = {
+    f"{scheme.name}-axis_{axis}_of_{len(tile)}": (scheme, tile, kernel, axis)
+    for scheme in {(s.kernel, s.cluster): s for s in SCHEMES}.values()
+    for tile, kernel, axis in tiles_along_each_axis(scheme)
+}
+
+
+@pytest.mark.parametrize("name", GRAZED)
+@pytest.mark.parametrize("operation", list(Operation)[:2], ids=lambda o: o.name.lower())
+@on_cuda_kernels
+def test_taps_that_see_just_one_pixel_are_not_skipped(implementation, operation, name):
+    # Of five tiles in a row, the first ends on the source's first pixel with its last tap, and the
+    # third begins on the source's last pixel with its first tap.
+    scheme, tile, kernel, axis = GRAZED[name]
+    side, reach = tile[axis], kernel[axis] - 1
+    source, result, padding = list(tile), list(tile), [(k // 2, k // 2) for k in kernel]
+    source[axis], result[axis] = side + 2 - reach, 5 * side
+    padding[axis] = (side - 1 + reach, 3 * side - 1 + reach)
+    if operation == Operation.BACKWARD_DATA:
+        source = result
+        padding = [[k - 1 - pad for pad in pads] for k, pads in zip(kernel, padding, strict=True)]
+    forward = layer((1, *source, 8), kernel, 8, padding=padding)
+    convolution = variant(forward, operation, "bfloat16")
+    check_exact(convolution, implementation, dataclasses.replace(scheme, split_k=1))
+
+    unskipped = variant(
+        layer((1, *result, 8), kernel, 8, padding=[((k - 1) // 2, k // 2) for k in kernel]),
+        operation,
+        "bfloat16",
+    )
+    plans = (best_plan(c, _native.cuda.h100(), scheme.name, 1) for c in (convolution, unskipped))
+    assert next(plans)["issued_flops"] < 0.7 * next(plans)["issued_flops"]
+
+
 @pytest.mark.parametrize("scheme", SCHEMES, ids=lambda scheme: scheme.name)
 def test_plans_count_what_the_kernel_does_and_no_banks_conflict(simulator, scheme):
     forward = layer((1, 2, 16, 8, 40), (2, 3, 1), 48, padding=[(1, 0), (1, 1), (0, 0)])

@@ -1,21 +1,16 @@
-"""Very large tensors, and very large geometry on small ones."""
+"""Very large tensors, and very large geometry on small ones. See also test_far_corners.py."""
 
 import functools
 import math
-import mmap
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from harness import (
-    FLOAT32,
     assert_same,
     check_exact,
-    compute,
     every_operation,
     integer_operands,
-    integers,
     layer,
     variant,
 )
@@ -90,14 +85,6 @@ def with_huge_batch(small):
     return small.with_shapes({**small.shapes, **{t: (batch, *small.shapes[t][1:]) for t in "xy"}})
 
 
-def after_zeros(tail, shape):
-    """An array that ends with `tail`. Pages that are never written cost no memory."""
-    pages = mmap.mmap(-1, tail.itemsize * math.prod(shape), flags=mmap.MAP_PRIVATE)
-    array = np.frombuffer(pages, tail.dtype).reshape(shape)
-    array[-len(tail) :] = tail
-    return array
-
-
 @pytest.mark.huge
 @pytest.mark.parametrize("implementation", ["cpu", "cuda"], indirect=True)
 @every_operation
@@ -120,30 +107,3 @@ def test_tensors_past_two_billion_elements_are_right(implementation, name, opera
 
     operands = integer_operands(small)
     assert_same(f(*operands), reference(small, *operands))
-
-
-@pytest.mark.huge
-@pytest.mark.parametrize("operation", list(Operation)[:2], ids=["forward", "backward_data"])
-@pytest.mark.parametrize("name", HUGE)
-def test_the_last_tiles_past_two_billion_elements_are_right(simulator, name, operation):
-    # With this many multiprocessors, a block of a persistent kernel has few tiles too.
-    simulator.configure(multiprocessors=1 << 20, last_blocks=16)
-    small = HUGE[name].with_operation(operation)
-    huge = with_huge_batch(small)
-    lhs, w = integer_operands(small)
-    got = compute(huge, [after_zeros(lhs, huge.operands[0].shape), w], "simulator")[-2:]
-    written = ~np.isnan(got)  # The simulator starts a result as NaN.
-    assert written.any()
-    assert_same(got[written], reference(small, lhs, w)[written])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("channels", "groups", "stride"), [(64, 1, 8), (63, 1, 16), (64, 64, 16)])
-def test_a_weight_gradient_reads_past_two_billion_elements(simulator, channels, groups, stride):
-    # The strides leave few enough pixels to run all of them.
-    small = layer((1, 64, 64, 64, channels), 1, max(8, groups), stride=stride, groups=groups)
-    small = variant(small, Operation.BACKWARD_WEIGHT, "bfloat16").replace(result_dtype=FLOAT32)
-    huge = with_huge_batch(small)
-    x, dy = integers(small.x_shape, small.dtype), integers(huge.y_shape, small.dtype)
-    got = compute(huge, [after_zeros(x, huge.x_shape), dy], "simulator")
-    assert_same(got, reference(small, x, dy[-1:]))

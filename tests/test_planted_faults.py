@@ -1,0 +1,189 @@
+"""Faults planted in the kernels' sources, each of which the suite or `jaxconv check` must notice.
+
+Only the one kernel is compiled again, and only to PTX, which the simulator runs in its place.
+"""
+
+import dataclasses
+import re
+import runpy
+import subprocess
+from pathlib import Path
+
+import jax
+import pytest
+import test_far_corners as far_corners
+import test_hopper_kernels as hopper_kernels
+from harness import check_example, simulated_trials
+
+from jaxconv import Operation
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[1]
+KERNELS = ROOT / "ffi" / "cuda" / "kernels"
+FORWARD, BACKWARD_DATA, BACKWARD_WEIGHT = Operation
+WRONG, RACE = "Arrays are not equal", "race in shared memory"
+
+
+def check(simulator, symbol):
+    """What `jaxconv check` runs on this kernel, from the end: several tiles come last."""
+    for convolution, candidate in reversed(simulated_trials()):
+        if candidate.plan["symbol"] == symbol:
+            simulator.configure(multiprocessors=2)
+            check_example(convolution, "simulator", candidate.tiling)
+
+
+def grazing(axis):
+    def test(simulator, symbol):
+        name = f"{symbol.removeprefix('jaxconv_')}-{axis}"
+        hopper_kernels.test_taps_that_see_just_one_pixel_are_not_skipped("simulator", FORWARD, name)
+
+    return test
+
+
+def far_corner(name, operation):
+    return lambda simulator, _: far_corners.test_the_far_corner_is_right(simulator, name, operation)
+
+
+@dataclasses.dataclass(frozen=True)
+class Edit:
+    header: str
+    right: str
+    wrong: str
+    occurrence: int | None = None  # Needed if there are several.
+
+    def text(self):
+        text = (KERNELS / self.header).read_text()
+        starts = [found.start() for found in re.finditer(re.escape(self.right), text)]
+        assert len(starts) == 1 or self.occurrence is not None, "the source has changed"
+        start = starts[self.occurrence or 0]
+        return text[:start] + self.wrong + text[start + len(self.right) :]
+
+
+SHORT_PATCH = Edit("hopper/traversal.h", "+ axes[i].extent", "+ std::max(axes[i].extent - 1, 0)")
+NARROW_ELEMENT = Edit("hopper/arguments.h", "int64_t(pixel) *", "uint32_t(pixel) *")
+TILE_BARRIER = Edit(
+    "box/box.cuh", "use(tile, stages);\n      __syncthreads();", "use(tile, stages);"
+)
+
+HALO, IM2COL = "hopper_halo_256x32x96_p256x32", "hopper_128x64x64_p128x64"
+NARROW_IM2COL = "hopper_256x32x64_p256x32"
+DEPTHWISE, GROUPED = "depthwise_128x32x7_p8x4_bfloat16", "grouped_64x64x16_p32x32_bfloat16"
+DEPTHWISE_WEIGHT = "depthwise_weight_16x32x7_p1x4_bfloat16"
+PORTABLE = "portable_128x32x32_p32x32_forward_bfloat16"
+
+# A kernel, the edit, what it must earn, and the tests that must each say so.
+FAULTS = {
+    "short_halo": (HALO, SHORT_PATCH, WRONG, grazing("axis_1_of_2"), grazing("axis_0_of_2"), check),
+    "short_series": (
+        *("hopper_series_256x48x256_p256x48_c2", SHORT_PATCH, WRONG, grazing("axis_0_of_1")),
+    ),
+    "short_im2col_tile": (
+        *(NARROW_IM2COL, Edit("hopper/traversal.h", "rows - 1", "rows - 2")),
+        *(WRONG, grazing("axis_0_of_1")),
+    ),
+    "short_source": (
+        *(NARROW_IM2COL, Edit("hopper/traversal.h", "last_offset + 1", "last_offset + 2")),
+        *(WRONG, grazing("axis_0_of_3")),
+    ),
+    "short_box": (
+        *(DEPTHWISE, Edit("box/box.cuh", "height.value - line", "height.value - line - 1")),
+        *(WRONG, check),
+    ),
+    "short_window": (
+        *(PORTABLE, Edit("portable/im2col.cuh", "< source_size(i)", "< source_size(i) - (i == 2)")),
+        *(WRONG, check),
+    ),
+    "narrow_scatter": (
+        far_corners.scheme_for("im2col_scattered", BACKWARD_DATA).name,
+        *(NARROW_ELEMENT, "nothing was written", far_corner("im2col_scattered", BACKWARD_DATA)),
+    ),
+    "narrow_residual": (HALO, NARROW_ELEMENT, WRONG, far_corner("halo", FORWARD)),
+    "narrow_unaligned_row": (
+        *(PORTABLE, Edit("portable/writer.cuh", "int64_t(row) *", "uint32_t(row) *")),
+        *("nothing was written", far_corner("portable_unaligned", FORWARD)),
+    ),
+    "narrow_box_line": (
+        *(
+            DEPTHWISE_WEIGHT,
+            Edit("box/box.cuh", "lines * line_bytes", "uint32_t(lines * line_bytes)"),
+        ),
+        *(WRONG, far_corner("depthwise_weights", BACKWARD_WEIGHT)),
+    ),
+    "narrow_row": (
+        "contract_256x32x64_p32x32_bfloat16",
+        Edit(
+            "portable/vector.cuh",
+            "row_address(source.data + byte, row, source.row_bytes)",
+            "source.data + byte + row * source.row_bytes",
+        ),
+        *(WRONG, far_corner("contract", FORWARD)),
+    ),
+    "narrow_line": (
+        *(DEPTHWISE, Edit("box/box.cuh", "int64_t(box.size[kWidth])", "box.size[kWidth]")),
+        *(WRONG, far_corner("depthwise_rows", FORWARD)),
+    ),
+    "narrow_second_sum": (
+        "correlate_128x64x16_p32x64_bfloat16",
+        Edit("thin/correlate.cuh", "int64_t(x.index)", "uint32_t(x.index)"),
+        *(WRONG, far_corner("correlate_wide_x", BACKWARD_WEIGHT)),
+    ),
+    "grouped_barrier": (GROUPED, TILE_BARRIER, RACE, check),
+    "depthwise_weight_barrier": (DEPTHWISE_WEIGHT, TILE_BARRIER, RACE, check),
+    "contract_barrier": (
+        "contract_256x32x64_p32x32_bfloat16",
+        # It still follows the weights, for the first tile.
+        Edit(
+            "thin/contract.cuh", "__syncthreads();", "if (index == blockIdx.x) __syncthreads();", 0
+        ),
+        *(RACE, check),
+    ),
+    "expand_barrier": (
+        "expand_256x64x16_p32x64_bfloat16",
+        Edit(
+            "box/box.cuh",
+            "break;\n      await_copies();",
+            "break; ptx::cp_async_commit(); ptx::cp_async_wait<0>();"
+            "if (index == first) __syncthreads();",
+        ),
+        *(RACE, check),
+    ),
+    "no_turns": (
+        *(IM2COL, Edit("hopper/accumulator.cuh", "ring.await_turn(consumer());", "")),
+        *("jaxconv simulator", check),
+    ),
+    **{
+        f"syncwarp_{index}_of_{path.stem}": (
+            *(IM2COL, Edit(str(path.relative_to(KERNELS)), "__syncwarp();", "", index)),
+            *(f"{RACE}|can miss a phase", check),
+        )
+        for path in sorted(KERNELS.rglob("*.cuh"))
+        for index in range(path.read_text().count("__syncwarp();"))
+    },
+}
+
+
+def compile_with(edit, symbol, folder):
+    """The kernel's PTX. The edited header hides the real one."""
+    tool = runpy.run_path(str(ROOT / "cmake" / "kernels.py"))
+    kernel = next(kernel for kernel in tool["list_kernels"]() if kernel.symbol == symbol)
+    header, source = folder / "cuda" / "kernels" / edit.header, folder / "kernel.cu"
+    header.parent.mkdir(parents=True)
+    header.write_text(edit.text())
+    source.write_text(tool["kernel_source"](kernel))
+    flags = [flag for flag in tool["FLAGS"] if flag != "-fatbin"]
+    flags += ["-ptx", "-arch=compute_90a" if kernel.family.hopper_only else "-arch=compute_80"]
+    includes = [f"-I{folder}", f"-I{tool['INCLUDE']}"]
+    subprocess.run(["nvcc", *flags, *includes, source], cwd=folder, check=True)
+    return source.with_suffix(".ptx").read_text()
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_noticed(name, simulator, tmp_path, request):
+    kernel, edit, message, *tests = FAULTS[name]
+    symbol = f"jaxconv_{kernel}"
+    request.addfinalizer(lambda: simulator.substitute_kernels({}))
+    simulator.substitute_kernels({symbol: compile_with(edit, symbol, tmp_path)})
+    for test in tests:
+        with pytest.raises((AssertionError, jax.errors.JaxRuntimeError), match=message):
+            test(simulator, symbol)
