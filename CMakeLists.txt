@@ -1,7 +1,13 @@
 cmake_minimum_required(VERSION 3.26)
 project(jaxconv LANGUAGES CXX)
 
-option(JAXCONV_CUDA "Build the CUDA kernels and the simulator where nvcc is found" ON)
+option(JAXCONV_CUDA "Build the CUDA kernels and the simulator where some nvcc works" ON)
+set(JAXCONV_NVCC "" CACHE FILEPATH "The one nvcc to try")
+
+if(CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")
+  message(FATAL_ERROR "jaxconv's CPU kernels use vector extensions that MSVC lacks. Add the "
+                      "\"C++ Clang tools\" to Visual Studio, and build with clang-cl.")
+endif()
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -22,17 +28,16 @@ find_package(nanobind CONFIG REQUIRED)
 add_library(jaxconv_options INTERFACE)
 target_include_directories(jaxconv_options INTERFACE ffi)
 target_include_directories(jaxconv_options SYSTEM INTERFACE ${JAXCONV_XLA_INCLUDE})
-target_compile_options(jaxconv_options INTERFACE -Wall -Wextra -Wno-missing-field-initializers)
+if(MSVC) # clang-cl, which takes GCC's options only behind this prefix.
+  set(gcc_style /clang:)
+endif()
+target_compile_options(jaxconv_options INTERFACE ${gcc_style}-Wall -Wextra
+                                                 -Wno-missing-field-initializers)
 target_link_libraries(jaxconv_options INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
 
-nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
-                    ffi/module.cc ffi/call.cc ffi/problem.cc)
-target_link_libraries(_native PRIVATE jaxconv_options)
-install(TARGETS _native LIBRARY DESTINATION jaxconv)
-
+add_subdirectory(ffi)
 add_subdirectory(ffi/cpu)
-if(JAXCONV_CUDA AND JAXCONV_NVCC)
-  target_compile_definitions(_native PRIVATE JAXCONV_WITH_CUDA)
+if(NOT JAXCONV_WHY_NO_CUDA)
   target_include_directories(jaxconv_options SYSTEM INTERFACE ${JAXCONV_CUDA_INCLUDE})
   add_subdirectory(ffi/cuda)
   add_subdirectory(ffi/simulator)

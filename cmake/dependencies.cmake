@@ -1,5 +1,6 @@
-# Finds what the build takes from Python packages or from the machine.
-# Sets nanobind_ROOT, JAXCONV_XLA_INCLUDE, JAXCONV_NVCC and JAXCONV_CUDA_INCLUDE.
+# Finds what the build takes from Python packages or from the machine. Sets nanobind_ROOT,
+# JAXCONV_XLA_INCLUDE, and either JAXCONV_WHY_NO_CUDA or JAXCONV_CUDA_COMPILER (the arguments that
+# name it to kernels.py) and JAXCONV_CUDA_INCLUDE.
 
 # The folders of a Python package, without importing it.
 function(python_package_folders package result)
@@ -7,39 +8,66 @@ function(python_package_folders package result)
     COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; s = u.find_spec('${package}'); \
 print(*(s.submodule_search_locations if s else []), sep=';', end='')"
     OUTPUT_VARIABLE folders COMMAND_ERROR_IS_FATAL ANY)
+  string(REPLACE "\\" "/" folders "${folders}")
   set(${result} "${folders}" PARENT_SCOPE)
 endfunction()
 
-python_package_folders(nanobind nanobind_folder)
-set(nanobind_ROOT ${nanobind_folder}/cmake)
+# pip puts the build's requirements into a new folder for each install. Copies that keep their
+# paths and dates let one install reuse the objects of the last.
+set(copies ${PROJECT_BINARY_DIR}/dependencies)
 
-python_package_folders(jaxlib jaxlib_folder)
-if(NOT jaxlib_folder)
-  message(FATAL_ERROR "jaxconv needs jaxlib's FFI headers to build: pip install jaxlib==0.10.2")
-endif()
-set(JAXCONV_XLA_INCLUDE ${jaxlib_folder}/include)
-
-function(require_release result nvcc)
-  execute_process(COMMAND ${nvcc} --version OUTPUT_VARIABLE version ERROR_QUIET)
-  if(NOT version MATCHES "release ${wanted_release}")
-    set(${result} FALSE PARENT_SCOPE)
+function(keep_copy package part)
+  python_package_folders(${package} folder)
+  if(NOT folder)
+    message(FATAL_ERROR "jaxconv needs ${package} to build: pip install --group build")
   endif()
+  execute_process(
+    COMMAND ${CMAKE_COMMAND} -E copy_directory_if_different ${folder}/${part}
+            ${copies}/${package}/${part}
+    COMMAND_ERROR_IS_FATAL ANY)
 endfunction()
 
-if(JAXCONV_CUDA)
-  # The machine's compiler comes first, then the one from NVIDIA's PyPI packages. Any 13.0 comes
-  # before both, since the kernels are known to fit their registers with it.
-  python_package_folders(nvidia nvidia_folders)
-  list(TRANSFORM nvidia_folders APPEND /cu13/bin)
-  foreach(wanted_release "13[.]0" "13[.]")
-    find_program(JAXCONV_NVCC nvcc PATHS ${nvidia_folders} VALIDATOR require_release)
-  endforeach()
+keep_copy(nanobind .)
+set(nanobind_ROOT ${copies}/nanobind/cmake)
+
+keep_copy(jaxlib include/xla/ffi)
+set(JAXCONV_XLA_INCLUDE ${copies}/jaxlib/include)
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  set(JAXCONV_WHY_NO_CUDA "the CUDA kernels need Linux")
+  return()
+elseif(NOT JAXCONV_CUDA)
+  set(JAXCONV_WHY_NO_CUDA "the build had JAXCONV_CUDA=OFF. Reinstall jaxconv without that setting")
+  return()
 endif()
 
-if(JAXCONV_CUDA AND JAXCONV_NVCC)
-  # nvcc may be a link or a wrapper script, so ask it where its headers are.
-  execute_process(COMMAND ${JAXCONV_NVCC} --dryrun -E -x cu /dev/null ERROR_VARIABLE settings)
-  string(REGEX MATCH "INCLUDES=\"-I([^\"]+)\"" includes "${settings}")
-  find_path(JAXCONV_CUDA_INCLUDE cudaTypedefs.h HINTS ${CMAKE_MATCH_1} REQUIRED)
-  message(STATUS "jaxconv: CUDA compiler ${JAXCONV_NVCC}")
+if(JAXCONV_NVCC)
+  set(nvccs ${JAXCONV_NVCC})
+else()
+  python_package_folders(nvidia nvccs)
+  list(TRANSFORM nvccs APPEND /cu13/bin/nvcc)
+  list(APPEND nvccs nvcc /usr/local/cuda/bin/nvcc)
 endif()
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -B ${CMAKE_CURRENT_LIST_DIR}/toolchain.py --nvcc ${nvccs} --host
+          ${CMAKE_CUDA_HOST_COMPILER} $ENV{CUDAHOSTCXX} $ENV{NVCC_CCBIN} ${CMAKE_CXX_COMPILER}
+  OUTPUT_VARIABLE toolchain COMMAND_ERROR_IS_FATAL ANY)
+
+string(JSON why_not ERROR_VARIABLE has_no_reason GET "${toolchain}" why_not)
+if(NOT has_no_reason)
+  set(JAXCONV_WHY_NO_CUDA "${why_not}")
+  message(WARNING "jaxconv is being built WITHOUT ITS GPU KERNELS: ${why_not}.")
+  return()
+endif()
+
+foreach(key nvcc host include)
+  string(JSON ${key} GET "${toolchain}" ${key})
+endforeach()
+message(STATUS "jaxconv: CUDA compiler ${nvcc}, with ${host}")
+set(JAXCONV_CUDA_COMPILER --nvcc ${nvcc} --host ${host})
+
+set(JAXCONV_CUDA_INCLUDE ${copies}/cuda)
+foreach(header cuda.h cudaTypedefs.h)
+  file(MAKE_DIRECTORY ${JAXCONV_CUDA_INCLUDE})
+  file(COPY_FILE ${include}/${header} ${JAXCONV_CUDA_INCLUDE}/${header} ONLY_IF_DIFFERENT)
+endforeach()

@@ -5,6 +5,7 @@ With JAXCONV_KERNEL_CACHE set to a folder, builds share the kernels that they co
 
 import argparse
 import dataclasses
+import functools
 import hashlib
 import itertools
 import os
@@ -13,7 +14,7 @@ import runpy
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,12 +32,54 @@ FLAGS = [
 HOPPER = ["-gencode=arch=compute_90a,code=[sm_90a,compute_90a]"]
 EVERY_GPU = ["-gencode=arch=compute_80,code=[sm_80,sm_90,compute_80]"]
 
-# ptxas only mentions these, and each makes a kernel slow or lets it hang.
-FAULTS = {
+# With this nvcc every kernel fits its registers, and driver 580 can compile the PTX for later GPUs.
+VETTED_RELEASE = (13, 0)
+# That driver loads a later release's machine code but not its PTX, so those GPUs need their own.
+LATER_GPUS = ["-gencode=arch=compute_80,code=[sm_100,sm_110,sm_120]"]
+
+# The host compiler only preprocesses, and these let the vetted nvcc work with today's systems.
+HOST_FLAGS = [
+    "-allow-unsupported-compiler",  # It knows GCC up to 15.
+    "-U_GNU_SOURCE",  # Or glibc 2.42 and later declare an rsqrt that clashes with CUDA's.
+    "-D_DEFAULT_SOURCE",
+]
+
+# ptxas only mentions these. The first kind makes a kernel slow, and the second may let it hang.
+SLOW = {
     r"[1-9]\d* bytes spill": "registers spill",
     r"[1-9]\d* bytes stack frame": "an array lives in local memory",
-    r"C75\d\d": "wgmma is serialised or setmaxnreg is ignored",
 }
+UNSAFE = {r"C75\d\d": "wgmma is serialised or setmaxnreg is ignored"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiler:
+    nvcc: str
+    host: str
+
+    def run(
+        self, arguments: Sequence[str | Path], folder: str | None = None
+    ) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(
+            [self.nvcc, "-ccbin", self.host, *HOST_FLAGS, *arguments],
+            cwd=folder,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+
+    @functools.cached_property
+    def version(self) -> str:
+        try:
+            return self.run(["--version"]).stdout
+        except OSError:  # Made for another processor, say.
+            return ""
+
+    @property
+    def release(self) -> tuple[int, int]:
+        found = re.search(r"release (\d+)\.(\d+)", self.version)
+        return (int(found[1]), int(found[2])) if found else (0, 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,40 +193,55 @@ def with_headers(source: Path, found: dict[Path, str]) -> dict[Path, str]:
     return found
 
 
-def find_faults(report: str) -> list[str]:
-    return [fault for pattern, fault in FAULTS.items() if re.search(rf"\b{pattern}", report)]
+def find_faults(report: str, faults: dict[str, str]) -> list[str]:
+    return [fault for pattern, fault in faults.items() if re.search(rf"\b{pattern}", report)]
 
 
-def run_nvcc(command: list[str], source: Path, fatbin: Path) -> None:
-    done = subprocess.run(
-        [*command, f"-I{INCLUDE}", source, "-o", fatbin], capture_output=True, text=True
-    )
-    report = done.stdout + done.stderr
-    source.with_suffix(".log").write_text(report)
-    if faults := ["nvcc failed"] if done.returncode else find_faults(report):
+def run_nvcc(compiler: Compiler, flags: list[str], source: Path, fatbin: Path) -> None:
+    done = compiler.run([*flags, f"-I{INCLUDE}", source, "-o", fatbin])
+    source.with_suffix(".log").write_text(done.stdout)
+    slow = find_faults(done.stdout, SLOW)
+    faults = ["nvcc failed"] if done.returncode else find_faults(done.stdout, UNSAFE)
+    if compiler.release == VETTED_RELEASE:
+        faults += slow
+    elif slow:  # Not the fault of whoever is installing, and no reason to stop them.
+        print(f"warning: {source.stem}: {'; '.join(slow)}. The kernels are tuned for nvcc 13.0.")
+    if faults:
         fatbin.unlink(missing_ok=True)
-        sys.exit(f"{report}\n{source.stem}: {'; '.join(faults)}")
+        sys.exit(f"{done.stdout}\n{source.stem}: {'; '.join(faults)}")
 
 
-def compile_kernel(folder: Path, symbol: str, nvcc: str) -> None:
+def flags_for(kernel: Kernel, compiler: Compiler) -> list[str]:
+    if kernel.family.hopper_only:
+        return FLAGS + HOPPER
+    return FLAGS + EVERY_GPU + (LATER_GPUS if compiler.release > VETTED_RELEASE else [])
+
+
+def compile_kernel(folder: Path, symbol: str, compiler: Compiler) -> None:
     kernel = next(kernel for kernel in list_kernels() if kernel.symbol == symbol)
-    flags = FLAGS + (HOPPER if kernel.family.hopper_only else EVERY_GPU)
+    flags = flags_for(kernel, compiler)
     source, fatbin = folder / f"{symbol}.cu", folder / f"{symbol}.fatbin"
     texts = with_headers(source, {})
     target, *inputs = (str(path).replace(" ", r"\ ") for path in (fatbin, *texts))
     source.with_suffix(".d").write_text(f"{target}: {' '.join(inputs)}\n")
 
-    if not (cache := os.environ.get("JAXCONV_KERNEL_CACHE")):
-        return run_nvcc([nvcc, *flags], source, fatbin)
-    version = subprocess.check_output([nvcc, "--version"], text=True)
-    digest = hashlib.sha256(repr([version, flags, *texts.values()]).encode()).hexdigest()
-    cached = Path(cache) / f"{symbol}-{digest[:16]}.fatbin"
-    if cached.exists():
+    # Each install has its nvcc in a new place, so the build tool asks again for every kernel.
+    digest = hashlib.sha256(repr([compiler.version, flags, *texts.values()]).encode()).hexdigest()
+    stamp = source.with_suffix(".digest")
+    if fatbin.exists() and stamp.exists() and stamp.read_text() == digest:
+        return
+    stamp.unlink(missing_ok=True)
+
+    cache = os.environ.get("JAXCONV_KERNEL_CACHE")
+    cached = Path(cache, f"{symbol}-{digest[:16]}.fatbin") if cache else None
+    if cached and cached.exists():
         shutil.copyfile(cached, fatbin)
     else:
-        run_nvcc([nvcc, *flags], source, fatbin)
-        cached.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(fatbin, cached.with_suffix(f".{os.getpid()}")).replace(cached)
+        run_nvcc(compiler, flags, source, fatbin)
+        if cached:
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(fatbin, cached.with_suffix(f".{os.getpid()}")).replace(cached)
+    stamp.write_text(digest)
 
 
 if __name__ == "__main__":
@@ -192,8 +250,9 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--symbol")
     parser.add_argument("--nvcc")
+    parser.add_argument("--host")
     options = parser.parse_args()
     if options.step == "generate":
         generate(options.folder)
     else:
-        compile_kernel(options.folder, options.symbol, options.nvcc)
+        compile_kernel(options.folder, options.symbol, Compiler(options.nvcc, options.host))

@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "build_facts.h"
 #include "error.h"
 #include "problem.h"
 
@@ -44,12 +45,14 @@ NB_MODULE(_native, module) {
            "result"_a, "bias"_a = nb::none(), "residual"_a = false, "activation"_a = 0);
 
   bind_cpu(module.def_submodule("cpu"));
-#ifdef JAXCONV_WITH_CUDA
+#ifdef JAXCONV_WHY_NO_CUDA
+  module.attr("has_cuda") = false;
+  module.attr("why_no_cuda") = JAXCONV_WHY_NO_CUDA;
+#else
   bind_cuda(module.def_submodule("cuda"));
   bind_simulator(module.def_submodule("simulator"));
   module.attr("has_cuda") = true;
-#else
-  module.attr("has_cuda") = false;
+  module.attr("why_no_cuda") = nb::none();
 #endif
 }
 

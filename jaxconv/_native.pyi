@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 _Tensor: TypeAlias = tuple[str, Sequence[int]]  # The name of a dtype, and a shape.
 
 has_cuda: bool  # Whether `cuda` and `simulator` exist.
+why_no_cuda: str | None  # If they do not: the cause and the way out, with no full stop.
 
 class Problem:
     def __init__(

@@ -5,10 +5,23 @@ target_sources(_native PRIVATE bindings.cc blocking.cc geometry.cc handler.cc ma
                                plan.cc threads.cc windows.cc)
 
 set(variants baseline)
+set(variant_options ${gcc_style}-ffp-contract=fast -Wno-psabi)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES MATCHES "arm64")
   list(APPEND variants avx2 avx512)
   set_property(SOURCE machine.cc TARGET_DIRECTORY _native APPEND PROPERTY COMPILE_DEFINITIONS
                JAXCONV_X86_VARIANTS $<$<BOOL:${JAXCONV_EMULATE_AVX512}>:JAXCONV_EMULATE_AVX512>)
+  if(WIN32 AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # On Windows, GCC spills wide vectors to a stack that it has not aligned for them.
+    list(APPEND variant_options -Wa,-muse-unaligned-vector-move)
+  elseif(CMAKE_CXX_SIMULATE_ID STREQUAL "MSVC")
+    # __builtin_cpu_supports needs Clang's own runtime, which Microsoft's linker is not given.
+    execute_process(
+      COMMAND ${CMAKE_CXX_COMPILER} ${gcc_style}--rtlib=compiler-rt
+              ${gcc_style}-print-libgcc-file-name
+      OUTPUT_VARIABLE builtins OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+    file(TO_CMAKE_PATH "${builtins}" builtins)
+    target_link_libraries(_native PRIVATE ${builtins})
+  endif()
 endif()
 
 # No -m options here: kernels/target.h says why.
@@ -16,7 +29,7 @@ foreach(variant ${variants})
   string(TOUPPER ${variant} macro)
   add_library(jaxconv_cpu_${variant} OBJECT kernels/variant.cc)
   target_compile_definitions(jaxconv_cpu_${variant} PRIVATE JAXCONV_VARIANT_${macro})
-  target_compile_options(jaxconv_cpu_${variant} PRIVATE -ffp-contract=fast -Wno-psabi)
+  target_compile_options(jaxconv_cpu_${variant} PRIVATE ${variant_options})
   target_link_libraries(jaxconv_cpu_${variant} PRIVATE jaxconv_options)
   target_link_libraries(_native PRIVATE jaxconv_cpu_${variant})
 endforeach()

@@ -1,12 +1,14 @@
 #include "cpu/handler.h"
 
-#include <sys/mman.h>
-
 #include <map>
 #include <mutex>
 
 #include "call.h"
 #include "cpu/threads.h"
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 namespace jaxconv::cpu {
 namespace {

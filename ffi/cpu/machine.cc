@@ -1,12 +1,16 @@
 #include "cpu/machine.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstdlib>
 
 #include "error.h"
 
+#ifdef _WIN32
+#define NOMINMAX 1
+#include <windows.h>
+#else
+#include <unistd.h>
+#endif
 #ifdef __APPLE__
 #include <sys/sysctl.h>
 #endif
@@ -57,10 +61,29 @@ int64_t cache_bytes([[maybe_unused]] int level) {
   size_t size = sizeof bytes;
   sysctlbyname(level == 1 ? "hw.l1dcachesize" : "hw.l2cachesize", &bytes, &size, nullptr, 0);
   return bytes;
+#elif defined(_WIN32)
+  DWORD size = 0;
+  GetLogicalProcessorInformation(nullptr, &size);
+  std::vector<SYSTEM_LOGICAL_PROCESSOR_INFORMATION> parts(size / sizeof parts[0]);
+  if (!GetLogicalProcessorInformation(parts.data(), &size)) return 0;
+  const auto cache = std::ranges::find_if(parts, [&](const auto& part) {
+    return part.Relationship == RelationCache && part.Cache.Level == level &&
+           part.Cache.Type != CacheInstruction;
+  });
+  return cache == parts.end() ? 0 : cache->Cache.Size;
 #elif defined(_SC_LEVEL2_CACHE_SIZE)
   return sysconf(level == 1 ? _SC_LEVEL1_DCACHE_SIZE : _SC_LEVEL2_CACHE_SIZE);
 #else
   return 0;
+#endif
+}
+
+// Not std::thread::hardware_concurrency, which may count only those that this process may use.
+int64_t count_cores() {
+#ifdef _WIN32
+  return GetActiveProcessorCount(ALL_PROCESSOR_GROUPS);
+#else
+  return sysconf(_SC_NPROCESSORS_CONF);
 #endif
 }
 
@@ -88,7 +111,7 @@ Machine detect_machine() {
   return {.isa = choose_instruction_set(cap ? cap : ""),
           .l1_bytes = std::clamp(cache_bytes(1), 32 * kKiB, 128 * kKiB),
           .l2_bytes = l2_bytes > 0 ? std::clamp(l2_bytes, 256 * kKiB, 1024 * kKiB) : 512 * kKiB,
-          .cores = std::max<int64_t>(sysconf(_SC_NPROCESSORS_CONF), 1)};
+          .cores = std::max<int64_t>(count_cores(), 1)};
 }
 
 }  // namespace jaxconv::cpu

@@ -11,7 +11,7 @@ execute_process(COMMAND ${kernel_tool} generate ${generated}
 foreach(symbol IN LISTS symbols)
   add_custom_command(
     OUTPUT ${generated}/${symbol}.fatbin
-    COMMAND ${kernel_tool} compile ${generated} --symbol ${symbol} --nvcc ${JAXCONV_NVCC}
+    COMMAND ${kernel_tool} compile ${generated} --symbol ${symbol} ${JAXCONV_CUDA_COMPILER}
     DEPENDS ${generated}/${symbol}.cu ${PROJECT_SOURCE_DIR}/cmake/kernels.py
     DEPFILE ${generated}/${symbol}.d
     COMMENT "Compiling kernel ${symbol}")
