@@ -174,13 +174,14 @@ def test_nvcc_works_where_gcc_is_too_new_for_it_and_glibc_has_rsqrt(tmp_path):
         #endif"""
     )
     # CUDA's own header sees a future GCC, and the C++ library the real one.
-    (tmp_path / "crt").mkdir()
-    (tmp_path / "crt" / "host_config.h").write_text(
-        """#pragma push_macro("__GNUC__")
+    (tmp_path / "cuda_runtime.h").write_text(
+        """#include <stdlib.h>
+        #pragma push_macro("__GNUC__")
         #undef __GNUC__
         #define __GNUC__ 99
-        #include_next <crt/host_config.h>
-        #pragma pop_macro("__GNUC__")"""
+        #include <crt/host_config.h>
+        #pragma pop_macro("__GNUC__")
+        #include_next <cuda_runtime.h>"""
     )
     host = script(tmp_path / "new++", f'exec c++ -I{tmp_path} "$@"')
     assert choose(["nvcc"], host)["host"] == host
