@@ -88,7 +88,7 @@ def run_trials(found: Iterable[Trial]) -> Iterator[tuple[str, Trial, str | None]
 
 def _require(implementation: str) -> None:
     if implementation != "cpu" and not _native.has_cuda:
-        raise RuntimeError("this build has no CUDA kernels; reinstall jaxconv on Linux")
+        raise RuntimeError(f"this build has no CUDA kernels: {_native.why_no_cuda}")
     if implementation == "cuda":
         architecture = _native.cuda.local_device().architecture
         if not on_gpu():

@@ -35,5 +35,5 @@ def describe_environment() -> dict[str, str]:
         facts["built in"] = f"CPU kernels, {len(TilingScheme.compiled())} CUDA tilings, simulator"
         facts["driver"] = _driver()
     else:
-        facts["built in"] = "CPU kernels only (the build found no nvcc)"
+        facts["built in"] = f"CPU kernels ONLY, because {_native.why_no_cuda}"
     return facts

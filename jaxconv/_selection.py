@@ -22,7 +22,7 @@ HOPPER = 90
 _PLATFORMS = {"cuda": "cuda", "cpu": "cpu", "simulator": "cpu"}
 _MAX_SIZE = 2**31 - 1
 _GUESSED_SIZE = 32
-_NO_CUDA = "this build of jaxconv has no CUDA kernels; reinstall it on Linux, with nvcc"
+_NO_CUDA = "this build of jaxconv has no CUDA kernels: {}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,7 +128,7 @@ def refusal(convolution: Convolution, implementation: str) -> str | None:
     """Why an implementation cannot run a convolution on any device, or None if it may."""
     dtype, result_dtype = convolution.dtype.name, convolution.result_dtype.name
     if implementation != "cpu" and not _native.has_cuda:
-        return _NO_CUDA
+        return _NO_CUDA.format(_native.why_no_cuda)
     if dtype not in KERNEL_DTYPES:
         return f"the kernels take {', '.join(KERNEL_DTYPES)}, not {dtype}"
     if result_dtype not in (dtype, "float32"):
@@ -303,7 +303,7 @@ def _has_driver() -> bool:
 def _require_working_gpu(target: Target) -> None:
     if _native.has_cuda and _has_driver():
         return
-    problem = _devices.local_gpu() if _native.has_cuda else _NO_CUDA
+    problem = _devices.local_gpu() if _native.has_cuda else _NO_CUDA.format(_native.why_no_cuda)
     if target.across_hosts:
         raise ValueError(
             f"jaxconv's kernels cannot run in process {jax.process_index()}: {problem}\n"

@@ -11,6 +11,7 @@ from jax import lax
 
 import jaxconv
 from jaxconv import _native, _selection
+from jaxconv._environment import describe_environment
 from jaxconv._tracing import convolutions_in
 from jaxconv._tuning import cache
 
@@ -59,6 +60,17 @@ def test_a_driver_problem_falls_back_with_one_warning(pose):
     with pytest.warns(UserWarning, match="falls back to XLA: the CUDA driver is too old") as caught:
         assert [custom_calls(lowered_for("cuda", stride=s)) for s in (1, 2)] == [["xla"]] * 2
     assert len(caught) == 1
+
+
+def test_a_build_without_cuda_says_why_when_a_gpu_needs_it(monkeypatch):
+    _selection._warn_once.cache_clear()
+    monkeypatch.setattr(_native, "has_cuda", False)
+    monkeypatch.setattr(_native, "why_no_cuda", "nvcc fails with g++")
+    with pytest.warns(UserWarning, match="no CUDA kernels: nvcc fails with g"):
+        assert custom_calls(lowered_for("cuda")) == ["xla"]
+    with pytest.raises(ValueError, match="no CUDA kernels: nvcc fails with g"):
+        lowered_for("cuda", implementation="cuda")
+    assert "nvcc fails with g++" in describe_environment()["built in"]
 
 
 @pytest.mark.parametrize("platform", ["tpu", "rocm"])
