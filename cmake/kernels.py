@@ -193,7 +193,7 @@ def with_headers(source: Path, found: dict[Path, str]) -> dict[Path, str]:
     return found
 
 
-def find_faults(report: str, faults: dict[str, str]) -> list[str]:
+def find_faults(report: str, faults: dict[str, str] = SLOW | UNSAFE) -> list[str]:
     return [fault for pattern, fault in faults.items() if re.search(rf"\b{pattern}", report)]
 
 
