@@ -232,7 +232,7 @@ def compile_kernel(folder: Path, symbol: str, compiler: Compiler) -> None:
         return
     stamp.unlink(missing_ok=True)
 
-    cache = os.environ.get("JAXCONV_KERNEL_CACHE")
+    cache = os.path.expanduser(os.environ.get("JAXCONV_KERNEL_CACHE", "").strip())
     cached = Path(cache, f"{symbol}-{digest[:16]}.fatbin") if cache else None
     if cached and cached.exists():
         shutil.copyfile(cached, fatbin)
