@@ -37,7 +37,7 @@ def _code(text: str) -> str:
 def of_kernels() -> dict[str, str]:
     found = {}
     for kernel in list_kernels():
-        headers = with_headers(INCLUDE / "cuda" / "kernels" / kernel.family.source, {})
+        headers = with_headers(INCLUDE / "cuda" / "families" / kernel.family.source, {})
         found[kernel.symbol] = digest(map(_code, [kernel_source(kernel), *headers.values()]))
     return found
 

@@ -125,7 +125,7 @@ def kernel_source(kernel: Kernel) -> str:
         arguments.append(enumerators("Operation", kernel.operations))
     if "dtype" in family.specialise:
         arguments.append(enumerators("Dtype", kernel.dtypes))
-    return f"""#include "cuda/kernels/{family.source}"
+    return f"""#include "cuda/families/{family.source}"
 
 namespace jaxconv::cuda {{
 using Body = {family.struct}{f"<{', '.join(arguments)}>" if kernel.scheme else ""};
@@ -140,7 +140,7 @@ extern "C" __global__ void __launch_bounds__(Body::kThreads, Body::kBlocksPerMul
 
 def list_source(kernels: list[Kernel]) -> str:
     planners = {k.family.name: k.family.planner for k in kernels if k.family.planner}
-    lines = ['#include "cuda/plan.h"', "namespace jaxconv::cuda {"]
+    lines = ['#include "cuda/planning/plan.h"', "namespace jaxconv::cuda {"]
     lines += [f'extern "C" const unsigned char {k.symbol}_fatbin[];' for k in kernels]
     lines += [f"Planner {planner};" for planner in sorted(set(planners.values()))]
     lines += ["std::span<const Kernel> all_kernels() {", "static const Kernel kernels[] = {"]

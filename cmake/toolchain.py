@@ -33,7 +33,7 @@ def system_includes() -> str:
     """None of our own code, since a mistake in that must fail the build."""
     texts: dict[Path, str] = {}
     for kernel in list_kernels():
-        with_headers(INCLUDE / "cuda" / "kernels" / kernel.family.source, texts)
+        with_headers(INCLUDE / "cuda" / "families" / kernel.family.source, texts)
     return "".join(sorted(set(re.findall(r"#include <.+>\n", "".join(texts.values())))))
 
 

@@ -6,8 +6,8 @@
 
 #include "bindings.h"
 #include "build_facts.h"
-#include "error.h"
-#include "problem.h"
+#include "core/error.h"
+#include "core/problem.h"
 
 namespace jaxconv {
 namespace {

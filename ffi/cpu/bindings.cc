@@ -6,8 +6,8 @@
 
 #include <chrono>
 
+#include "core/error.h"
 #include "cpu/handler.h"
-#include "error.h"
 
 namespace jaxconv {
 namespace {

@@ -3,7 +3,7 @@
 #include <map>
 #include <mutex>
 
-#include "call.h"
+#include "core/call.h"
 #include "cpu/threads.h"
 
 #ifdef __linux__

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "problem.h"
+#include "core/problem.h"
 
 namespace jaxconv::cpu {
 
@@ -50,7 +50,8 @@ Machine detect_machine(std::string_view cap);
 
 // Stands for every host of a job, which must all ask for the same workspace.
 inline Machine nominal_machine() {
-  return {.isa = instruction_sets().back(), .l1_bytes = 32 << 10, .l2_bytes = 512 << 10, .cores = 16};
+  return {
+      .isa = instruction_sets().back(), .l1_bytes = 32 << 10, .l2_bytes = 512 << 10, .cores = 16};
 }
 
 }  // namespace jaxconv::cpu

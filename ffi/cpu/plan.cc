@@ -2,8 +2,8 @@
 
 #include <cmath>
 
+#include "core/error.h"
 #include "cpu/blocking.h"
-#include "error.h"
 
 namespace jaxconv::cpu {
 namespace {

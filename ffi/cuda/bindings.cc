@@ -6,7 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "cuda/handler.h"
-#include "cuda/plan.h"
+#include "cuda/planning/plan.h"
 
 namespace jaxconv {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "cuda/plan.h"
+#include "cuda/planning/plan.h"
 
 namespace jaxconv::cuda {
 namespace {

@@ -1,8 +1,8 @@
 // The two stages of a call on a GPU. The simulator's handler runs the same two.
 #pragma once
 
-#include "call.h"
-#include "cuda/driver.h"
+#include "core/call.h"
+#include "cuda/runtime/driver.h"
 
 namespace jaxconv::cuda {
 

@@ -8,7 +8,7 @@
 #include <cstring>
 
 #include "cuda/handler.h"
-#include "cuda/plan.h"
+#include "cuda/planning/plan.h"
 #include "simulator/driver.h"
 
 namespace jaxconv {

@@ -3,7 +3,7 @@
 
 #include <cudaTypedefs.h>
 
-#include "cuda/device.h"
+#include "cuda/runtime/device.h"
 #include "simulator/launch.h"
 
 namespace jaxconv::simulator {

@@ -1,0 +1,106 @@
+// One convolution, as every backend sees it.
+#pragma once
+
+#include <array>
+#include <compare>
+#include <cstddef>
+#include <optional>
+#include <span>
+
+#include "core/types.h"
+
+namespace jaxconv {
+
+// Output position o reads input position o * stride + tap * dilation - padding_low. Positions
+// outside the input are zero, so `output` says all there is to say about the high padding.
+struct Axis {
+  int64_t input = 1;
+  int64_t output = 1;
+  int64_t kernel = 1;
+  int64_t stride = 1;
+  int64_t dilation = 1;
+  int64_t padding_low = 0;
+
+  int64_t window() const { return (kernel - 1) * dilation + 1; }
+  auto operator<=>(const Axis&) const = default;
+};
+
+// Names follow the forward convolution, whatever the operation. All tensors are dense:
+//   x  [batch, *input, input_channels]
+//   w  [*kernel, input_channels / groups, output_channels]
+//   y  [batch, *output, output_channels]
+// No size is zero.
+struct Problem {
+  Operation operation = Operation::kForward;
+  int rank = 1;
+  std::array<Axis, kMaxRank>
+      axes;  // Depth, height, width. Below rank 3 the first ones are trivial.
+  int64_t batch = 1;
+  int64_t input_channels = 1;
+  int64_t output_channels = 1;
+  int64_t groups = 1;
+  Dtype dtype = Dtype::kFloat32;         // Of both operands.
+  Dtype result_dtype = Dtype::kFloat32;  // `dtype` or float32.
+
+  // The result is activation(sum + bias + residual). Backward-weight has no epilogue.
+  std::optional<Dtype> bias;  // One value for each channel of the result.
+  bool residual = false;      // With the result's shape and type.
+  Activation activation = Activation::kNone;
+
+  int64_t taps() const { return volume(&Axis::kernel); }
+  int64_t input_pixels() const { return batch * volume(&Axis::input); }
+  int64_t output_pixels() const { return batch * volume(&Axis::output); }
+  int64_t group_inputs() const { return input_channels / groups; }
+  int64_t group_outputs() const { return output_channels / groups; }
+
+  int64_t x_elements() const { return input_pixels() * input_channels; }
+  int64_t w_elements() const { return taps() * group_inputs() * output_channels; }
+  int64_t y_elements() const { return output_pixels() * output_channels; }
+  int64_t lhs_elements() const;
+  int64_t rhs_elements() const;
+  int64_t result_elements() const;
+  int64_t result_channels() const;
+
+  auto operator<=>(const Problem&) const = default;
+
+ private:
+  int64_t volume(int64_t Axis::* size) const {
+    return axes[0].*size * axes[1].*size * axes[2].*size;
+  }
+};
+
+// The memory of one Problem. `Operation` says which tensors lhs, rhs and result are.
+struct Buffers {
+  const void* lhs;
+  const void* rhs;
+  const void* bias;      // Null if absent.
+  const void* residual;  // Null if absent. Never the same memory as the result.
+  void* result;
+  void* workspace;  // Starts as garbage.
+  size_t workspace_bytes;
+};
+
+// jaxconv.ConvolutionParams, as the custom call carries it.
+struct Params {
+  int64_t operation;
+  std::span<const int64_t> kernel_size, stride, dilation, padding_low, padding_high;
+  int64_t groups;
+};
+
+struct Tensor {
+  Dtype dtype;
+  std::span<const int64_t> shape;
+};
+
+struct Tensors {
+  Tensor lhs, rhs, result;
+  std::optional<Tensor> bias, residual;
+};
+
+// Trusts nothing: throws std::invalid_argument unless the parts describe one convolution.
+Problem make_problem(const Params& params, const Tensors& tensors, int64_t activation);
+
+const char* name_of(Operation operation);
+const char* name_of(Dtype dtype);
+
+}  // namespace jaxconv

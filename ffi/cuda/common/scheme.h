@@ -1,0 +1,23 @@
+// One row of jaxconv/schemes.toml. Kernels take it as a template argument and planners as a
+// value, so a layout written as a constexpr function of it serves both.
+#pragma once
+
+#include "core/types.h"
+
+namespace jaxconv::cuda {
+
+struct Extent {
+  int m, n, k;
+};
+
+struct Scheme {
+  Extent tile;       // One matrix instruction.
+  Extent partition;  // What one warp or warpgroup owns.
+  Extent stage;      // What a block holds in one stage of shared memory.
+  int stages;
+  int swizzle;  // In bytes; zero for none.
+  bool double_buffered;
+  int cluster;
+};
+
+}  // namespace jaxconv::cuda

@@ -1,0 +1,54 @@
+// What the kernels for groups of 4 or 8 channels and their planners share.
+//
+// They work on octets: eight neighbouring channels, which are one group or two.
+#pragma once
+
+#include "cuda/common/box/tiling.h"
+#include "cuda/common/scheme.h"
+
+namespace jaxconv::cuda {
+
+inline constexpr int kOctet = 8;
+// In backward-weight, shared memory starts with zeros, for the positions past the edge to read.
+inline constexpr int kGroupedZeroBytes = 128;
+
+struct GroupedLayout {
+  Scheme scheme;
+
+  constexpr int threads() const {
+    return 32 * (scheme.stage.m / scheme.partition.m) * (scheme.stage.n / scheme.partition.n);
+  }
+  constexpr int blocks_per_multiprocessor() const { return scheme.stages == 1 ? 3 : 2; }
+
+  // Forward and backward-data have slices of so many bytes, whatever the type.
+  constexpr int slice_bytes() const { return 2 * scheme.stage.n; }
+  // For one step, of four taps.
+  constexpr int weight_step_bytes() const { return 4 * kOctet * slice_bytes(); }
+
+  // Backward-weight multiplies pairs of taps. The last pair's spare half loads dy.
+  constexpr int taps_in_block() const { return scheme.stage.m / kOctet - 1; }
+  constexpr int weight_pixel_pitch(Dtype dtype) const {
+    return (scheme.stage.n + kOctet) * size_of(dtype);
+  }
+};
+
+struct GroupedArguments {
+  Source source, rhs;  // The latter is w, or dy.
+  Destination destination;
+  Tiling tiling;
+  Box box, dy_box;
+  int group_channels, taps;
+  bool transposed;  // Whether w's last axis is the source's.
+
+  // A block's index has these digits, the fastest first, and then its first tile.
+  FastDivisor slices, tap_blocks;
+  int tile_step;
+  FastDivisor steps;  // In the phase that has the most.
+  int tile_offset;    // In shared memory, past what stays there.
+
+  void bind(const char* lhs_data, const char* rhs_data) {
+    source.data = lhs_data, rhs.data = rhs_data;
+  }
+};
+
+}  // namespace jaxconv::cuda

@@ -1,0 +1,70 @@
+#include "cuda/families/hopper/cost.h"
+
+#include "cuda/planning/roofline.h"
+
+namespace jaxconv::cuda::hopper {
+namespace {
+
+// Fitted to a sweep of all schemes on an H200. For one multiprocessor, in cycles of its clock.
+constexpr double kTensorSlowdown = 1.16;  // Power holds the tensor cores below their peak.
+constexpr double kSharedBytesPerCycle = 128;
+constexpr double kL2BytesPerCycle = 60;
+constexpr double kRowCycles = 2.2;  // TMA takes as long over a short row as over a full one,
+constexpr double kOverhangRowCycles = 1.2;  // longer over one that ends past the last channel,
+constexpr double kStraddleRowCycles = 2.6;  // and over twice as long if it lies in two cache lines.
+constexpr double kTileCycles = 2400;        // Finding the tile, and draining the tensor cores.
+constexpr double kBoxCycles = 670, kScatterCycles = 500;  // For each outbox of a warp.
+constexpr double kClusterLaunchSeconds = 2.2e-6;
+
+int loaded_bytes(const Layout& layout) {
+  return layout.a_bytes() + layout.b_bytes() / layout.scheme.cluster;
+}
+
+double step_cycles(const Layout& layout, const Work& work) {
+  const auto& [tile, partition, stage, stages, swizzle, double_buffered, cluster] = layout.scheme;
+  const double wgmmas = layout.k_taps * work.slices * stage.m / tile.m * stage.n / tile.n;
+  const double multiplying = kTensorSlowdown * wgmmas * tile.n / 2;
+  const double reading = wgmmas * (tile.m + tile.n) * kSliceBytes / kSharedBytesPerCycle;
+  const double rows = layout.a_bytes() / swizzle;
+  const double loading =
+      std::max(loaded_bytes(layout) / kL2BytesPerCycle, rows * kRowCycles) +
+      rows * (work.overhanging * kOverhangRowCycles + work.straddling * kStraddleRowCycles);
+  return std::max({multiplying, reading, loading});
+}
+
+double storing_cycles(const Layout& layout, const Work& work, Dtype written) {
+  const int row_bytes = Layout::padded(layout.scheme.partition.n) * size_of(written);
+  const int boxes = layout.fragments() * row_bytes / layout.outbox_span(written);
+  return kTileCycles + boxes * (kBoxCycles + work.scattered * kScatterCycles);
+}
+
+}  // namespace
+
+void estimate(Plan& plan, const Request& request, const Layout& layout, const Work& work,
+              int splits) {
+  const Problem& problem = request.problem;
+  const Scheme& scheme = layout.scheme;
+  const int size = size_of(problem.dtype);
+  const double steps = work.tiles * scheme.cluster * work.steps;
+  plan.issued_flops = 2 * steps * layout.k_taps * work.slices * scheme.stage.m * scheme.stage.n *
+                      kSliceBytes / size;
+  plan.loaded_bytes = steps * loaded_bytes(layout);
+
+  const double summing = work.steps / splits * step_cycles(layout, work);
+  const double storing =
+      storing_cycles(layout, work, splits > 1 ? Dtype::kFloat32 : problem.result_dtype);
+  const double waves =
+      ceil_div(work.tiles * splits, request.device.multiprocessors / scheme.cluster);
+  plan.wave_fill = work.tiles * splits * scheme.cluster / (waves * request.device.multiprocessors);
+  const double cycles =
+      layout.take_turns()
+          ? (waves - 1) * std::max(summing, (summing + storing) / 2) + summing + storing
+          : waves * (summing + storing);
+
+  const double bytes = operand_bytes(problem) + result_bytes(problem, splits);
+  plan.seconds =
+      kLaunchSeconds + (scheme.cluster > 1) * kClusterLaunchSeconds +
+      overlapped({cycles / sustained_hertz(request.device), memory_seconds(request.device, bytes)});
+}
+
+}  // namespace jaxconv::cuda::hopper

@@ -1,0 +1,154 @@
+// How a Hopper block divides its threads and its shared memory. Planner and kernel both read it.
+//
+//   | stage 0: A, B | stage 1: A, B | ... | each consumer warp's outboxes | barriers |
+#pragma once
+
+#include <algorithm>
+#include <utility>
+
+#include "cuda/common/scheme.h"
+
+namespace jaxconv::cuda::hopper {
+
+inline constexpr int kWarpgroupWarps = 4;
+inline constexpr int kConsumers = 2;  // Warpgroups. One more holds the producers.
+inline constexpr int kThreads = (1 + kConsumers) * kWarpgroupWarps * 32;
+inline constexpr int kSharedBytes = 227 * 1024;
+
+inline constexpr int kFragmentRows = 64;  // M of one wgmma...
+inline constexpr int kWarpRows = 16;      // ...of which each warp holds this many.
+inline constexpr int kSliceBytes = 32;    // K of one wgmma.
+
+// A warp hands results to the copy engine in boxes of kWarpRows rows.
+inline constexpr int kOutboxBytes = kWarpRows * 128;
+
+// A line of a patch is one period of the swizzle, so an operand may start at any line.
+inline constexpr int kPatchWidth = 8;
+
+// Swizzle patterns follow absolute addresses, and the longest repeats after so many bytes.
+inline constexpr int kSwizzlePeriod = 1024;
+
+// The 16-byte pieces of each `span`-byte row are permuted so that the same piece of eight
+// consecutive rows never shares a bank. TMA and wgmma apply the same rule.
+JAXCONV_HOST_DEVICE constexpr uint32_t swizzled(uint32_t address, int span) {
+  return address ^ ((address >> 7) % (span / 16) << 4);
+}
+
+// One operand of a stage: `chunks` blocks, each of `rows` swizzled rows of `span` bytes.
+// If K is contiguous, a row is one M or N index. If not, a row is one K index, and a chunk is as
+// many M or N indices as fit in the span.
+struct Operand {
+  bool k_contiguous;
+  int span, rows, chunks;
+
+  static constexpr Operand along_k(int size, int span) { return {true, span, size, 1}; }
+  static constexpr Operand across_k(int size, int depth, int span) {
+    return {false, span, depth, 2 * size / span};
+  }
+
+  constexpr int chunk_bytes() const { return rows * span; }
+  constexpr int bytes() const { return chunks * chunk_bytes(); }
+  constexpr int chunk_width() const { return span / 2; }
+
+  // Where the wgmma operand that starts at M or N index `first`, in K slice `slice`, begins.
+  constexpr int offset(int first, int slice) const {
+    return k_contiguous ? first * span + slice * kSliceBytes
+                        : first / chunk_width() * chunk_bytes() + slice * kSliceBytes / 2 * span;
+  }
+};
+
+// What one load of A serves. With a halo, that is several taps: part of the reduction in forward
+// and backward-data, and successive rows in backward-weight.
+struct Halo {
+  int k_taps = 1, m_taps = 1;
+  // The layer is 1D: a patch's lines are positions, and its columns are images.
+  bool series = false;
+
+  constexpr int taps() const { return k_taps * m_taps; }
+};
+
+inline constexpr Halo kImageHalo{.k_taps = 3}, kImageWeightHalo{.m_taps = 3};
+inline constexpr Halo kSeriesHalo{.k_taps = 4, .series = true};
+inline constexpr Halo kSeriesWeightHalo{.m_taps = 16, .series = true};
+
+struct Layout : Halo {
+  Scheme scheme;
+
+  constexpr Layout(const Scheme& scheme, const Halo& halo) : Halo(halo), scheme(scheme) {}
+
+  // Consumers either share each tile, or take whole tiles in turn ("ping-pong"), so that one
+  // multiplies while the other stores.
+  constexpr bool take_turns() const {
+    return scheme.partition.m == scheme.stage.m && scheme.partition.n == scheme.stage.n;
+  }
+  constexpr int fragments() const { return scheme.partition.m / kFragmentRows; }
+  constexpr int tap_depth() const { return scheme.stage.k / k_taps; }
+  constexpr int slices() const { return 2 * tap_depth() / kSliceBytes; }
+
+  constexpr bool has_halo() const { return taps() > 1; }
+  constexpr int halo_lines() const { return taps() - 1; }
+  constexpr int halo_rows() const { return halo_lines() * kPatchWidth; }
+  constexpr int patch_height() const {
+    return (m_taps > 1 ? scheme.stage.k : scheme.stage.m) / kPatchWidth;
+  }
+  // Forward and backward-data leave a patch of series as it is in memory, one series after the
+  // other. Eight neighbouring rows of the product are then eight lines of one column.
+  constexpr bool by_columns() const { return series && k_taps > 1; }
+  constexpr int column_bytes() const { return (patch_height() + halo_lines()) * scheme.swizzle; }
+  // In backward-weight, so many rows have one tap, and the next ones the tap below. A series stacks
+  // narrow chunks this way, so that 48 channels fill whole fragments.
+  constexpr int tap_rows() const {
+    return series && m_taps > 1 ? scheme.swizzle / 2 : kFragmentRows;
+  }
+  // Which of the loaded rows a row of the product is, and how many lines down it reads.
+  constexpr std::pair<int, int> source_of_row(uint32_t row) const {
+    const uint32_t block = row / tap_rows();
+    return {block / m_taps * tap_rows() + row % tap_rows(), block % m_taps};
+  }
+  // What a tile's `row` counts: rows, or whole patches.
+  constexpr int positions_per_tile() const { return k_taps > 1 ? 1 : scheme.stage.m; }
+
+  // Loads and stores move at least 32 columns at a time, whatever wgmma multiplies.
+  static constexpr int padded(int columns) { return round_up(columns, 32); }
+
+  // The widest swizzle that divides a consumer's columns, as 16-bit values.
+  constexpr int column_span() const { return padded(scheme.partition.n) % 64 == 0 ? 128 : 64; }
+  constexpr int piece_columns() const { return column_span() / 2; }
+  constexpr int outbox_span(Dtype result) const {
+    return result == Dtype::kFloat32 ? 128 : column_span();
+  }
+
+  constexpr Operand a_along_k() const {
+    return Operand::along_k(scheme.stage.m + halo_rows(), scheme.swizzle);
+  }
+  constexpr Operand a_across_k() const {
+    return Operand::across_k(scheme.stage.m / m_taps, scheme.stage.k + halo_rows(), scheme.swizzle);
+  }
+  constexpr Operand b_along_k() const {
+    return Operand::along_k(padded(scheme.stage.n), scheme.swizzle);
+  }
+  constexpr Operand b_across_k() const {
+    return Operand::across_k(padded(scheme.stage.n), tap_depth(), column_span());
+  }
+
+  constexpr int a_bytes() const { return (k_taps > 1 ? a_along_k() : a_across_k()).bytes(); }
+  constexpr int b_bytes() const { return 2 * padded(scheme.stage.n) * scheme.stage.k; }
+  constexpr int b_start() const { return round_up(a_bytes(), kSwizzlePeriod); }
+  constexpr int stage_bytes() const { return b_start() + b_bytes(); }
+
+  // A full and an empty barrier for each stage, and one for each consumer's turn.
+  constexpr int barrier_bytes() const { return 8 * (2 * scheme.stages + kConsumers); }
+
+  // For each warp: as many as there is room for, up to four.
+  constexpr int outboxes() const {
+    const int room = kSharedBytes - outboxes_start() - barrier_bytes();
+    return std::min(4, room / (kConsumers * kWarpgroupWarps * kOutboxBytes));
+  }
+  constexpr int outboxes_start() const { return scheme.stages * stage_bytes(); }
+  constexpr int barriers_start() const {
+    return outboxes_start() + kConsumers * kWarpgroupWarps * outboxes() * kOutboxBytes;
+  }
+  constexpr int shared_bytes() const { return barriers_start() + barrier_bytes(); }
+};
+
+}  // namespace jaxconv::cuda::hopper

@@ -1,0 +1,151 @@
+// Plans for forward and backward-data (kernels/hopper/convolve.cuh).
+#include "core/error.h"
+#include "cuda/families/hopper/gather.h"
+#include "cuda/families/hopper/pipeline_plan.h"
+#include "cuda/families/transpose/transpose.h"
+#include "cuda/planning/roofline.h"
+
+namespace jaxconv::cuda {
+namespace hopper {
+namespace {
+
+constexpr double kWorthTrimming = 0.96;
+
+class ConvolvePlan : public PipelinePlan {
+ public:
+  static Plans offer(const Request& request, const Kernel& kernel, const Halo& halo) {
+    return with_splits(request, ConvolvePlan(request, kernel, halo));
+  }
+
+ private:
+  ConvolvePlan(const Request& request, const Kernel& kernel, const Halo& halo)
+      : PipelinePlan(request, kernel, halo), gather_(make_gather(problem_, layout_)) {
+    const bool forward = problem_.operation == Operation::kForward;
+    depth_ = forward ? problem_.group_inputs() : problem_.group_outputs();
+    const int64_t columns = forward ? problem_.group_outputs() : problem_.group_inputs();
+    // A slice that crossed a group's edge would multiply its neighbour's NaNs by zero.
+    require(problem_.groups == 1 || depth_ % slice_channels() == 0,
+            "sums over each group's channels in multiples of ", slice_channels(), ", not ", depth_);
+
+    Matrices matrices{.rows = problem_.batch, .columns = columns};
+    for (int i = 0; i < kMaxRank; ++i) {
+      matrices.rows *= gather_.traversal.positions[i].value;
+      matrices.phases *= gather_.axes[i].phases.value;
+    }
+    cut_into_tiles(matrices);
+    input_ = map_of(gather_, layout_, problem_, depth_ * problem_.groups, block_channels(),
+                    layout_.scheme.stage.m);
+    describe_weights(request.device, columns);
+
+    double all_taps = 0;
+    for (int phase = 0; phase < matrices.phases; ++phase) {
+      all_taps += double(gather_.taps_for(phase, 0, 1).total()) / matrices.phases;
+    }
+    gather_.trims = true;
+    const double needed_taps = mean_taps();
+    gather_.trims = needed_taps < kWorthTrimming * all_taps;
+    work_.steps = (gather_.trims ? needed_taps : all_taps) * blocks();
+    work_.slices = double(ceil_div(depth_, slice_channels())) / blocks();
+    describe_rows(depth_, block_channels());
+  }
+
+  int slice_channels() const { return kSliceBytes / size_of(problem_.dtype); }
+  int block_channels() const { return layout_.slices() * slice_channels(); }
+  int blocks() const { return ceil_div(depth_, block_channels()); }
+  bool transposes() const {
+    return problem_.operation == Operation::kForward && problem_.dtype == Dtype::kFloat32;
+  }
+  bool k_contiguous() const { return problem_.operation != Operation::kForward || transposes(); }
+
+  void describe_weights(const Device& device, int64_t columns) {
+    const Operand b = k_contiguous() ? layout_.b_along_k() : layout_.b_across_k();
+    weights_ =
+        TensorMap::tiled(problem_.dtype,
+                         {k_contiguous() ? depth_ : columns, problem_.groups,
+                          k_contiguous() ? columns : depth_, problem_.taps()},
+                         {b.span / size_of(problem_.dtype), 1, b.rows / layout_.scheme.cluster, 1});
+    if (!transposes()) return;
+    kernels.push_back(&assistant("transpose"));
+    own_workspace_bytes_ = problem_.w_elements() * sizeof(float);
+    own_seconds_ = kLaunchSeconds + memory_seconds(device, 2 * own_workspace_bytes_);
+  }
+
+  // Exact for small problems, and from an even sample of the tiles for large ones.
+  double mean_taps() const {
+    constexpr int kSamples = 251;
+    const int rows = layout_.positions_per_tile() * layout_.scheme.cluster;
+    const int64_t tiles = schedule_.row_tiles.value, samples = std::min<int64_t>(tiles, kSamples);
+    double taps = 0;
+    for (int64_t sample = 0; sample < samples; ++sample) {
+      for (int phase = 0; phase < schedule_.phases.value; ++phase) {
+        taps += gather_.taps_for(phase, sample * tiles / samples * rows, rows).total();
+      }
+    }
+    return taps / samples / schedule_.phases.value;
+  }
+
+  TensorMap make_output_map() const override {
+    if (!layout_.has_halo())
+      return output_map(problem_.result_elements() / problem_.result_channels(), 1, 1);
+    const auto& [d, h, w] = gather_.axes;
+    if (layout_.series) return output_map(h.result_size, w.result_size, 1, kPatchWidth);
+    return output_map(w.result_size, h.result_size, d.result_size * problem_.batch, kPatchWidth);
+  }
+
+  const void* transpose_weights(const Stream& stream, const Buffers& buffers) const {
+    constexpr int kSide = TransposeArguments::kSide;
+    const TransposeArguments arguments{.source = static_cast<const float*>(buffers.rhs),
+                                       .destination = static_cast<float*>(own_workspace(buffers)),
+                                       .inputs = int(problem_.group_inputs()),
+                                       .groups = int(problem_.groups),
+                                       .outputs = int(problem_.group_outputs())};
+    stream.launch(assistant("transpose"),
+                  {.blocks = problem_.taps() * problem_.groups * ceil_div(arguments.inputs, kSide) *
+                             ceil_div(arguments.outputs, kSide),
+                   .threads = TransposeArguments::kThreads,
+                   .shared_bytes = sizeof(TransposeArguments::Square)},
+                  arguments);
+    return arguments.destination;
+  }
+
+  void launch_kernel(const Stream& stream, const Buffers& buffers) const override {
+    const Driver& driver = stream.context.driver;
+    const void* weights = transposes() ? transpose_weights(stream, buffers) : buffers.rhs;
+    const int last_block = depth_ - (blocks() - 1) * block_channels();
+    stream.launch(*kernels[0], grid(),
+                  ConvolveArguments{.input = {input_.for_loading(driver, buffers.lhs),
+                                              problem_.rank, int(depth_)},
+                                    .weights = weights_.for_loading(driver, weights),
+                                    .output = output(driver, buffers),
+                                    .schedule = schedule_,
+                                    .dtype = problem_.dtype,
+                                    .weights_k_contiguous = k_contiguous(),
+                                    .channel_blocks = FastDivisor(blocks()),
+                                    .block_channels = block_channels(),
+                                    .line_tap_step = gather_.axes[1].tap_step / layout_.k_taps,
+                                    .last_block_slices = ceil_div(last_block, slice_channels()),
+                                    .wave = FastDivisor(clusters_),
+                                    .gather = gather_});
+  }
+
+  Gather gather_;
+  int64_t depth_;  // Channels of a group in the reduction.
+  TensorMap input_, weights_;
+};
+
+}  // namespace
+}  // namespace hopper
+
+Plans plan_hopper(const Request& request, const Kernel& kernel) {
+  return hopper::ConvolvePlan::offer(request, kernel, {});
+}
+
+Plans plan_hopper_halo(const Request& request, const Kernel& kernel) {
+  return hopper::ConvolvePlan::offer(request, kernel, hopper::kImageHalo);
+}
+
+Plans plan_hopper_series(const Request& request, const Kernel& kernel) {
+  return hopper::ConvolvePlan::offer(request, kernel, hopper::kSeriesHalo);
+}
+
+}  // namespace jaxconv::cuda

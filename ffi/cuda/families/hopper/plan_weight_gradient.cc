@@ -1,0 +1,115 @@
+// Plans for backward-weight (kernels/hopper/weight_gradient.cuh).
+#include "core/error.h"
+#include "cuda/families/hopper/gather.h"
+#include "cuda/families/hopper/pipeline_plan.h"
+
+namespace jaxconv::cuda {
+namespace hopper {
+namespace {
+
+constexpr int kSliceLines = kSliceBytes / 2 / kPatchWidth;  // Of a patch, in one wgmma.
+
+class WeightGradientPlan : public PipelinePlan {
+ public:
+  static Plans offer(const Request& request, const Kernel& kernel, const Halo& halo) {
+    return with_splits(request, WeightGradientPlan(request, kernel, halo));
+  }
+
+ private:
+  WeightGradientPlan(const Request& request, const Kernel& kernel, const Halo& halo)
+      : PipelinePlan(request, kernel, halo) {
+    // x is read just as in the forward pass.
+    Problem forward = problem_;
+    forward.operation = Operation::kForward;
+    const Gather gather = make_gather(forward, layout_);
+    const Operand a = layout_.a_across_k();
+    input_ = map_of(gather, layout_, problem_, problem_.input_channels, a.chunk_width(), a.rows);
+    output_gradient_ = layout_.has_halo() ? map_of_patches() : map_of_runs();
+
+    const int chunks = ceil_div(problem_.group_inputs(), a.chunk_width());
+    const int64_t loaded_rows =
+        gather.taps_for(0, 0, 1).total() * int64_t{chunks} * a.chunk_width();
+    cut_into_tiles({.rows = round_up(loaded_rows, layout_.tap_rows()) * layout_.m_taps,
+                    .columns = problem_.group_outputs()});
+    fixed_ = {.input = {.rank = problem_.rank, .group_channels = int(problem_.group_inputs())},
+              .dtype = problem_.dtype,
+              .steps = int(ceil_div(problem_.output_pixels(), layout_.scheme.stage.k)),
+              .channel_chunks = FastDivisor(chunks),
+              .traversal = gather.traversal};
+    for (int i = 0; i < kMaxRank; ++i) {
+      fixed_.kernel[i] = FastDivisor(gather.axes[i].taps[0].count);
+      fixed_.dilation[i] = gather.axes[i].spacing.value;
+    }
+    work_.slices = layout_.slices();
+    if (layout_.series) stop_at_end_of_series(gather.traversal);
+    work_.steps = fixed_.steps;
+    describe_rows(problem_.group_inputs(), a.chunk_width());
+  }
+
+  void stop_at_end_of_series(const Traversal& patches) {
+    const int down = patches.positions[1].value, across = patches.positions[2].value;
+    fixed_.steps = down * across;
+    fixed_.whole_steps = fixed_.steps - across;
+    const int last_lines = problem_.axes[1].output - (down - 1) * layout_.patch_height();
+    fixed_.last_slices = last_lines / kSliceLines;
+    work_.slices = double(problem_.axes[1].output) / kSliceLines / down;
+  }
+
+  TensorMap map_of_runs() const {
+    const Operand b = layout_.b_across_k();
+    return TensorMap::tiled(
+        problem_.dtype, {problem_.group_outputs(), problem_.groups, problem_.output_pixels(), 1},
+        {b.chunk_width(), 1, b.rows / layout_.scheme.cluster, 1});
+  }
+
+  TensorMap map_of_patches() const {
+    const auto& [d, h, w] = problem_.axes;
+    // Where a patch overhung dy, its zeros would meet real pixels of x, which may be NaN. Beside
+    // the last series, x is zero too.
+    const int channels = layout_.b_across_k().chunk_width();
+    if (layout_.series) {
+      require(h.output % kSliceLines == 0, "needs an output of even length, not ", h.output);
+      return TensorMap::tiled(problem_.dtype, {problem_.output_channels, h.output, w.output, 1, 1},
+                              {channels, 1, kPatchWidth, 1, 1});
+    }
+    require(h.output % layout_.patch_height() == 0 && w.output % kPatchWidth == 0,
+            "needs an output made of ", layout_.patch_height(), " x ", kPatchWidth, " patches");
+    return TensorMap::tiled(
+        problem_.dtype, {problem_.output_channels, w.output, h.output, d.output, problem_.batch},
+        {channels, kPatchWidth, layout_.patch_height(), 1, 1});
+  }
+
+  TensorMap make_output_map() const override {
+    return output_map(problem_.group_inputs(), problem_.taps(), 1);
+  }
+
+  void launch_kernel(const Stream& stream, const Buffers& buffers) const override {
+    const Driver& driver = stream.context.driver;
+    WeightGradientArguments arguments = fixed_;
+    arguments.input.map = input_.for_loading(driver, buffers.lhs);
+    arguments.output_gradient = output_gradient_.for_loading(driver, buffers.rhs);
+    arguments.output = output(driver, buffers);
+    arguments.schedule = schedule_;
+    stream.launch(*kernels[0], grid(), arguments);
+  }
+
+  WeightGradientArguments fixed_;  // What no call changes.
+  TensorMap input_, output_gradient_;
+};
+
+}  // namespace
+}  // namespace hopper
+
+Plans plan_hopper_weights(const Request& request, const Kernel& kernel) {
+  return hopper::WeightGradientPlan::offer(request, kernel, {});
+}
+
+Plans plan_hopper_halo_weights(const Request& request, const Kernel& kernel) {
+  return hopper::WeightGradientPlan::offer(request, kernel, hopper::kImageWeightHalo);
+}
+
+Plans plan_hopper_series_weights(const Request& request, const Kernel& kernel) {
+  return hopper::WeightGradientPlan::offer(request, kernel, hopper::kSeriesWeightHalo);
+}
+
+}  // namespace jaxconv::cuda

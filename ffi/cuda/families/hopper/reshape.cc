@@ -1,0 +1,45 @@
+#include "cuda/families/hopper/reshape.h"
+
+#include "core/error.h"
+#include "cuda/runtime/tensor_map.h"
+
+namespace jaxconv::cuda::hopper {
+namespace {
+
+bool windows_tile(const Axis& axis) {
+  return axis.kernel == axis.stride && axis.window() == axis.kernel && axis.padding_low == 0 &&
+         axis.input == axis.output * axis.stride;
+}
+
+}  // namespace
+
+Problem reshaped_for_tma(Problem problem) {
+  // A window's pixels along the width lie side by side: they are the channels of one wide pixel.
+  Axis& width = problem.axes.back();
+  if (problem.groups == 1 && windows_tile(width)) {
+    problem.input_channels *= width.kernel;
+    width = {.input = width.output, .output = width.output};
+  }
+  if (problem.operation == Operation::kBackwardData) return problem;
+
+  // Along the outermost axis, each window can be an image of its own...
+  Axis& outer = problem.axes[kMaxRank - problem.rank];
+  if (outer.stride > kMaxTraversalStep && windows_tile(outer)) {
+    problem.batch *= outer.output;
+    outer.input = outer.kernel, outer.output = 1;
+  }
+  // ...and a single window takes no stride.
+  for (Axis& axis : problem.axes) {
+    if (axis.output == 1) axis.stride = 1;
+  }
+  return problem;
+}
+
+Problem as_one_image(Problem problem) {
+  require(problem.rank == 1, "takes one spatial axis, not ", problem.rank);
+  problem.axes = {Axis{}, problem.axes[2], {.input = problem.batch, .output = problem.batch}};
+  problem.rank = 2, problem.batch = 1;
+  return problem;
+}
+
+}  // namespace jaxconv::cuda::hopper

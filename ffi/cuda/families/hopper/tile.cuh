@@ -1,0 +1,47 @@
+// What all kinds of tile have in common.
+#pragma once
+
+#include "cuda/common/ptx/tma.cuh"
+#include "cuda/families/hopper/arguments.h"
+#include "cuda/families/hopper/layout.h"
+
+namespace jaxconv::cuda::hopper {
+
+// The blocks of a cluster take neighbouring rows of the same columns, so they need the same B.
+template <Layout kTileLayout>
+struct Place {
+  static constexpr Layout kLayout = kTileLayout;
+  static constexpr Scheme kScheme = kLayout.scheme;
+
+  int column, group, phase, row, split;
+  int first_step, steps;
+
+  __device__ Place(const Schedule& schedule, int index) {
+    column = take_digit(index, schedule.column_tiles) * kScheme.stage.n;
+    group = take_digit(index, schedule.groups);
+    phase = take_digit(index, schedule.phases);
+    row = (take_digit(index, schedule.row_tiles) * kScheme.cluster + rank()) *
+          kLayout.positions_per_tile();
+    split = index;
+  }
+
+  __device__ static int rank() { return blockIdx.x % kScheme.cluster; }
+
+  __device__ void take_share_of(int all_steps, const FastDivisor& splits) {
+    const auto [each, spare] = splits.divmod(all_steps);
+    first_step = split * each + min(split, spare);
+    steps = each + (split < spare);
+  }
+
+  // Each block fetches its share of a chunk's rows, for the whole cluster. `at.z` counts rows.
+  template <Operand kB>
+  __device__ static void load_b(ptx::Landing to, int chunk, const CUtensorMap& map, int4 at) {
+    const int first_row = rank() * (kB.rows / kScheme.cluster);
+    to.address += chunk * kB.chunk_bytes() + first_row * kB.span;
+    at.x += chunk * kB.chunk_width();
+    at.z += first_row;
+    ptx::load_box<kScheme.cluster>(to, map, at);
+  }
+};
+
+}  // namespace jaxconv::cuda::hopper

@@ -1,0 +1,188 @@
+// Backward-weight as a matrix product:
+//
+//   dw[(tap, c), channel] = sum over pixels of  x[pixel + tap, c] * dy[pixel, channel]
+//                                               A                   B
+//
+// Pixels are the reduction, so both operands lie across K. 16-bit wgmma reads them as they are.
+// A step is a run of pixels, with one im2col load for each chunk of A. With a halo it is a patch
+// instead, and each chunk serves the rows of several taps of a kernel column.
+#pragma once
+
+#include "cuda/families/hopper/pipeline.cuh"
+#include "cuda/families/hopper/tile.cuh"
+
+namespace jaxconv::cuda::hopper {
+
+template <Layout kTileLayout>
+class WeightGradientTile : public Place<kTileLayout> {
+  using Base = Place<kTileLayout>;
+
+ public:
+  using Arguments = WeightGradientArguments;
+  using Base::column, Base::group, Base::row, Base::split;
+  using Base::first_step, Base::steps, Base::kLayout;
+  static constexpr Operand kA = kLayout.a_across_k(), kB = kLayout.b_across_k();
+  // A stage takes many small loads, more than one thread can issue in time.
+  static constexpr int kProducers =
+      kLayout.series ? kWarpgroupWarps : std::min(kWarpgroupWarps, kA.chunks + kB.chunks);
+  static constexpr bool kFuses = false, kMayScatter = false;
+
+  __device__ static void prefetch_maps(const Arguments& a) {
+    ptx::prefetch_map(a.input.map);
+    ptx::prefetch_map(a.output_gradient);
+  }
+
+  __device__ WeightGradientTile(const Arguments& a, int index) : Base(a.schedule, index), a_(a) {
+    this->take_share_of(a.steps, a.schedule.splits);
+  }
+
+  // A sum must be able to stop at any even position, so a line's eight series are neighbours in
+  // shared memory. Each line takes a load of its own, and the producers take the lines in turn.
+  __device__ void load(Ring<kLayout>& ring, int producer) const
+    requires(kLayout.series)
+  {
+    static_assert(kA.chunks == 1 && kB.chunks == 1 && kLayout.scheme.cluster == 1);
+    const Source source = source_of(0);
+#pragma unroll 1
+    for (int step = first_step; step < first_step + steps; ++step) {
+      const Pixel cursor = a_.traversal.cursor_at(step);
+      const Stage stage = ring.next_empty(/*announces=*/producer == 0);
+      load_lines<kA>({stage.a, stage.full}, a_.input.map, source.channel,
+                     cursor.moved_by(source.offset), producer);
+      load_lines<kB>({stage.b, stage.full}, a_.output_gradient, group * a_.output.columns + column,
+                     corner_in_dy(cursor), producer);
+    }
+  }
+
+  // The chunks of A, then of B, are dealt out to the producers like cards.
+  __device__ void load(Ring<kLayout>& ring, int producer) const
+    requires(!kLayout.series)
+  {
+    constexpr int kShare = ceil_div(kA.chunks, kProducers);
+    Source sources[kShare];
+#pragma unroll
+    for (int i = 0; i < kShare; ++i) sources[i] = source_of(producer + i * kProducers);
+    const int first_b = (producer + kShare * kProducers - kA.chunks) % kProducers;
+
+#pragma unroll 1
+    for (int step = first_step; step < first_step + steps; ++step) {
+      const int position = kLayout.has_halo() ? step : step * kLayout.scheme.stage.k;
+      const Pixel cursor = a_.traversal.cursor_at(position);
+      const Stage stage = ring.next_empty(/*announces=*/producer == 0);
+#pragma unroll
+      for (int i = 0; i < kShare; ++i) {
+        const int chunk = producer + i * kProducers;
+        if (chunk < kA.chunks) load_x(stage, chunk, sources[i], cursor);
+      }
+#pragma unroll 1
+      for (int chunk = first_b; chunk < kB.chunks; chunk += kProducers) {
+        load_dy(stage, chunk, position, cursor);
+      }
+    }
+  }
+
+  __device__ void multiply(Ring<kLayout>& ring, Accumulator<kLayout>& accumulator) const {
+    a_.dtype == Dtype::kFloat16 ? multiply_as<Dtype::kFloat16>(ring, accumulator)
+                                : multiply_as<Dtype::kBfloat16>(ring, accumulator);
+  }
+
+  __device__ Line line(int tile_row) const {
+    const auto [loaded_row, lines_down] = Layout(kLayout).source_of_row(row + tile_row);
+    auto [tap, channel] = tap_and_channel(loaded_row);
+    if constexpr (kLayout.has_halo()) {
+      const auto [d, w] = a_.kernel[2].divmod(tap);
+      tap = (d * kLayout.m_taps + lines_down) * a_.kernel[2].value + w;
+    }
+    return {channel, tap, split};
+  }
+
+ private:
+  struct Source {
+    int channel;
+    int offset[kMaxRank];
+  };
+
+  __device__ static FastDivisor::Result divmod(uint32_t a, uint32_t b) {
+    return {int(a / b), int(a % b)};
+  }
+
+  __device__ FastDivisor::Result tap_and_channel(int loaded_row) const {
+    const auto [all_chunks, within] = divmod(loaded_row, kA.chunk_width());
+    const auto [tap, chunk] = a_.channel_chunks.divmod(all_chunks);
+    return {tap, chunk * kA.chunk_width() + within};
+  }
+
+  // Chunks past the last tap wrap round to the first; their results are never stored.
+  __device__ Source source_of(int chunk) const {
+    auto [tap, channel] = tap_and_channel(row / kLayout.m_taps + chunk * kA.chunk_width());
+    Source source{group * a_.input.group_channels + channel};
+#pragma unroll
+    for (int i = kMaxRank - 1; i >= 0; --i) {
+      source.offset[i] = take_digit(tap, a_.kernel[i]) * a_.dilation[i];
+    }
+    return source;
+  }
+
+  __device__ Pixel corner_in_dy(const Pixel& cursor) const {
+    const int (&lower)[kMaxRank] = a_.traversal.lower;
+    return cursor.moved_by({-lower[0], -lower[1], -lower[2]});
+  }
+
+  template <Operand kOperand>
+  __device__ static void load_lines(ptx::Landing to, const CUtensorMap& map, int channel,
+                                    const Pixel& corner, int first) {
+#pragma unroll 1
+    for (int line = first; line < kOperand.rows / kPatchWidth; line += kProducers) {
+      ptx::load_patch({to.address + line * kPatchWidth * kOperand.span, to.barrier}, map, channel,
+                      corner.moved_by({0, line, 0}).transposed());
+    }
+  }
+
+  __device__ void load_x(const Stage& stage, int chunk, const Source& source,
+                         const Pixel& cursor) const {
+    const ptx::Landing to{stage.a + chunk * kA.chunk_bytes(), stage.full};
+    if constexpr (kLayout.has_halo()) {
+      ptx::load_patch(to, a_.input.map, source.channel, cursor.moved_by(source.offset));
+    } else {
+      ptx::load_im2col(to, a_.input.map, a_.input.rank, source.channel, cursor, source.offset);
+    }
+  }
+
+  __device__ void load_dy(const Stage& stage, int chunk, int position, const Pixel& cursor) const {
+    if constexpr (kLayout.has_halo()) {
+      static_assert(kLayout.scheme.cluster == 1);
+      ptx::load_patch({stage.b + chunk * kB.chunk_bytes(), stage.full}, a_.output_gradient,
+                      group * a_.output.columns + column + chunk * kB.chunk_width(),
+                      corner_in_dy(cursor));
+    } else {
+      Base::template load_b<kB>({stage.b, stage.full}, chunk, a_.output_gradient,
+                                {column, group, position, 0});
+    }
+  }
+
+  template <Dtype kDtype>
+  __device__ void multiply_as(Ring<kLayout>& ring, Accumulator<kLayout>& accumulator) const {
+    int step = first_step;
+    accumulator.sum_over(ring, steps, [&](const Stage& stage) {
+      if constexpr (kLayout.series) {
+        const int slices = step++ < a_.whole_steps ? kLayout.slices() : a_.last_slices;
+        accumulator.template add_product<kDtype, kA, kB>(stage, slices);
+      } else {
+        accumulator.template add_product<kDtype, kA, kB>(stage);
+      }
+    });
+  }
+
+  const Arguments& a_;
+};
+
+template <Scheme kScheme>
+using WeightGradient = Pipeline<WeightGradientTile<Layout{kScheme, {}}>>;
+
+template <Scheme kScheme>
+using WeightGradientPatches = Pipeline<WeightGradientTile<Layout{kScheme, kImageWeightHalo}>>;
+
+template <Scheme kScheme>
+using WeightGradientSeries = Pipeline<WeightGradientTile<Layout{kScheme, kSeriesWeightHalo}>>;
+
+}  // namespace jaxconv::cuda::hopper

@@ -1,0 +1,126 @@
+// The im2col matrix, which is never stored: a row for each pixel, a column for each tap and
+// channel.
+//
+// Coordinates wrap around in 32 bits. A Problem's lie between -2^31 and 2^32, so none that is
+// outside the tensor wraps into it, whatever the padding.
+#pragma once
+
+#include "cuda/families/portable/gemm.h"
+
+namespace jaxconv::cuda {
+
+// A place in the gathered tensor, or a step from one to another.
+struct alignas(16) Pixel {
+  uint32_t coordinate[kMaxRank];
+  uint32_t index;
+};
+
+inline constexpr int kNoRow = -1;
+
+struct Column {
+  Pixel shift;
+  int tap;  // In the filter.
+  int channel;
+  bool present;
+};
+
+template <Operation kOperation>
+class Im2col {
+  static constexpr bool kPhased = kOperation == Operation::kBackwardData;
+
+ public:
+  __device__ Im2col(const GemmArguments& a, const int (&phase)[kMaxRank]) : a_(a) {
+    columns_ = a.gathered_channels.value;
+#pragma unroll
+    for (int i = 0; i < kMaxRank; ++i) {
+      const GemmAxis& axis = a.axes[i];
+      const Phase taps = kPhased && phase[i] ? axis.window.phase(phase[i]) : axis.first_phase;
+      origin_[i] = taps.origin;
+      taps_[i] = !kPhased || taps.taps == axis.most_taps.value ? axis.most_taps : axis.fewer_taps;
+      first_tap_ = first_tap_ * axis.kernel + int(taps.first_tap);
+      columns_ *= int(taps.taps);
+    }
+  }
+
+  __device__ int columns() const { return columns_; }
+
+  // Where the window of a row starts.
+  __device__ Pixel pixel(int row) const {
+    Pixel pixel;
+    int position[kMaxRank];
+    const int image = split_row(row, position);
+#pragma unroll
+    for (int i = 0; i < kMaxRank; ++i) {
+      pixel.coordinate[i] = position[i] * uint32_t(a_.axes[i].window.step) + origin_[i];
+    }
+    return indexed(pixel, image);
+  }
+
+  __device__ Column column(int number) const {
+    auto [rest, channel] = a_.gathered_channels.divmod(number);
+    Column column{.tap = first_tap_, .channel = channel, .present = number < columns_};
+    int tap_stride = 1;
+#pragma unroll
+    for (int i = kMaxRank - 1; i >= 0; --i) {
+      const auto [outer, tap] = i ? taps_[i].divmod(rest) : FastDivisor::Result{0, rest};
+      column.shift.coordinate[i] = tap * uint32_t(a_.axes[i].window.spacing);
+      column.tap += tap * uint32_t(a_.axes[i].window.tap_step) * tap_stride;
+      tap_stride *= a_.axes[i].kernel;
+      rest = outer;
+    }
+    column.shift = indexed(column.shift, 0);
+    return column;
+  }
+
+  __device__ bool inside(const Pixel& pixel, const Column& column) const {
+    bool inside = column.present;
+#pragma unroll
+    for (int i = 0; i < kMaxRank; ++i) {
+      inside &= pixel.coordinate[i] + column.shift.coordinate[i] < source_size(i);
+    }
+    return inside;
+  }
+
+  // The pixel of the result that a row of this phase makes, if any.
+  __device__ int result_pixel(int row, const int (&phase)[kMaxRank]) const {
+    if (row >= a_.pixels) return kNoRow;
+    if constexpr (!kPhased) return row;
+    int position[kMaxRank];
+    int pixel = split_row(row, position);
+#pragma unroll
+    for (int i = 0; i < kMaxRank; ++i) {
+      const Window& window = a_.axes[i].window;
+      const uint32_t coordinate = phase[i] + position[i] * uint32_t(window.phases);
+      if (coordinate >= uint32_t(window.result_size)) return kNoRow;
+      pixel = pixel * int(window.result_size) + coordinate;
+    }
+    return pixel;
+  }
+
+ private:
+  __device__ uint32_t source_size(int axis) const { return a_.axes[axis].window.source_size; }
+
+  // Returns the image.
+  __device__ int split_row(int row, int (&position)[kMaxRank]) const {
+#pragma unroll
+    for (int i = kMaxRank - 1; i >= 0; --i) position[i] = take_digit(row, a_.axes[i].positions);
+    return row;
+  }
+
+  __device__ Pixel indexed(Pixel pixel, uint32_t image) const {
+    pixel.index = image;
+#pragma unroll
+    for (int i = 0; i < kMaxRank; ++i) {
+      pixel.index = pixel.index * source_size(i) + pixel.coordinate[i];
+    }
+    return pixel;
+  }
+
+  const GemmArguments& a_;
+  uint32_t origin_[kMaxRank];
+  FastDivisor taps_[kMaxRank];
+  int first_tap_ = 0;
+  int columns_;
+};
+
+}  // namespace jaxconv::cuda

@@ -1,0 +1,126 @@
+// One block's share of the portable kernel's matrix product, and the copies that feed it.
+#pragma once
+
+#include "cuda/common/tile.cuh"
+#include "cuda/families/portable/im2col.cuh"
+
+namespace jaxconv::cuda {
+
+struct GemmBlock {
+  int m, n;  // Of its first sum.
+  int group, phase[kMaxRank], part;
+
+  __device__ GemmBlock(const GemmArguments& a, Extent stage) {
+    int index = blockIdx.x;
+    n = take_digit(index, a.n_tiles) * stage.n;
+    group = take_digit(index, a.groups);
+#pragma unroll
+    for (int i = kMaxRank - 1; i >= 0; --i) phase[i] = take_digit(index, a.phases[i]);
+    m = take_digit(index, a.m_tiles) * stage.m;
+    part = index;
+  }
+};
+
+// A tile's rows run the way that its tensor's channels do, so nothing is transposed on the way in.
+template <Scheme kScheme, Operation kOperation, Dtype kDtype>
+class GemmLoader {
+  static constexpr GemmLayout kLayout{kScheme};
+  static constexpr int kThreads = kLayout.threads(), kElementBytes = size_of(kDtype);
+  static constexpr int kK = kLayout.k_bytes() / kElementBytes;
+  static constexpr bool kPixelsInK = kOperation == Operation::kBackwardWeight;
+
+  template <int kSize, bool kAlongK>
+  using Tile = SwizzledRows<kAlongK ? kSize : kK, (kAlongK ? kK : kSize) * kElementBytes>;
+
+ public:
+  static constexpr bool kAAlongK = !kPixelsInK, kBAlongK = kOperation == Operation::kBackwardData;
+  using ATile = Tile<kScheme.stage.m, kAAlongK>;
+  using BTile = Tile<kScheme.stage.n, kBAlongK>;
+  static constexpr int kBOffset = ATile::kRows * ATile::kRowBytes;  // Within a stage.
+
+  // The block must synchronise after this, and between one load and the next.
+  __device__ GemmLoader(const GemmArguments& a, const GemmBlock& block,
+                        const Im2col<kOperation>& im2col)
+      : a_(a), block_(block), im2col_(im2col) {
+    const int all_steps = ceil_div(kPixelsInK ? a.pixels : im2col.columns(), kK);
+    const int each = all_steps / a.splits, longer = all_steps % a.splits;
+    steps_ = each + (block.part < longer);
+    k_ = (block.part * each + min(block.part, longer)) * kK;
+    tabulate_pixels(kPixelsInK ? k_ : block.m);
+  }
+
+  __device__ int steps() const { return steps_; }
+
+  // Starts the copies of the next step.
+  __device__ void load(char* stage) {
+    const Column column = gather_a(stage);
+    if constexpr (kBAlongK) {
+      gather_b(stage + kBOffset, column);
+    } else {
+      copy_b(stage + kBOffset);
+    }
+    k_ += kK;
+    if constexpr (kPixelsInK) tabulate_pixels(k_);
+  }
+
+ private:
+  using ACopy = TileCopy<ATile, kThreads, kDtype>;
+  using BCopy = TileCopy<BTile, kThreads, kDtype>;
+
+  // Many threads copy from each row of A, but just one finds its pixel.
+  __device__ void tabulate_pixels(int first) {
+#pragma unroll
+    for (int done = 0; done < ATile::kRows; done += kThreads) {
+      const int row = done + threadIdx.x;
+      if (row < ATile::kRows) pixels()[row] = im2col_.pixel(first + row);
+    }
+  }
+
+  __device__ Pixel* pixels() const {
+    Pixel* table = reinterpret_cast<Pixel*>(ptx::shared_memory() + kLayout.ring_bytes());
+    return kPixelsInK ? table + (k_ & kK) : table;
+  }
+
+  __device__ Column gather_a(char* tile) const {
+    const Source& source = a_.gathered;
+    const int rows = a_.pixels - (kPixelsInK ? k_ : block_.m);
+    const Column column =
+        im2col_.column((kPixelsInK ? block_.m : k_) + ACopy::column(source.copy_bytes));
+    const uint32_t byte = channel_byte(a_.gathered_channels.value, column.channel);
+    ACopy::start(tile, source.copy_bytes, rows, [&](int row) -> ACopy::RowStart {
+      const Pixel pixel = pixels()[row];
+      return {address_in(source, pixel.index + column.shift.index, byte),
+              im2col_.inside(pixel, column)};
+    });
+    return column;
+  }
+
+  // Backward-data's weights. Both operands have one width of copy, so they share the column.
+  __device__ void gather_b(char* tile, const Column& column) const {
+    const uint32_t first_row = uint32_t(column.tap) * a_.n + block_.n;
+    const uint32_t byte = channel_byte(a_.gathered_channels.value, column.channel);
+    const int rows = column.present ? a_.n - block_.n : 0;
+    BCopy::start(tile, a_.dense.copy_bytes, rows, [&](int row) -> BCopy::RowStart {
+      return {address_in(a_.dense, first_row + row, byte)};
+    });
+  }
+
+  __device__ void copy_b(char* tile) const {
+    const int n = block_.n + BCopy::column(a_.dense.copy_bytes);
+    const int rows = n < a_.n ? (kPixelsInK ? a_.pixels : im2col_.columns()) - k_ : 0;
+    BCopy::start(tile, a_.dense.copy_bytes, rows, [&](int row) -> BCopy::RowStart {
+      return {address_in(a_.dense, k_ + row, channel_byte(a_.n, n))};
+    });
+  }
+
+  __device__ uint32_t channel_byte(uint32_t group_channels, int channel) const {
+    return (block_.group * group_channels + channel) * kElementBytes;
+  }
+
+  const GemmArguments& a_;
+  const GemmBlock& block_;
+  const Im2col<kOperation>& im2col_;
+  int steps_, k_;
+};
+
+}  // namespace jaxconv::cuda

@@ -1,0 +1,26 @@
+// Split-K, for every family: the main kernel writes float32 partial sums to the workspace, and a
+// second launch adds them in a fixed order and runs the epilogue.
+#pragma once
+
+#include "cuda/common/epilogue.h"
+#include "cuda/planning/plan.h"
+
+namespace jaxconv::cuda {
+
+Epilogue epilogue_of(const Problem& problem, const Buffers& buffers);
+
+// Floats from one part to the next. Each part is laid out like the result.
+int64_t part_stride(const Problem& problem);
+
+// The splits worth offering when `tiles` tiles of `steps` steps each run `slots` at a time.
+// Just the requested one, if there is one.
+std::vector<int> split_candidates(const Request& request, int64_t tiles, int64_t steps,
+                                  int64_t slots);
+
+// Records the split in `plan` and, if there is one, its kernel, workspace and time.
+void add_split(Plan& plan, const Request& request, int splits);
+
+void launch_reduce(const Stream& stream, const Problem& problem, const Buffers& buffers,
+                   int splits);
+
+}  // namespace jaxconv::cuda
