@@ -53,7 +53,7 @@ EDGES = {
     ),
     "depthwise_odd_channels": (DEPTHWISE, depthwise((2, 9, 11, 35), 3, padding=1)),
     "depthwise_long_rows": (DEPTHWISE, depthwise((1, 8, 21, 8), (19, 13), padding=(9, 6))),
-    "depthwise_lattices": (DEPTHWISE, depthwise((2, 70, 8), 3, dilation=16, padding=[(32, 0)])),
+    "depthwise_subgrids": (DEPTHWISE, depthwise((2, 70, 8), 3, dilation=16, padding=[(32, 0)])),
     "depthwise_dilated_stride": (
         DEPTHWISE,
         depthwise((2, 11, 13, 8), 3, stride=2, dilation=(2, 3)),
@@ -62,7 +62,7 @@ EDGES = {
     "depthwise_upsampling": (DEPTHWISE, depthwise((1, 50, 8), 16, stride=8, padding=4)),
     "odd_number_of_groups": (GROUPED, grouped((2, 7, 9, 20), 3, 4, padding=1)),
     "groups_with_many_taps": (GROUPED, grouped((1, 9, 11, 24), (3, 5), 8, stride=2, padding=2)),
-    "groups_on_lattices": (GROUPED, grouped((1, 3, 7, 9, 16), (2, 3, 3), 4, dilation=2, padding=2)),
+    "groups_on_subgrids": (GROUPED, grouped((1, 3, 7, 9, 16), (2, 3, 3), 4, dilation=2, padding=2)),
     "stem_with_odd_rows": (THIN_X, layer((2, 15, 17, 3), 7, 24, stride=2, padding=3)),
     "video_stem": (THIN_X, layer((1, 4, 9, 16, 3), (3, 5, 5), 16, stride=(1, 2, 2), padding=1)),
     "dilated_stem": (
@@ -107,7 +107,7 @@ def test_edges_are_exact_and_keep_nan_in_its_window(implementation, name, operat
     check_exact(convolution, implementation, one_scheme(families[operation], name), poison=True)
 
 
-@pytest.mark.parametrize("name", ["odd_channels", "depthwise_lattices", "to_image"])
+@pytest.mark.parametrize("name", ["odd_channels", "depthwise_subgrids", "to_image"])
 @on_cuda_kernels
 def test_parts_that_have_nothing_to_sum_are_zero(implementation, name):
     families, forward = EDGES[name]

@@ -5,9 +5,9 @@
 #include "cuda/common/ptx/mbarrier.cuh"
 #include "cuda/common/ptx/shared.cuh"
 #include "cuda/common/ptx/warp.cuh"
-#include "cuda/families/hopper/layout.h"
+#include "cuda/common/ring.h"
 
-namespace jaxconv::cuda::hopper {
+namespace jaxconv::cuda {
 
 struct Stage {
   uint32_t a, b;         // The operands.
@@ -15,22 +15,24 @@ struct Stage {
 };
 
 // Every thread has its own cursor into the ring.
-template <Layout kLayout>
+template <RingLayout kLayout>
 class Ring {
-  static constexpr int kStages = kLayout.scheme.stages;
-  static constexpr int kCluster = kLayout.scheme.cluster;
+  static constexpr int kStages = kLayout.stages;
+  static constexpr int kCluster = kLayout.cluster;
 
  public:
   // For the whole block. No thread returns before all the cluster's barriers are ready.
   __device__ Ring() {
     if (threadIdx.x == 0) {
       // Each block fills part of its peers' stages, so it must hear from their warps too.
-      constexpr int kReaders = kCluster * kWarpgroupWarps * (kLayout.take_turns() ? 1 : kConsumers);
+      constexpr int kReaders =
+          kCluster * kLayout.consumer_warps * (kLayout.ping_pong ? 1 : kLayout.consumers);
       for (int i = 0; i < kStages; ++i) {
         ptx::mbarrier_init(stage(i).full, 1);
         ptx::mbarrier_init(stage(i).empty, kReaders);
       }
-      for (int i = 0; i < kConsumers; ++i) ptx::mbarrier_init(turn(i), kWarpgroupWarps);
+      for (int i = 0; i < kLayout.consumers; ++i)
+        ptx::mbarrier_init(turn(i), kLayout.consumer_warps);
       ptx::fence_mbarrier_init();
     }
     kCluster > 1 ? ptx::cluster_sync() : __syncthreads();
@@ -39,8 +41,8 @@ class Ring {
   // For producers. The one that `announces` tells the stage how many bytes to expect from all.
   __device__ Stage next_empty(bool announces) {
     const Stage next = stage(index_);
-    ptx::mbarrier_wait(next.empty, lap_ ^ 1);
-    if (announces) ptx::mbarrier_arrive_expecting(next.full, kLayout.a_bytes() + kLayout.b_bytes());
+    ptx::mbarrier_wait(next.empty, parity_ ^ 1);
+    if (announces) ptx::mbarrier_arrive_expecting(next.full, kLayout.transaction_bytes);
     advance();
     return next;
   }
@@ -54,7 +56,7 @@ class Ring {
 
   __device__ Stage next_full() {
     const Stage next = stage(index_);
-    ptx::mbarrier_wait(next.full, lap_);
+    ptx::mbarrier_wait(next.full, parity_);
     advance();
     return next;
   }
@@ -74,20 +76,20 @@ class Ring {
   __device__ void skip(int steps) {
     const uint32_t ahead = index_ + steps;
     index_ = ahead % kStages;
-    lap_ ^= ahead / kStages % 2;
+    parity_ ^= ahead / kStages % 2;
   }
 
   // A parity tells only two laps apart, so a consumer that skipped ahead must not look at the
   // ring until the other one has caught up.
   __device__ void await_turn(int consumer) {
-    if constexpr (kLayout.take_turns()) {
+    if constexpr (kLayout.ping_pong) {
       ptx::mbarrier_wait(turn(consumer), turns_ ^ (consumer == 0));
       turns_ ^= 1;
     }
   }
 
   __device__ static void pass_turn(int consumer) {
-    if constexpr (kLayout.take_turns()) {
+    if constexpr (kLayout.ping_pong) {
       __syncwarp();
       if (ptx::lane_index() == 0) ptx::mbarrier_arrive(turn(consumer ^ 1));
     }
@@ -95,19 +97,19 @@ class Ring {
 
  private:
   __device__ static uint32_t barrier(int i) {
-    return ptx::shared_base() + kLayout.barriers_start() + 8 * i;
+    return ptx::shared_base() + kLayout.barriers_start + 8 * i;
   }
   __device__ static uint32_t turn(int consumer) { return barrier(2 * kStages + consumer); }
   __device__ static Stage stage(int i) {
-    const uint32_t a = ptx::shared_base() + i * kLayout.stage_bytes();
-    return {a, a + kLayout.b_start(), barrier(i), barrier(kStages + i)};
+    const uint32_t a = ptx::shared_base() + i * kLayout.stage_bytes;
+    return {a, a + kLayout.b_start, barrier(i), barrier(kStages + i)};
   }
 
   __device__ void advance() {
-    if (++index_ == kStages) index_ = 0, lap_ ^= 1;
+    if (++index_ == kStages) index_ = 0, parity_ ^= 1;
   }
 
-  uint32_t index_ = 0, lap_ = 0, turns_ = 0;
+  uint32_t index_ = 0, parity_ = 0, turns_ = 0;
 };
 
-}  // namespace jaxconv::cuda::hopper
+}  // namespace jaxconv::cuda

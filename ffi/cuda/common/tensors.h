@@ -15,7 +15,7 @@ struct Row {
 struct Source {
   const char* data;
   uint32_t row_bytes;
-  int copy_bytes;  // The widest copy that the kernel's pieces of a row allow: 16, 4 or 2.
+  int copy_bytes;  // The widest copy that the kernel's runs of channels allow: 16, 4 or 2.
 };
 
 // The result or, in a split reduction, the float32 parts in the workspace.

@@ -7,8 +7,8 @@
 
 namespace jaxconv::cuda {
 
-// The 16-byte chunks of a row are permuted so that no bank is shared by one chunk of eight
-// consecutive rows (ldmatrix), or by two chunks of four (tf32, read across K).
+// The 16-byte vectors of a row are permuted so that no bank is shared by one vector of eight
+// consecutive rows (ldmatrix), or by two vectors of four (tf32, read across K).
 template <int kTileRows, int kTileRowBytes>
 struct SwizzledRows {
   static constexpr int kRows = kTileRows, kRowBytes = kTileRowBytes;
@@ -27,7 +27,7 @@ struct SwizzledRows {
   }
 };
 
-// The threads of a block fill a tile in pieces of `copy_bytes`, each thread in one column.
+// The threads of a block fill a tile by copies of `copy_bytes`, each thread in one column.
 template <class Tile, int kThreads, Dtype kDtype>
 struct TileCopy {
   static_assert(Tile::kRowBytes / size_of(kDtype) <= kThreads);
@@ -45,20 +45,20 @@ struct TileCopy {
   // Rows from `present_rows` on are zero.
   __device__ static void start(char* tile, int copy_bytes, int present_rows, auto row_at) {
     with_copy_bytes<kDtype>(copy_bytes, [&]<int kBytes>() {
-      constexpr int kStep = kThreads * kBytes / Tile::kRowBytes, kPieces = Tile::kRows / kStep;
-      constexpr int kBatch = kPieces < 4 ? kPieces : 4;
-      static_assert(kPieces % kBatch == 0);
+      constexpr int kStep = kThreads * kBytes / Tile::kRowBytes, kCopies = Tile::kRows / kStep;
+      constexpr int kBatch = kCopies < 4 ? kCopies : 4;
+      static_assert(kCopies % kBatch == 0);
       const int first_row = threadIdx.x * kBytes / Tile::kRowBytes;
       const int byte = threadIdx.x * kBytes % Tile::kRowBytes;
-#pragma unroll(kBytes == 16 ? kPieces : 1)
-      for (int done = 0; done < kPieces; done += kBatch) {
-        copy_pieces<kBytes, kBatch>([&](int i) {
+#pragma unroll(kBytes == 16 ? kCopies : 1)
+      for (int done = 0; done < kCopies; done += kBatch) {
+        start_copies<kBytes, kBatch>([&](int i) {
           const int rows = (done + i) * kStep;
           const RowStart row = row_at(first_row + rows);
           const uint32_t offset =
               Tile::moved(Tile::offset(first_row + rows % 8, byte), rows & ~7, 0);
-          return Piece{tile + offset, row.source,
-                       bool(row.present & (rows < present_rows - first_row))};
+          return Copy{tile + offset, row.source,
+                      bool(row.present & (rows < present_rows - first_row))};
         });
       }
     });

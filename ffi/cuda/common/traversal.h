@@ -7,7 +7,7 @@
 #include "cuda/common/fast_divisor.h"
 #include "cuda/common/pixel.h"
 
-namespace jaxconv::cuda::hopper {
+namespace jaxconv::cuda {
 
 // The walk of an im2col map. On each axis it visits `positions` places, `step` apart, from
 // `lower`; width runs fastest, and images slowest.
@@ -31,7 +31,7 @@ struct Traversal {
   }
 };
 
-// A box of taps. On each axis: how many, the first one's offset from the cursor, and its index
+// A range of taps. On each axis: how many, the first one's offset from the cursor, and its index
 // in the flattened kernel.
 struct Taps {
   int count[kMaxRank], offset[kMaxRank], first[kMaxRank];
@@ -39,7 +39,8 @@ struct Taps {
   constexpr int total() const { return count[0] * count[1] * count[2]; }
 };
 
-// The Windows (see window.h) of a forward or backward-data problem. All phases share a traversal.
+// The PhasedAxes (see phases.h) of a forward or backward-data problem. All phases share a
+// traversal.
 struct Gather {
   static constexpr int kMaxPhases = 16;  // On one axis.
 
@@ -49,7 +50,7 @@ struct Gather {
     uint32_t result_pitch;  // In pixels.
     FastDivisor spacing;
     int tap_step;
-    int extent;  // How far a load reaches past its cursor: nothing, unless it is a patch.
+    int extent;  // How far a load reaches past its cursor: nothing, unless it is a region.
     struct {
       int count, offset, first;
     } taps[kMaxPhases];
@@ -108,4 +109,4 @@ struct Gather {
   }
 };
 
-}  // namespace jaxconv::cuda::hopper
+}  // namespace jaxconv::cuda

@@ -1,4 +1,4 @@
-// A few neighbouring channels, moved in one piece.
+// A few neighbouring channels, moved by one instruction.
 #pragma once
 
 #include "cuda/common/numeric.cuh"
@@ -67,35 +67,35 @@ __device__ inline void store_vector(char* address, const float (&values)[kRun]) 
 }
 
 // One copy from global to shared memory, or zeros in its place.
-struct Piece {
+struct Copy {
   char* destination;
   const char* source;
   bool present;
   bool wanted = true;  // Or nothing is written.
 };
 
-// Starts kCount copies. cp.async moves no less than 4 bytes, so narrower pieces go through
+// Starts kCount copies. cp.async moves no less than 4 bytes, so narrower copies go through
 // registers, with all the loads ahead of the first store.
 template <int kBytes, int kCount>
-__device__ inline void copy_pieces(auto piece_at) {
-  Piece pieces[kCount];
+__device__ inline void start_copies(auto copy_at) {
+  Copy copies[kCount];
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) pieces[i] = piece_at(i);
+  for (int i = 0; i < kCount; ++i) copies[i] = copy_at(i);
   if constexpr (kBytes >= 4) {
 #pragma unroll
-    for (const Piece& piece : pieces) {
-      if (piece.wanted) ptx::cp_async<kBytes>(piece.destination, piece.source, piece.present);
+    for (const Copy& copy : copies) {
+      if (copy.wanted) ptx::cp_async<kBytes>(copy.destination, copy.source, copy.present);
     }
   } else {
     uint16_t values[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       values[i] =
-          pieces[i].present ? __ldg(reinterpret_cast<const uint16_t*>(pieces[i].source)) : 0;
+          copies[i].present ? __ldg(reinterpret_cast<const uint16_t*>(copies[i].source)) : 0;
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (pieces[i].wanted) *reinterpret_cast<uint16_t*>(pieces[i].destination) = values[i];
+      if (copies[i].wanted) *reinterpret_cast<uint16_t*>(copies[i].destination) = values[i];
     }
   }
 }

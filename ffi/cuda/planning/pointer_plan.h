@@ -9,7 +9,7 @@ namespace jaxconv::cuda {
 // Refuses tensors whose rows, or whose bytes in one row, do not fit 32 bits.
 void require_indexable(const Problem& problem);
 
-// The widest copy that suits pieces of `run` channels, in rows that are made of such pieces.
+// The widest copy that suits runs of `run` channels, in rows that are made of such runs.
 int copy_bytes(const Request& request, int64_t run);
 
 // For threads that each finish `width` channels, within runs of `run`. Pointers are left out.

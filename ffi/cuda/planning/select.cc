@@ -24,7 +24,7 @@ void offer_plans(const Request& request, const Kernel& kernel, Plans& plans) {
 
 }  // namespace
 
-const Kernel& assistant(std::string_view family) {
+const Kernel& auxiliary_kernel(std::string_view family) {
   return *std::ranges::find(all_kernels(), family, &Kernel::family);
 }
 

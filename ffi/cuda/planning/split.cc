@@ -1,7 +1,7 @@
 #include "cuda/planning/split.h"
 
 #include "core/error.h"
-#include "cuda/families/reduce/reduce.h"
+#include "cuda/common/split_sum.h"
 #include "cuda/planning/roofline.h"
 
 namespace jaxconv::cuda {
@@ -47,7 +47,7 @@ std::vector<int> split_candidates(const Request& request, int64_t tiles, int64_t
 void add_split(Plan& plan, const Request& request, int splits) {
   plan.split_k = splits;
   if (splits == 1) return;
-  plan.kernels.push_back(&assistant("reduce"));
+  plan.kernels.push_back(&auxiliary_kernel("reduce"));
   plan.workspace_bytes = splits * part_bytes(request.problem);
   plan.seconds += kLaunchSeconds + memory_seconds(request.device, plan.workspace_bytes);
 }
@@ -60,7 +60,7 @@ void launch_reduce(const Stream& stream, const Problem& problem, const Buffers& 
   const int64_t threads_wanted = 4 * kThreads * stream.context.device.multiprocessors;
   int lanes = 1;
   while (lanes < 32 && 4 * lanes <= splits && 2 * lanes * groups <= threads_wanted) lanes *= 2;
-  stream.launch(assistant("reduce"),
+  stream.launch(auxiliary_kernel("reduce"),
                 {.blocks = ceil_div(groups * lanes, kThreads), .threads = kThreads},
                 ReduceArguments{.parts = static_cast<const float*>(buffers.workspace),
                                 .part_stride = part_stride(problem),

@@ -13,7 +13,7 @@ namespace jaxconv::cuda {
 struct Kernel {
   const char* symbol;
   std::string_view family;
-  std::string_view scheme_name;  // Empty for a kernel that only assists others.
+  std::string_view scheme_name;  // Empty for a kernel that is auxiliary to others.
   Scheme scheme;
   std::vector<Operation> operations;
   std::vector<Dtype> dtypes;
@@ -31,6 +31,6 @@ std::span<const Kernel> all_kernels();
 const char* fingerprints();
 
 // The kernel of a family without schemes, such as the one that adds up split sums.
-const Kernel& assistant(std::string_view family);
+const Kernel& auxiliary_kernel(std::string_view family);
 
 }  // namespace jaxconv::cuda

@@ -1,6 +1,6 @@
-// The copy engine. Loads count their bytes on an mbarrier; stores finish in per-thread groups.
-// Coordinates go from the innermost axis outwards. What lies outside the tensor loads as zero
-// and is not stored.
+// The tensor memory accelerator. Loads count their bytes on an mbarrier; stores finish in
+// per-thread groups. Coordinates go from the innermost axis outwards. What lies outside the tensor
+// loads as zero and is not stored.
 #pragma once
 
 #include <cuda.h>
@@ -10,7 +10,7 @@
 namespace jaxconv::cuda::ptx {
 
 // Where a load goes, and the barrier that hears of it.
-struct Landing {
+struct LoadDestination {
   uint32_t address, barrier;
 };
 
@@ -29,7 +29,7 @@ __device__ inline void prefetch_to_l2(const void* address) {
 
 // With several blocks, the box lands at the same place in each of them.
 template <int kBlocks>
-__device__ inline void load_box(Landing to, const CUtensorMap& map, int4 at) {
+__device__ inline void load_box(LoadDestination to, const CUtensorMap& map, int4 at) {
   if constexpr (kBlocks == 1) {
     asm volatile(
         JAXCONV_TMA_LOAD("4d", "tile") " [%0], [%2, {%3, %4, %5, %6}], [%1];" ::"r"(to.address),
@@ -46,8 +46,8 @@ __device__ inline void load_box(Landing to, const CUtensorMap& map, int4 at) {
 }
 
 // A box of pixels, from a map of (channel, width, height, depth, image).
-__device__ inline void load_patch(Landing to, const CUtensorMap& map, int channel,
-                                  const Pixel& corner) {
+__device__ inline void load_region(LoadDestination to, const CUtensorMap& map, int channel,
+                                   const Pixel& corner) {
   const auto [d, h, w] = corner.position;
   asm volatile(JAXCONV_TMA_LOAD("5d", "tile") " [%0], [%2, {%3, %4, %5, %6, %7}], [%1];"
                :
@@ -58,8 +58,8 @@ __device__ inline void load_patch(Landing to, const CUtensorMap& map, int channe
 
 // One row for each of the pixels that follow `first` in the map's traversal, each displaced by
 // `offset`. `rank` counts the spatial axes.
-__device__ inline void load_im2col(Landing to, const CUtensorMap& map, int rank, int channel,
-                                   const Pixel& first, const int (&offset)[3]) {
+__device__ inline void load_im2col(LoadDestination to, const CUtensorMap& map, int rank,
+                                   int channel, const Pixel& first, const int (&offset)[3]) {
   const auto [d, h, w] = first.position;
   const uint16_t offset_d = offset[0], offset_h = offset[1], offset_w = offset[2];
   if (rank == 2) {
@@ -86,7 +86,7 @@ __device__ inline void load_im2col(Landing to, const CUtensorMap& map, int rank,
 
 #undef JAXCONV_TMA_LOAD
 
-// Lets the copy engine and wgmma see what this thread wrote to shared memory.
+// Lets TMA and wgmma see what this thread wrote to shared memory.
 __device__ inline void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -4,7 +4,7 @@
 // The partition is what one thread holds, and the stage what the block's threads hold together.
 #pragma once
 
-#include "cuda/common/box/tiling.h"
+#include "cuda/common/halo/tiling.h"
 #include "cuda/common/scheme.h"
 
 namespace jaxconv::cuda {
@@ -30,11 +30,11 @@ struct DepthwiseArguments {
   const char* weights;
   Destination destination;
   Tiling tiling;
-  Box box;
+  Region region;
   FastDivisor slices, strips;  // Of the result's channels, and of a tile's rows.
   int taps;
   // With a channel multiplier, one of these is not 1. Forward, `spread` results read each source
-  // channel. Backward, each result adds up `planes` of them, which get a box each.
+  // channel. Backward, each result adds up `planes` of them, which get a region each.
   FastDivisor spread;
   int planes;
 
@@ -45,7 +45,7 @@ struct DepthwiseWeightArguments {
   Source x, dy;
   Destination destination;
   Tiling tiling;
-  Box x_box, dy_box;
+  Region x_region, dy_region;
   FastDivisor multiplier;
   // A team sums one run of taps. A block has `runs_in_block` of the filter's runs, and as many
   // `workers` for each, who share the tile's strips.

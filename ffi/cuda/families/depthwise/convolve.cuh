@@ -1,6 +1,6 @@
 // Depthwise forward and backward-data. A block has one tile, in one slice of the channels.
 //
-//   source --cp.async--> box --> a strip of sums in each thread --epilogue--> result
+//   source --cp.async--> region --> a strip of sums in each thread --epilogue--> result
 //
 // Along a strip, each pixel is read and widened once, and meets all the taps of a filter row.
 #pragma once
@@ -52,16 +52,16 @@ struct Depthwise {
 
   __device__ static int lane_channel() { return threadIdx.x % kLayout.lanes() * kRun; }
 
-  // A plane is a box, followed by its weights as floats.
-  __device__ static char* box_of(const Arguments& a, int plane) {
-    return ptx::shared_memory() + plane * (a.box.bytes + a.taps * kTapBytes);
+  // A plane is a region, followed by its weights as floats.
+  __device__ static char* region_of(const Arguments& a, int plane) {
+    return ptx::shared_memory() + plane * (a.region.bytes + a.taps * kTapBytes);
   }
 
   __device__ static void stage(const Arguments& a, const Tile& tile, Slice slice, int plane) {
-    copy_box<kDtype>(box_of(a, plane), a.box, a.source, tile.source, [&](int i) {
+    copy_region<kDtype>(region_of(a, plane), a.region, a.source, tile.source, [&](int i) {
       return slice(i) == kNoChannel ? kNoChannel : a.spread.divide(slice(i)) * a.planes + plane;
     });
-    float* weights = reinterpret_cast<float*>(box_of(a, plane) + a.box.bytes);
+    float* weights = reinterpret_cast<float*>(region_of(a, plane) + a.region.bytes);
     const int channel = slice(threadIdx.x % kSlice);
 #pragma unroll 4
     for (int i = threadIdx.x; i < a.taps * kSlice; i += kThreads) {
@@ -74,19 +74,19 @@ struct Depthwise {
                                   const TilePhase& phase, Position start) {
     const TileAxis& width = a.tiling.axes[kWidth];
     const bool slides = width.step == 1 && width.spacing == 1;
-    const int first_pixel = offset_in_box(a.box, start) + lane_channel() * size_of(kDtype);
+    const int first_pixel = offset_in_region(a.region, start) + lane_channel() * size_of(kDtype);
 #pragma unroll 1
     for (int plane = 0; plane < a.planes; ++plane) {
 #pragma unroll 1
       for (int done = 0, taps; done < phase.taps[kWidth].taps; done += taps) {
-        const char* pixels = box_of(a, plane) + first_pixel + done * width.spacing * kPixelBytes;
-        const char* weights = box_of(a, plane) + a.box.bytes + lane_channel() * sizeof(float) +
-                              done * width.tap_step * kTapBytes;
+        const char* pixels = region_of(a, plane) + first_pixel + done * width.spacing * kPixelBytes;
+        const char* weights = region_of(a, plane) + a.region.bytes +
+                              lane_channel() * sizeof(float) + done * width.tap_step * kTapBytes;
         taps = slides ? run_of_taps(phase.taps[kWidth].taps - done) : 1;
         with_run_of(taps, [&]<int kTaps>() {
           const int pixel_step = kTaps == 1 ? unhoisted(width.step * kPixelBytes) : kPixelBytes;
           const int weight_step = unhoisted(width.tap_step * kTapBytes);
-          phase.for_each_tap_row(a.box, [&](int offset, int tap) {
+          phase.for_each_tap_row(a.region, [&](int offset, int tap) {
             add_run<kTaps>(sums, pixels + offset, pixel_step, weights + tap * kTapBytes,
                            weight_step);
           });

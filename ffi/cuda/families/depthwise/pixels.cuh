@@ -1,7 +1,7 @@
-// What both depthwise kernels do with the pixels in a box.
+// What both depthwise kernels do with the pixels in a region.
 #pragma once
 
-#include "cuda/common/box/box.cuh"
+#include "cuda/common/halo/region.cuh"
 #include "cuda/families/depthwise/arguments.h"
 
 namespace jaxconv::cuda {
@@ -23,8 +23,8 @@ __device__ inline void with_run_of(int taps, auto body) {
   body.template operator()<1>();
 }
 
-// The first position of a strip, which is a piece of one row of a tile. Neighbouring teams get
-// neighbouring rows, which the box's pitch puts in different banks.
+// The first position of a strip, which is part of one row of a tile. Neighbouring teams get
+// neighbouring rows, which the region's pitch puts in different banks.
 __device__ inline Position strip_start(const Tiling& tiling, const FastDivisor& strips, int length,
                                        int index) {
   const int h = take_digit(index, tiling.axes[kHeight].positions);

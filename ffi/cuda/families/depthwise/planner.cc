@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "cuda/families/depthwise/arguments.h"
-#include "cuda/planning/box_tiling.h"
+#include "cuda/planning/halo_tiling.h"
 
 namespace jaxconv::cuda {
 namespace {
@@ -59,14 +59,14 @@ class DepthwisePlanner : PointerPlanner<DepthwiseLayout> {
   }
 
  private:
-  // With a multiplier, neighbours in the box are not neighbours in the tensor.
+  // With a multiplier, neighbours in the region are not neighbours in the tensor.
   Source source(int64_t channels, bool multiplied) const {
     return {.row_bytes = uint32_t(channels * element_bytes_),
             .copy_bytes = multiplied ? element_bytes_ : copy_bytes(request_, channels)};
   }
 
   // A pixel of under 128 bytes leaves the other banks to the teams in the next rows.
-  BoxFormat format(const Source& source, int rows_apart) const {
+  RegionFormat format(const Source& source, int rows_apart) const {
     const int bytes = slice_ * element_bytes_;
     return {bytes, bytes, source.copy_bytes, layout_.threads(), rows_apart, bytes % 128};
   }
@@ -92,7 +92,7 @@ class DepthwisePlanner : PointerPlanner<DepthwiseLayout> {
         .taps = int(problem_.taps()),
         .spread = FastDivisor(forward ? multiplier_ : 1),
         .planes = forward ? 1 : multiplier_};
-    a.box = source_box(tiling, format(a.source, height.step));
+    a.region = source_region(tiling, format(a.source, height.step));
 
     // For one strip in every phase.
     const bool slides = width.step == 1 && width.spacing == 1;
@@ -106,16 +106,16 @@ class DepthwisePlanner : PointerPlanner<DepthwiseLayout> {
     const double warp_strips = std::ceil(strips / teams_in_warp());
     const double conflicts = std::max(1, 128 / (slice_ * element_bytes_) / height.positions.value);
     const double warps = layout_.threads() / 32;
-    const double staging = a.planes * copy_instructions(a.box) + taps * slice_ / 4;
+    const double staging = a.planes * copy_instructions(a.region) + taps * slice_ / 4;
     const BlockCost cost{
         .issue = (warp_strips * instructions + staging + warps * (150 + 50 * tiling.phases)) /
                  kIssuedPerCycle,
         .shared = warp_strips *
                       (reads * read_cycles() * conflicts + 2 * taps + 4 * strip * tiling.phases) +
-                  a.planes * a.box.bytes / 64.,
-        .latency = kFirstLoadCycles + a.planes * copy_latency(a.box, a.source.copy_bytes) +
+                  a.planes * a.region.bytes / 64.,
+        .latency = kFirstLoadCycles + a.planes * copy_latency(a.region, a.source.copy_bytes) +
                    1.5 * instructions * std::ceil(strips / layout_.teams())};
-    const int shared_bytes = a.planes * (a.box.bytes + a.taps * slice_ * sizeof(float));
+    const int shared_bytes = a.planes * (a.region.bytes + a.taps * slice_ * sizeof(float));
     const double elements = tiling.source_pixels + double(tiling.tiles) * a.taps;
     return {a,
             {.grid = {tiling.tiles * slices_, layout_.threads(), shared_bytes},
@@ -132,8 +132,9 @@ class DepthwisePlanner : PointerPlanner<DepthwiseLayout> {
     a.destination = destination_for(request_, splits, run_, problem_.output_channels);
     a.tiling = tiling;
     a.splits = splits;
-    a.x_box = source_box(tiling, format(a.x, height.kernel > 1 ? height.spacing : height.step));
-    a.dy_box = result_box(tiling, format(a.dy, 1));
+    a.x_region =
+        source_region(tiling, format(a.x, height.kernel > 1 ? height.spacing : height.step));
+    a.dy_region = result_region(tiling, format(a.dy, 1));
     // Rows are cut only if there are too few for the workers.
     const int rows = depth.positions.value * height.positions.value;
     const int cuts = std::max(1, a.workers / rows);
@@ -148,18 +149,18 @@ class DepthwisePlanner : PointerPlanner<DepthwiseLayout> {
         rounds * (50 + length * (a.run_taps * run_ + 2) + reads * read_instructions());
     const double warps = std::ceil(a.workers * a.runs_in_block.value / teams_in_warp());
     const double tiles = ceil_div(tiling.tiles, splits);
-    const double staging = copy_instructions(a.x_box) + copy_instructions(a.dy_box);
-    const int box_bytes = a.x_box.bytes + a.dy_box.bytes;
+    const double staging = copy_instructions(a.x_region) + copy_instructions(a.dy_region);
+    const int region_bytes = a.x_region.bytes + a.dy_region.bytes;
     const BlockCost cost{
         .issue = tiles * (warps * instructions + staging + 3 * layout_.threads()) / kIssuedPerCycle,
-        .shared = tiles * (warps * rounds * reads * read_cycles() + box_bytes / 64.),
-        .latency = tiles * (kFirstLoadCycles + copy_latency(a.x_box, a.x.copy_bytes) +
-                            copy_latency(a.dy_box, a.dy.copy_bytes) + instructions)};
+        .shared = tiles * (warps * rounds * reads * read_cycles() + region_bytes / 64.),
+        .latency = tiles * (kFirstLoadCycles + copy_latency(a.x_region, a.x.copy_bytes) +
+                            copy_latency(a.dy_region, a.dy.copy_bytes) + instructions)};
     const int sum_bytes = layout_.teams() * kernel_.scheme.partition.k * slice_ * sizeof(float);
     const double pixels = (tiling.source_pixels + problem_.output_pixels()) * a.run_blocks.value;
     return {a,
             {.grid = {slices_ * a.run_blocks.value * splits, layout_.threads(),
-                      std::max(kernel_.scheme.stages * box_bytes, sum_bytes)},
+                      std::max(kernel_.scheme.stages * region_bytes, sum_bytes)},
              .most_resident = layout_.blocks_per_multiprocessor(),
              .cost = cost,
              .loaded_bytes = pixels * problem_.output_channels * element_bytes_,

@@ -1,6 +1,6 @@
 // Depthwise backward-weight. A block has one slice of the channels, and its share of the tiles.
 //
-//   x, dy --cp.async--> two boxes --> a run of taps in each thread, summed over all its strips
+//   x, dy --cp.async--> two regions --> a run of taps in each thread, summed over all its strips
 //   workers' sums --shared memory--> result, or one part of it
 #pragma once
 
@@ -26,12 +26,12 @@ struct DepthwiseWeight {
 
     float sums[kMostTaps][kRun] = {};
     stream_tiles<kScheme.stages>(
-        a.tiling, part, a.splits, ptx::shared_memory(), a.x_box.bytes + a.dy_box.bytes,
+        a.tiling, part, a.splits, ptx::shared_memory(), a.x_region.bytes + a.dy_region.bytes,
         [&](const Tile& tile, char* stage) {
-          copy_box<kDtype>(stage, a.x_box, a.x, tile.source, [&](int i) {
+          copy_region<kDtype>(stage, a.x_region, a.x, tile.source, [&](int i) {
             return slice(i) == kNoChannel ? kNoChannel : a.multiplier.divide(slice(i));
           });
-          copy_box<kDtype>(stage + a.x_box.bytes, a.dy_box, a.dy, tile.result, slice);
+          copy_region<kDtype>(stage + a.x_region.bytes, a.dy_region, a.dy, tile.result, slice);
         },
         [&](const Tile& tile, const char* stage) {
           if (works) add_strips(sums, a, TilePhase(a.tiling, tile, 0), stage, worker, run_offset);
@@ -49,15 +49,15 @@ struct DepthwiseWeight {
   static_assert(kMostTaps == run_of_taps(100));
 
   struct Run {
-    int offset;  // In x's box.
+    int offset;  // In x's region.
     int first_tap, taps;
 
     __device__ Run(const Arguments& a, int index) {
       const auto& [depth, height, width] = a.tiling.axes;
       const int w = take_digit(index, a.runs_in_row) * a.run_taps;
       const auto [d, h] = a.filter_height.divmod(index);
-      offset = d * depth.spacing * a.x_box.pitch[kDepth] +
-               h * height.spacing * a.x_box.pitch[kHeight] + w * width.spacing * kPixelBytes;
+      offset = d * depth.spacing * a.x_region.pitch[kDepth] +
+               h * height.spacing * a.x_region.pitch[kHeight] + w * width.spacing * kPixelBytes;
       first_tap = index * width.kernel + w;
       taps = width.kernel - w;  // The last run of a row may sum more, which are dropped.
     }
@@ -65,7 +65,7 @@ struct DepthwiseWeight {
 
   __device__ static int team() { return threadIdx.x / kLayout.lanes(); }
   __device__ static int lane_channel() { return threadIdx.x % kLayout.lanes() * kRun; }
-  __device__ static char* sums_of(int team, int tap) {  // In the boxes' place.
+  __device__ static char* sums_of(int team, int tap) {  // In the regions' place.
     return ptx::shared_memory() + ((team * kMostTaps + tap) * kSlice + lane_channel()) * 4;
   }
 
@@ -78,9 +78,9 @@ struct DepthwiseWeight {
       const Position start = strip_start(a.tiling, a.strips, a.strip_positions, strip);
       if (!phase.holds(start)) continue;
       const auto [d, h, w] = start.along;
-      const char* x = stage + offset_in_box(a.x_box, start) + run_offset;
-      const char* dy = stage + a.x_box.bytes + d * a.dy_box.pitch[kDepth] +
-                       h * a.dy_box.pitch[kHeight] + w * kPixelBytes;
+      const char* x = stage + offset_in_region(a.x_region, start) + run_offset;
+      const char* dy = stage + a.x_region.bytes + d * a.dy_region.pitch[kDepth] +
+                       h * a.dy_region.pitch[kHeight] + w * kPixelBytes;
       // Not a position more: a zero of dy would still let a NaN of x through.
       const int count = min(a.strip_positions, phase.positions[kWidth] - w);
       with_run_of(a.run_taps, [&]<int kTaps>() {

@@ -3,7 +3,7 @@
 // They work on octets: eight neighbouring channels, which are one group or two.
 #pragma once
 
-#include "cuda/common/box/tiling.h"
+#include "cuda/common/halo/tiling.h"
 #include "cuda/common/scheme.h"
 
 namespace jaxconv::cuda {
@@ -36,7 +36,7 @@ struct GroupedArguments {
   Source source, rhs;  // The latter is w, or dy.
   Destination destination;
   Tiling tiling;
-  Box box, dy_box;
+  Region region, dy_region;
   int group_channels, taps;
   bool transposed;  // Whether w's last axis is the source's.
 

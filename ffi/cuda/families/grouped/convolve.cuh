@@ -1,13 +1,13 @@
 // Forward and backward-data for groups of 4 or 8 channels. A block keeps one slice of the weights,
 // and streams tiles past it.
 //
-//   source --cp.async--> box --> registers --mma--> sums --transpose, epilogue--> result
+//   source --cp.async--> region --> registers --mma--> sums --transpose, epilogue--> result
 //
 // One step of K is four taps of half an octet: each lane reads the pixels of one tap. The halves
 // have sums of their own, which are added only if they are one group. So groups never meet.
 #pragma once
 
-#include "cuda/common/box/rows.cuh"
+#include "cuda/common/halo/rows.cuh"
 #include "cuda/common/ptx/warp.cuh"
 #include "cuda/common/writer.cuh"
 #include "cuda/families/grouped/taps.cuh"
@@ -26,11 +26,11 @@ struct Grouped {
     const Slice slice{slice_index * kSlice, a.destination.channels};
     stage_weights(a, slice);
     stream_tiles<kScheme.stages>(
-        a.tiling, first_tile, a.tile_step, ptx::shared_memory() + a.tile_offset, a.box.bytes,
-        [&](const Tile& tile, char* box) {
-          copy_box<kDtype>(box, a.box, a.source, tile.source, slice);
+        a.tiling, first_tile, a.tile_step, ptx::shared_memory() + a.tile_offset, a.region.bytes,
+        [&](const Tile& tile, char* region) {
+          copy_region<kDtype>(region, a.region, a.source, tile.source, slice);
         },
-        [&](const Tile& tile, const char* box) { convolve(a, tile, slice, box); });
+        [&](const Tile& tile, const char* region) { convolve(a, tile, slice, region); });
   }
 
  private:
@@ -69,12 +69,12 @@ struct Grouped {
   }
 
   __device__ static void convolve(const Arguments& a, const Tile& tile, Slice slice,
-                                  const char* box) {
+                                  const char* region) {
     const int warp = ptx::warp_index(), first_octet = warp % kWarpsAcross * kOctets;
     share_positions(a.tiling.positions, a.tiling.phases, kRows, warp / kWarpsAcross,
                     kThreads / 32 / kWarpsAcross, [&](int phase, int first) {
-                      const Rows rows(a.tiling, TilePhase(a.tiling, tile, phase), a.box,
-                                      box + first_octet * kLoads * 16, first);
+                      const Rows rows(a.tiling, TilePhase(a.tiling, tile, phase), a.region,
+                                      region + first_octet * kLoads * 16, first);
                       Sums sums = {};
                       multiply(sums, a, rows, phase, first_octet);
                       float runs[kRows / 8][kOctet];

@@ -2,7 +2,7 @@
 #include <numeric>
 
 #include "cuda/families/grouped/arguments.h"
-#include "cuda/planning/box_tiling.h"
+#include "cuda/planning/halo_tiling.h"
 
 namespace jaxconv::cuda {
 namespace {
@@ -70,12 +70,13 @@ class GroupedPlanner : PointerPlanner<GroupedLayout> {
     a.destination = destination_for(request_, 1, kOctet, channels_);
     a.tiling = tiling;
     // With these pitches, the four taps of two neighbouring pixels of a 3x3 filter share no bank.
-    a.box = source_box(tiling, {bytes, bytes + 16, a.source.copy_bytes, layout_.threads(), 1, 64});
+    a.region =
+        source_region(tiling, {bytes, bytes + 16, a.source.copy_bytes, layout_.threads(), 1, 64});
     a.steps = FastDivisor(std::ranges::max(phase_steps));
     a.tile_offset =
         round_up(tiling.phases * a.steps.value * (layout_.weight_step_bytes() + 32), 128);
     Workload w{.grid = {a.slices.value, layout_.threads(),
-                        a.tile_offset + kernel_.scheme.stages * a.box.bytes},
+                        a.tile_offset + kernel_.scheme.stages * a.region.bytes},
                .most_resident = layout_.blocks_per_multiprocessor()};
     a.tile_step = spread_over_tiles(w, request_.device, tiling);
 
@@ -88,13 +89,13 @@ class GroupedPlanner : PointerPlanner<GroupedLayout> {
     const double rounds = double(ceil_div(partitions * tiling.phases, warps)) / tiling.phases;
     w.cost = {
         .tensor = tiles * partitions * mmas * mma_cycles(request_.device),
-        .issue = tiles * (partitions * instructions + copy_instructions(a.box) + 100 * warps) /
+        .issue = tiles * (partitions * instructions + copy_instructions(a.region) + 100 * warps) /
                  kIssuedPerCycle,
-        .shared = tiles * (partitions * (4.6 * mmas + 64 * tiling.phases) + a.box.bytes / 64.),
+        .shared = tiles * (partitions * (4.6 * mmas + 64 * tiling.phases) + a.region.bytes / 64.),
         .latency =
             2 * kFirstLoadCycles +
             tiles * ((kernel_.scheme.stages == 1 ? kFirstLoadCycles : 500) +
-                     copy_latency(a.box, a.source.copy_bytes) + 2.5 * rounds * instructions)};
+                     copy_latency(a.region, a.source.copy_bytes) + 2.5 * rounds * instructions)};
     w.issued_flops = mma_flops(problem_.dtype) * mmas * partitions * tiling.tiles * a.slices.value;
     w.loaded_bytes = tiling.source_pixels * a.source.row_bytes +
                      double(a.tile_step) * a.taps * kOctet * a.source.row_bytes;
@@ -107,26 +108,26 @@ class GroupedPlanner : PointerPlanner<GroupedLayout> {
     a.tiling = tiling;
     a.tile_step = splits;
     a.tile_offset = 2 * kGroupedZeroBytes;  // The table of taps lies between.
-    const BoxFormat format{kernel_.scheme.stage.n * element_bytes_,
-                           layout_.weight_pixel_pitch(problem_.dtype), a.source.copy_bytes,
-                           layout_.threads()};
-    a.box = source_box(tiling, format);
-    a.dy_box = result_box(tiling, format);
+    const RegionFormat format{kernel_.scheme.stage.n * element_bytes_,
+                              layout_.weight_pixel_pitch(problem_.dtype), a.source.copy_bytes,
+                              layout_.threads()};
+    a.region = source_region(tiling, format);
+    a.dy_region = result_region(tiling, format);
 
     const int64_t blocks = int64_t(a.slices.value) * a.tap_blocks.value;
-    const int stage_bytes = a.box.bytes + a.dy_box.bytes, warps = layout_.threads() / 32;
+    const int stage_bytes = a.region.bytes + a.dy_region.bytes, warps = layout_.threads() / 32;
     const double tiles = ceil_div(tiling.tiles, splits);
     const double steps = ceil_div(tiling.positions * element_bytes_, 32);
     const double mmas = steps * kernel_.scheme.stage.m / 16;  // Of one warp.
     const double instructions = mmas * (element_bytes_ == 2 ? 9 : 30) + 100;
-    const double copying = copy_instructions(a.box) + copy_instructions(a.dy_box);
+    const double copying = copy_instructions(a.region) + copy_instructions(a.dy_region);
     const BlockCost cost{
         .tensor = tiles * warps * mmas * mma_cycles(request_.device),
         .issue = tiles * (warps * instructions + copying) / kIssuedPerCycle,
         .shared = tiles * (4 * warps * mmas + stage_bytes / 64.),
         .latency = kFirstLoadCycles +
-                   tiles * (1000 + copy_latency(a.box, a.source.copy_bytes) +
-                            copy_latency(a.dy_box, a.rhs.copy_bytes) + 2 * instructions)};
+                   tiles * (1000 + copy_latency(a.region, a.source.copy_bytes) +
+                            copy_latency(a.dy_region, a.rhs.copy_bytes) + 2 * instructions)};
     return {a,
             {.grid = {blocks * splits, layout_.threads(),
                       a.tile_offset + kernel_.scheme.stages * stage_bytes},

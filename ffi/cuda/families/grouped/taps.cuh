@@ -1,7 +1,7 @@
 #pragma once
 
-#include "cuda/common/box/box.cuh"
-#include "cuda/common/box/weights.cuh"
+#include "cuda/common/halo/region.cuh"
+#include "cuda/common/halo/weights.cuh"
 #include "cuda/families/grouped/arguments.h"
 
 namespace jaxconv::cuda {
@@ -16,9 +16,10 @@ __device__ inline GroupedTap tap_of_phase(const GroupedArguments& a, int phase_i
   const TilePhase phase(a.tiling, Tile(a.tiling, 0), phase_index);
   const TileAxis& width = a.tiling.axes[kWidth];
   GroupedTap found;
-  phase.for_each_tap_row(a.box, [&](int offset, int tap) {
+  phase.for_each_tap_row(a.region, [&](int offset, int tap) {
     if (0 <= index && index < phase.taps[kWidth].taps) {
-      found = {offset + index * width.spacing * a.box.pitch[kWidth], tap + index * width.tap_step};
+      found = {offset + index * width.spacing * a.region.pitch[kWidth],
+               tap + index * width.tap_step};
     }
     index -= phase.taps[kWidth].taps;
   });

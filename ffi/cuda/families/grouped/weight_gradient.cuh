@@ -1,7 +1,7 @@
 // Backward-weight for groups of 4 or 8 channels. A block has one slice of the channels, a few taps
 // and its share of the tiles; each warp has one octet.
 //
-//   x, dy --cp.async--> two boxes --ldmatrix--> registers --mma--> sums --> result, or a part
+//   x, dy --cp.async--> two regions --ldmatrix--> registers --mma--> sums --> result, or a part
 //
 // K is positions, so each sum has one channel of x and one of dy. Those of two groups are dropped.
 #pragma once
@@ -39,10 +39,10 @@ struct GroupedWeight {
     Sums sums = {};
     stream_tiles<kScheme.stages>(
         a.tiling, part, a.tile_step, ptx::shared_memory() + a.tile_offset,
-        a.box.bytes + a.dy_box.bytes,
+        a.region.bytes + a.dy_region.bytes,
         [&](const Tile& tile, char* stage) {
-          copy_box<kDtype>(stage, a.box, a.source, tile.source, slice);
-          copy_box<kDtype>(stage + a.box.bytes, a.dy_box, a.rhs, tile.result, slice);
+          copy_region<kDtype>(stage, a.region, a.source, tile.source, slice);
+          copy_region<kDtype>(stage + a.region.bytes, a.dy_region, a.rhs, tile.result, slice);
         },
         [&](const Tile& tile, const char* stage) {
           multiply(sums, a, TilePhase(a.tiling, tile, 0),
@@ -69,8 +69,8 @@ struct GroupedWeight {
     // Where one position has a tap, or dy in the place of the tap after the last.
     auto pixels_of = [&](int index) {
       const Position position = position_in_tile(a.tiling, index);
-      const char* window = stage + offset_in_box(a.box, position);
-      const char* dy = stage + a.box.bytes + index * kPitch;
+      const char* window = stage + offset_in_region(a.region, position);
+      const char* dy = stage + a.region.bytes + index * kPitch;
       return [=, exists = phase.holds(position)](int offset, bool is_dy) -> const char* {
         return !exists ? zeros() : is_dy ? dy : window + offset;
       };

@@ -3,16 +3,19 @@
 
 #include "cuda/common/ptx/wgmma.cuh"
 #include "cuda/common/ring.cuh"
-#include "cuda/families/hopper/piece.cuh"
+#include "cuda/families/hopper/subtile.cuh"
 
 namespace jaxconv::cuda::hopper {
+
+template <Layout kLayout>
+using RingOf = Ring<kLayout.ring()>;
 
 template <Layout kLayout>
 struct Accumulator {
   static constexpr int kFragments = kLayout.fragments();
   static constexpr int kColumns = Layout::padded(kLayout.scheme.partition.n);
 
-  // Each fragment is a run of Pieces.
+  // Each fragment is a run of Subtiles.
   float sums[kFragments][kColumns / 2] = {};
   int warp;  // Among the consumers' warps.
 
@@ -30,7 +33,7 @@ struct Accumulator {
 
   // Calls `multiply` on each of the ring's next `steps` stages. The wgmmas of one step are
   // issued before those of the last are awaited, so the tensor cores never run dry.
-  __device__ void sum_over(Ring<kLayout>& ring, int steps, auto multiply) {
+  __device__ void sum_over(RingOf<kLayout>& ring, int steps, auto multiply) {
     ring.await_turn(consumer());
     pin();
     Stage previous;
@@ -48,12 +51,12 @@ struct Accumulator {
     if (steps > 0) ring.release(previous);
   }
 
-  // Starts sums += A * B, over the first `kSlices` slices of K, as one group of wgmmas.
-  template <Dtype kDtype, Operand kA, Operand kB, int kSlices = kLayout.slices()>
+  // Starts sums += A * B, over the first `kKBlocks` k-blocks, as one group of wgmmas.
+  template <Dtype kDtype, Operand kA, Operand kB, int kKBlocks = kLayout.k_blocks()>
   __device__ void add_product(const Stage& stage) {
     using Multiplied = float[kLayout.scheme.tile.n / 2];
     using Text = ptx::WgmmaText<kDtype, !kA.k_contiguous, !kB.k_contiguous>;
-    constexpr int kPitch = kLayout.by_columns() ? 1 : kPatchWidth;  // Rows from line to line.
+    constexpr int kPitch = kLayout.by_columns() ? 1 : kRegionWidth;  // Rows from line to line.
     constexpr int kLineBytes = kPitch * kA.span;
     // Where a fragment has several taps, its chunks overlap: each starts a line after the last.
     constexpr bool kStacked = kLayout.tap_rows() < kFragmentRows;
@@ -67,15 +70,15 @@ struct Accumulator {
 #pragma unroll
     for (int tap = 0; tap < kLayout.k_taps; ++tap) {
 #pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) {
+      for (int k_block = 0; k_block < kKBlocks; ++k_block) {
 #pragma unroll
         for (int f = 0; f < kFragments; ++f) {
           const auto [loaded_row, lines_down] = kLayout.source_of_row(f * kFragmentRows);
-          const int a_offset =
-              kA.offset(loaded_row / kPatchWidth * kPitch, slice) + (tap + lines_down) * kLineBytes;
+          const int a_offset = kA.offset(loaded_row / kRegionWidth * kPitch, k_block) +
+                               (tap + lines_down) * kLineBytes;
           ptx::wgmma<Text>(reinterpret_cast<Multiplied&>(sums[f]),
                            ptx::advance_descriptor(a, a_offset),
-                           ptx::advance_descriptor(b, tap * kB.bytes() + kB.offset(0, slice)));
+                           ptx::advance_descriptor(b, tap * kB.bytes() + kB.offset(0, k_block)));
         }
       }
     }
@@ -83,42 +86,42 @@ struct Accumulator {
   }
 
   // The same, for a count known only at run time.
-  template <Dtype kDtype, Operand kA, Operand kB, int kMost = kLayout.slices()>
-  __device__ void add_product(const Stage& stage, int slices) {
-    if (kMost == 1 || slices == kMost) {
+  template <Dtype kDtype, Operand kA, Operand kB, int kMost = kLayout.k_blocks()>
+  __device__ void add_product(const Stage& stage, int k_blocks) {
+    if (kMost == 1 || k_blocks == kMost) {
       add_product<kDtype, kA, kB, kMost>(stage);
     } else if constexpr (kMost > 1) {
-      add_product<kDtype, kA, kB, kMost - 1>(stage, slices);
+      add_product<kDtype, kA, kB, kMost - 1>(stage, k_blocks);
     }
   }
 
-  // Hands `finish` the pieces that lie within `columns`. Unrolled, this loop would overflow the
-  // instruction cache; and as registers cannot be indexed, each piece is first moved into place.
-  __device__ void for_each_piece(int tile_column, int columns, auto finish) const {
-    Piece<kPieceColumns> piece;
-    take(piece, 0);
+  // Hands `finish` the subtiles that lie within `columns`. Unrolled, this loop would overflow the
+  // instruction cache; and as registers cannot be indexed, each subtile is first moved into place.
+  __device__ void for_each_subtile(int tile_column, int columns, auto finish) const {
+    Subtile<kSubtileColumns> subtile;
+    take(subtile, 0);
 #pragma unroll 1
-    for (int index = 0; index < kPieces; take<1>(piece, ++index)) {
-      piece.fragment = index / kPiecesAcross;
-      piece.row = warp_row(piece.fragment);
-      piece.column = tile_column + first_column() + index % kPiecesAcross * kPieceColumns;
-      if (piece.column < columns) finish(piece);
+    for (int index = 0; index < kSubtiles; take<1>(subtile, ++index)) {
+      subtile.fragment = index / kSubtilesAcross;
+      subtile.row = warp_row(subtile.fragment);
+      subtile.column = tile_column + first_column() + index % kSubtilesAcross * kSubtileColumns;
+      if (subtile.column < columns) finish(subtile);
     }
   }
 
  private:
-  static constexpr int kPieceColumns = kLayout.piece_columns();
-  static constexpr int kPiecesAcross = kColumns / kPieceColumns;
-  static constexpr int kPieces = kFragments * kPiecesAcross;
+  static constexpr int kSubtileColumns = kLayout.subtile_columns();
+  static constexpr int kSubtilesAcross = kColumns / kSubtileColumns;
+  static constexpr int kSubtiles = kFragments * kSubtilesAcross;
 
   template <int kIndex = 0>
-  __device__ void take(Piece<kPieceColumns>& piece, int index) const {
-    if constexpr (kIndex < kPieces) {
-      if (index != kIndex) return take<kIndex + 1>(piece, index);
-      constexpr int kFirst = kIndex % kPiecesAcross * kPieceColumns / 2;
+  __device__ void take(Subtile<kSubtileColumns>& subtile, int index) const {
+    if constexpr (kIndex < kSubtiles) {
+      if (index != kIndex) return take<kIndex + 1>(subtile, index);
+      constexpr int kFirst = kIndex % kSubtilesAcross * kSubtileColumns / 2;
 #pragma unroll
-      for (int i = 0; i < kPieceColumns / 2; ++i) {
-        ptx::pin(piece.sums[i] = sums[kIndex / kPiecesAcross][kFirst + i]);
+      for (int i = 0; i < kSubtileColumns / 2; ++i) {
+        ptx::pin(subtile.sums[i] = sums[kIndex / kSubtilesAcross][kFirst + i]);
       }
     }
   }

@@ -9,7 +9,7 @@
 namespace jaxconv::cuda::hopper {
 
 // The output map's three outer coordinates, which each kind of tile uses in its own way.
-struct Line {
+struct MapCoordinates {
   int x, y, z;
 };
 
@@ -50,21 +50,21 @@ struct ConvolveArguments {
   bool weights_k_contiguous;
   FastDivisor channel_blocks;  // A step of the reduction is one tap of one block of channels.
   int block_channels;
-  int line_tap_step;      // With a halo: from one tap of a step to the next.
-  int last_block_slices;  // The last block's wgmmas stop at the group's edge.
-  FastDivisor wave;       // Clusters that run at once.
+  int line_tap_step;  // With a halo: from one tap of a step to the next.
+  int last_k_blocks;  // The last block's wgmmas stop at the group's edge.
+  FastDivisor wave;   // Clusters that run at once.
   Gather gather;
 };
 
 struct WeightGradientArguments {
   Input input;
-  CUtensorMap output_gradient;  // (channel, group, pixel, 1), or patches like the input's.
+  CUtensorMap output_gradient;  // (channel, group, pixel, 1), or regions like the input's.
   Output output;
   Schedule schedule;
   Dtype dtype;
-  int steps;                     // A step of the reduction is a run of pixels, or a patch.
-  int whole_steps, last_slices;  // In a series, the other steps' wgmmas stop at its end.
-  FastDivisor channel_chunks;    // Rows are chunks of channels, tap after tap.
+  int steps;                       // A step of the reduction is a run of pixels, or a region.
+  int whole_steps, last_k_blocks;  // In a series, the other steps' wgmmas stop at its end.
+  FastDivisor channel_chunks;      // Rows are chunks of channels, tap after tap.
   Traversal traversal;
   FastDivisor kernel[kMaxRank];  // With a halo, the taps that share a load count as one.
   int dilation[kMaxRank];

@@ -11,8 +11,8 @@
 namespace jaxconv::cuda::hopper {
 
 template <class Rows>
-class ConvolveTile : public Place<Rows::kLayout> {
-  using Base = Place<Rows::kLayout>;
+class ConvolveTile : public WorkTile<Rows::kLayout> {
+  using Base = WorkTile<Rows::kLayout>;
 
  public:
   using Arguments = ConvolveArguments;
@@ -38,12 +38,12 @@ class ConvolveTile : public Place<Rows::kLayout> {
     this->take_share_of(taps_.total() * a.channel_blocks.value, a.schedule.splits);
   }
 
-  __device__ void load(Ring<kLayout>& ring, int producer) const {
+  __device__ void load(RingOf<kLayout>& ring, int producer) const {
     producer == 0 ? load_source(ring) : load_weights(ring);
   }
 
   // Types and orders are part of the instruction, so each has its own copy of the loop.
-  __device__ void multiply(Ring<kLayout>& ring, Accumulator<kLayout>& accumulator) const {
+  __device__ void multiply(RingOf<kLayout>& ring, Accumulator<kLayout>& accumulator) const {
     constexpr Operand kAlong = kLayout.b_along_k(), kAcross = kLayout.b_across_k();
     const bool half = a_.dtype == Dtype::kFloat16;
     if (!a_.weights_k_contiguous) {
@@ -57,7 +57,9 @@ class ConvolveTile : public Place<Rows::kLayout> {
     }
   }
 
-  __device__ Line line(int tile_row) const { return Rows::line(a_.gather, row, tile_row, split); }
+  __device__ MapCoordinates map_coordinates(int tile_row) const {
+    return Rows::map_coordinates(a_.gather, row, tile_row, split);
+  }
   __device__ int pixel(int tile_row) const { return Rows::pixel(a_.gather, phase, row, tile_row); }
 
  private:
@@ -80,7 +82,7 @@ class ConvolveTile : public Place<Rows::kLayout> {
     }
   }
 
-  __device__ void load_source(Ring<kLayout>& ring) const {
+  __device__ void load_source(RingOf<kLayout>& ring) const {
     const Pixel cursor = a_.gather.traversal.cursor_at(row);
     for_each_step([&](const int (&tap)[kMaxRank], int channel) {
       int offset[kMaxRank];
@@ -94,7 +96,7 @@ class ConvolveTile : public Place<Rows::kLayout> {
     });
   }
 
-  __device__ void load_weights(Ring<kLayout>& ring) const {
+  __device__ void load_weights(RingOf<kLayout>& ring) const {
     constexpr Operand kAlong = kLayout.b_along_k(), kAcross = kLayout.b_across_k();
     for_each_step([&](const int (&tap)[kMaxRank], int channel) {
       int index = 0;
@@ -104,7 +106,7 @@ class ConvolveTile : public Place<Rows::kLayout> {
       const Stage stage = ring.next_empty(/*announces=*/true);
 #pragma unroll
       for (int i = 0; i < kLayout.k_taps; ++i, index += a_.line_tap_step) {
-        const ptx::Landing to{stage.b + i * kAlong.bytes(), stage.full};
+        const ptx::LoadDestination to{stage.b + i * kAlong.bytes(), stage.full};
         if (a_.weights_k_contiguous) {
           Base::template load_b<kAlong>(to, 0, a_.weights, {channel, group, column, index});
           continue;
@@ -118,13 +120,13 @@ class ConvolveTile : public Place<Rows::kLayout> {
   }
 
   template <Dtype kDtype, Operand kB>
-  __device__ void multiply_as(Ring<kLayout>& ring, Accumulator<kLayout>& accumulator) const {
+  __device__ void multiply_as(RingOf<kLayout>& ring, Accumulator<kLayout>& accumulator) const {
     constexpr Operand kA = kLayout.a_along_k();
     int block = a_.channel_blocks.divmod(first_step).remainder;
     accumulator.sum_over(ring, steps, [&](const Stage& stage) {
       if (++block == a_.channel_blocks.value) block = 0;
-      const int slices = block == 0 ? a_.last_block_slices : kLayout.slices();
-      accumulator.template add_product<kDtype, kA, kB>(stage, slices);
+      const int k_blocks = block == 0 ? a_.last_k_blocks : kLayout.k_blocks();
+      accumulator.template add_product<kDtype, kA, kB>(stage, k_blocks);
     });
   }
 
@@ -136,9 +138,9 @@ template <Scheme kScheme>
 using Convolve = Pipeline<ConvolveTile<Im2colRows<kScheme>>>;
 
 template <Scheme kScheme>
-using ConvolvePatches = Pipeline<ConvolveTile<PatchRows<kScheme, kImageHalo>>>;
+using ConvolveHalo = Pipeline<ConvolveTile<HaloRows<kScheme, kImageHalo>>>;
 
 template <Scheme kScheme>
-using ConvolveSeries = Pipeline<ConvolveTile<PatchRows<kScheme, kSeriesHalo>>>;
+using ConvolveSeries = Pipeline<ConvolveTile<HaloRows<kScheme, kSeriesHalo>>>;
 
 }  // namespace jaxconv::cuda::hopper

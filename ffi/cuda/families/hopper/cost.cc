@@ -13,7 +13,7 @@ constexpr double kRowCycles = 2.2;  // TMA takes as long over a short row as ove
 constexpr double kOverhangRowCycles = 1.2;  // longer over one that ends past the last channel,
 constexpr double kStraddleRowCycles = 2.6;  // and over twice as long if it lies in two cache lines.
 constexpr double kTileCycles = 2400;        // Finding the tile, and draining the tensor cores.
-constexpr double kBoxCycles = 670, kScatterCycles = 500;  // For each outbox of a warp.
+constexpr double kBoxCycles = 670, kScatterCycles = 500;  // For each staging buffer of a warp.
 constexpr double kClusterLaunchSeconds = 2.2e-6;
 
 int loaded_bytes(const Layout& layout) {
@@ -22,9 +22,9 @@ int loaded_bytes(const Layout& layout) {
 
 double step_cycles(const Layout& layout, const Work& work) {
   const auto& [tile, partition, stage, stages, swizzle, double_buffered, cluster] = layout.scheme;
-  const double wgmmas = layout.k_taps * work.slices * stage.m / tile.m * stage.n / tile.n;
+  const double wgmmas = layout.k_taps * work.k_blocks * stage.m / tile.m * stage.n / tile.n;
   const double multiplying = kTensorSlowdown * wgmmas * tile.n / 2;
-  const double reading = wgmmas * (tile.m + tile.n) * kSliceBytes / kSharedBytesPerCycle;
+  const double reading = wgmmas * (tile.m + tile.n) * kKBlockBytes / kSharedBytesPerCycle;
   const double rows = layout.a_bytes() / swizzle;
   const double loading =
       std::max(loaded_bytes(layout) / kL2BytesPerCycle, rows * kRowCycles) +
@@ -34,7 +34,7 @@ double step_cycles(const Layout& layout, const Work& work) {
 
 double storing_cycles(const Layout& layout, const Work& work, Dtype written) {
   const int row_bytes = Layout::padded(layout.scheme.partition.n) * size_of(written);
-  const int boxes = layout.fragments() * row_bytes / layout.outbox_span(written);
+  const int boxes = layout.fragments() * row_bytes / layout.staging_span(written);
   return kTileCycles + boxes * (kBoxCycles + work.scattered * kScatterCycles);
 }
 
@@ -46,8 +46,8 @@ void estimate(Plan& plan, const Request& request, const Layout& layout, const Wo
   const Scheme& scheme = layout.scheme;
   const int size = size_of(problem.dtype);
   const double steps = work.tiles * scheme.cluster * work.steps;
-  plan.issued_flops = 2 * steps * layout.k_taps * work.slices * scheme.stage.m * scheme.stage.n *
-                      kSliceBytes / size;
+  plan.issued_flops = 2 * steps * layout.k_taps * work.k_blocks * scheme.stage.m * scheme.stage.n *
+                      kKBlockBytes / size;
   plan.loaded_bytes = steps * loaded_bytes(layout);
 
   const double summing = work.steps / splits * step_cycles(layout, work);
@@ -57,7 +57,7 @@ void estimate(Plan& plan, const Request& request, const Layout& layout, const Wo
       ceil_div(work.tiles * splits, request.device.multiprocessors / scheme.cluster);
   plan.wave_fill = work.tiles * splits * scheme.cluster / (waves * request.device.multiprocessors);
   const double cycles =
-      layout.take_turns()
+      layout.ping_pong()
           ? (waves - 1) * std::max(summing, (summing + storing) / 2) + summing + storing
           : waves * (summing + storing);
 

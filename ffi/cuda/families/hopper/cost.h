@@ -11,7 +11,7 @@ namespace jaxconv::cuda::hopper {
 struct Work {
   int64_t tiles;       // Of the whole problem, before splitting; a cluster's count as one.
   double steps;        // Of one tile, before splitting.
-  double slices;       // wgmmas along K, for each tap of a step.
+  double k_blocks;     // wgmmas along K, for each tap of a step.
   double overhanging;  // The share of the rows of A that end past the tensor's last channel.
   double straddling;   // The share that lie in two lines of the cache.
   bool scattered;

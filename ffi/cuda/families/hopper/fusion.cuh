@@ -55,13 +55,13 @@ class RowPixels {
 };
 
 template <int kColumns>
-__device__ void add_bias(const Output& output, int group, Piece<kColumns>& piece) {
+__device__ void add_bias(const Output& output, int group, Subtile<kColumns>& subtile) {
   const int lane = ptx::lane_index();
   // Each lane loads every 32nd value, and shuffles hand them out. Columns past the edge wrap.
   float loaded[kColumns / 32];
 #pragma unroll
   for (int i = 0; i < kColumns / 32; ++i) {
-    const int channel = group * output.columns + piece.column + 32 * i + lane;
+    const int channel = group * output.columns + subtile.column + 32 * i + lane;
     loaded[i] = load_as_float(output.epilogue.bias, output.epilogue.bias_dtype,
                               output.bias_period.divmod(channel).remainder);
   }
@@ -70,18 +70,18 @@ __device__ void add_bias(const Output& output, int group, Piece<kColumns>& piece
 #pragma unroll
     for (int e = 0; e < 2; ++e) {
       const float bias = __shfl_sync(~0u, loaded[j / 4], j % 4 * 8 + lane % 4 * 2 + e);
-      piece.sums[4 * j + e] += bias, piece.sums[4 * j + 2 + e] += bias;
+      subtile.sums[4 * j + e] += bias, subtile.sums[4 * j + 2 + e] += bias;
     }
   }
 }
 
 template <Dtype kDtype, int kColumns>
-__device__ void add_residual(const Output& output, int group, Piece<kColumns>& piece) {
+__device__ void add_residual(const Output& output, int group, Subtile<kColumns>& subtile) {
   using Pair = std::conditional_t<kDtype == Dtype::kFloat32, float2, uint32_t>;
-  const int lane = ptx::lane_index(), column = piece.column + lane % 4 * 2;
+  const int lane = ptx::lane_index(), column = subtile.column + lane % 4 * 2;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int pixel = __shfl_sync(~0u, piece.pixels, 8 * half + lane / 4);
+    const int pixel = __shfl_sync(~0u, subtile.pixels, 8 * half + lane / 4);
     const int columns = pixel < 0 ? 0 : output.columns - column;
     const Pair* row = static_cast<const Pair*>(output.epilogue.residual) +
                       output.element(pixel, group, column) / 2;
@@ -97,29 +97,29 @@ __device__ void add_residual(const Output& output, int group, Piece<kColumns>& p
         pair = unpack_pair(kDtype, pairs[j]);
       }
       // Unpinned, the compiler merges the three types' additions, and runs out of registers.
-      ptx::pin(piece.sums[4 * j + 2 * half] += pair.x);
-      ptx::pin(piece.sums[4 * j + 2 * half + 1] += pair.y);
+      ptx::pin(subtile.sums[4 * j + 2 * half] += pair.x);
+      ptx::pin(subtile.sums[4 * j + 2 * half + 1] += pair.y);
     }
   }
 }
 
 template <int kColumns>
-__device__ void fuse(const Output& output, int group, Piece<kColumns>& piece) {
+__device__ void fuse(const Output& output, int group, Subtile<kColumns>& subtile) {
   const Epilogue& epilogue = output.epilogue;
-  if (epilogue.bias) add_bias(output, group, piece);
+  if (epilogue.bias) add_bias(output, group, subtile);
   if (epilogue.residual) {
     switch (epilogue.result_dtype) {
       case Dtype::kBfloat16:
-        add_residual<Dtype::kBfloat16>(output, group, piece);
+        add_residual<Dtype::kBfloat16>(output, group, subtile);
         break;
       case Dtype::kFloat16:
-        add_residual<Dtype::kFloat16>(output, group, piece);
+        add_residual<Dtype::kFloat16>(output, group, subtile);
         break;
       default:
-        add_residual<Dtype::kFloat32>(output, group, piece);
+        add_residual<Dtype::kFloat32>(output, group, subtile);
     }
   }
-  activate(epilogue.activation, piece.sums);
+  activate(epilogue.activation, subtile.sums);
 }
 
 }  // namespace jaxconv::cuda::hopper

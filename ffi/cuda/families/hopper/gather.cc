@@ -3,42 +3,43 @@
 #include <functional>
 
 #include "core/error.h"
-#include "cuda/common/window.h"
+#include "cuda/common/phases.h"
 
 namespace jaxconv::cuda::hopper {
 namespace {
 
-constexpr int kMaxPatchReach = 1 << 14;
+constexpr int kMaxRegionReach = 1 << 14;
 
 // The traversal starts at the earliest tap of any phase, so that no offset is negative.
-void add_axis(Gather& gather, int i, const Window& window, int64_t tap_stride, auto check_reach) {
-  require(window.phases <= Gather::kMaxPhases, "takes backward strides up to ", Gather::kMaxPhases,
-          ", not ", window.phases);
+void add_axis(Gather& gather, int i, const PhasedAxis& phased, int64_t tap_stride,
+              auto check_reach) {
+  require(phased.phases <= Gather::kMaxPhases, "takes backward strides up to ", Gather::kMaxPhases,
+          ", not ", phased.phases);
   std::optional<int64_t> earliest;
-  for (int p = 0; p < window.phases; ++p) {
-    const Phase phase = window.phase(p);
+  for (int p = 0; p < phased.phases; ++p) {
+    const Phase phase = phased.phase(p);
     if (phase.taps) earliest = std::min(earliest.value_or(phase.origin), phase.origin);
   }
   const int64_t lower = earliest.value_or(0);
 
   Gather::Axis& axis = gather.axes[i];
-  for (int p = 0; p < window.phases; ++p) {
-    const Phase phase = window.phase(p);
+  for (int p = 0; p < phased.phases; ++p) {
+    const Phase phase = phased.phase(p);
     if (!phase.taps) continue;
-    check_reach(lower, phase.origin - lower + (phase.taps - 1) * window.spacing);
+    check_reach(lower, phase.origin - lower + (phase.taps - 1) * phased.spacing);
     axis.taps[p] = {int(phase.taps), int(phase.origin - lower), int(phase.first_tap * tap_stride)};
     // A spacing that no two taps use may be of any size, and is left out.
     if (phase.taps > 1) {
-      axis.spacing = FastDivisor(window.spacing);
-      axis.tap_step = window.tap_step * tap_stride;
+      axis.spacing = FastDivisor(phased.spacing);
+      axis.tap_step = phased.tap_step * tap_stride;
     }
   }
-  axis.phases = FastDivisor(window.phases);
-  axis.source_size = window.source_size;
-  axis.result_size = window.result_size;
-  gather.traversal.positions[i] = FastDivisor(window.positions);
+  axis.phases = FastDivisor(phased.phases);
+  axis.source_size = phased.source_size;
+  axis.result_size = phased.result_size;
+  gather.traversal.positions[i] = FastDivisor(phased.positions);
   gather.traversal.lower[i] = lower;
-  gather.traversal.step[i] = window.step;
+  gather.traversal.step[i] = phased.step;
 }
 
 // `check_reach(lower, offset)` throws unless a load can start at the one and reach the other.
@@ -46,7 +47,7 @@ Gather gather_pixels(const Problem& problem, auto check_reach) {
   Gather gather{.images = int(problem.batch), .image_pitch = 1};
   int64_t tap_stride = 1;
   for (int i = kMaxRank - 1; i >= 0; --i) {
-    add_axis(gather, i, Window(problem.operation, problem.axes[i]), tap_stride, check_reach);
+    add_axis(gather, i, PhasedAxis(problem.operation, problem.axes[i]), tap_stride, check_reach);
     tap_stride *= problem.axes[i].kernel;
     gather.axes[i].result_pitch = gather.image_pitch;
     gather.image_pitch *= gather.axes[i].result_size;
@@ -54,7 +55,7 @@ Gather gather_pixels(const Problem& problem, auto check_reach) {
   return gather;
 }
 
-void check_patches(const Problem& problem, const Layout& layout) {
+void check_regions(const Problem& problem, const Layout& layout) {
   const Axis& height = problem.axes[1];
   require(std::ranges::all_of(problem.axes, [](const Axis& axis) { return axis.stride == 1; }),
           "needs a stride of 1");
@@ -68,13 +69,13 @@ void check_patches(const Problem& problem, const Layout& layout) {
           ", not ", height.kernel);
 }
 
-Gather gather_patches(const Problem& problem, const Layout& layout) {
-  check_patches(problem, layout);
+Gather gather_regions(const Problem& problem, const Layout& layout) {
+  check_regions(problem, layout);
   Gather gather = gather_pixels(problem, [](int64_t lower, int64_t offset) {
-    require(std::abs(lower) <= kMaxPatchReach && offset <= kMaxPatchReach,
-            "takes padding and windows up to ", kMaxPatchReach);
+    require(std::abs(lower) <= kMaxRegionReach && offset <= kMaxRegionReach,
+            "takes padding and windows up to ", kMaxRegionReach);
   });
-  const int sides[] = {1, layout.patch_height(), kPatchWidth};
+  const int sides[] = {1, layout.region_height(), kRegionWidth};
   for (int i = 0; i < kMaxRank; ++i) {
     gather.traversal.positions[i] = FastDivisor(ceil_div(gather.axes[i].result_size, sides[i]));
     gather.traversal.step[i] = sides[i];
@@ -92,7 +93,7 @@ Gather gather_patches(const Problem& problem, const Layout& layout) {
 }  // namespace
 
 Gather make_gather(const Problem& problem, const Layout& layout) {
-  if (layout.has_halo()) return gather_patches(problem, layout);
+  if (layout.has_halo()) return gather_regions(problem, layout);
   return gather_pixels(problem, std::bind_front(check_im2col_reach, problem.rank));
 }
 

@@ -7,11 +7,11 @@
 
 namespace jaxconv::cuda::hopper {
 
-// With a halo, a position is a patch, and the taps that share a load count as one.
+// With a halo, a position is a region, and the taps that share a load count as one.
 // Throws std::invalid_argument if the loads cannot reach every tap.
 Gather make_gather(const Problem& problem, const Layout& layout);
 
-// The map that loads the source, `box_channels` at a time: in patches, or else `pixels` rows.
+// The map that loads the source, `box_channels` at a time: in regions, or else `pixels` rows.
 TensorMap map_of(const Gather& gather, const Layout& layout, const Problem& problem,
                  int64_t channels, int box_channels, int pixels);
 

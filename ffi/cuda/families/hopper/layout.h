@@ -1,11 +1,12 @@
 // How a Hopper block divides its threads and its shared memory. Planner and kernel both read it.
 //
-//   | stage 0: A, B | stage 1: A, B | ... | each consumer warp's outboxes | barriers |
+//   | stage 0: A, B | stage 1: A, B | ... | each consumer warp's staging buffers | barriers |
 #pragma once
 
 #include <algorithm>
 #include <utility>
 
+#include "cuda/common/ring.h"
 #include "cuda/common/scheme.h"
 
 namespace jaxconv::cuda::hopper {
@@ -17,18 +18,18 @@ inline constexpr int kSharedBytes = 227 * 1024;
 
 inline constexpr int kFragmentRows = 64;  // M of one wgmma...
 inline constexpr int kWarpRows = 16;      // ...of which each warp holds this many.
-inline constexpr int kSliceBytes = 32;    // K of one wgmma.
+inline constexpr int kKBlockBytes = 32;   // K of one wgmma.
 
-// A warp hands results to the copy engine in boxes of kWarpRows rows.
-inline constexpr int kOutboxBytes = kWarpRows * 128;
+// A warp hands results to TMA in boxes of kWarpRows rows.
+inline constexpr int kStagingBytes = kWarpRows * 128;
 
-// A line of a patch is one period of the swizzle, so an operand may start at any line.
-inline constexpr int kPatchWidth = 8;
+// A line of a region is one period of the swizzle, so an operand may start at any line.
+inline constexpr int kRegionWidth = 8;
 
 // Swizzle patterns follow absolute addresses, and the longest repeats after so many bytes.
 inline constexpr int kSwizzlePeriod = 1024;
 
-// The 16-byte pieces of each `span`-byte row are permuted so that the same piece of eight
+// The 16-byte vectors of each `span`-byte row are permuted so that the same vector of eight
 // consecutive rows never shares a bank. TMA and wgmma apply the same rule.
 JAXCONV_HOST_DEVICE constexpr uint32_t swizzled(uint32_t address, int span) {
   return address ^ ((address >> 7) % (span / 16) << 4);
@@ -50,10 +51,10 @@ struct Operand {
   constexpr int bytes() const { return chunks * chunk_bytes(); }
   constexpr int chunk_width() const { return span / 2; }
 
-  // Where the wgmma operand that starts at M or N index `first`, in K slice `slice`, begins.
-  constexpr int offset(int first, int slice) const {
-    return k_contiguous ? first * span + slice * kSliceBytes
-                        : first / chunk_width() * chunk_bytes() + slice * kSliceBytes / 2 * span;
+  // Where the wgmma operand that starts at M or N index `first`, in k-block `k_block`, begins.
+  constexpr int offset(int first, int k_block) const {
+    return k_contiguous ? first * span + k_block * kKBlockBytes
+                        : first / chunk_width() * chunk_bytes() + k_block * kKBlockBytes / 2 * span;
   }
 };
 
@@ -61,7 +62,7 @@ struct Operand {
 // and backward-data, and successive rows in backward-weight.
 struct Halo {
   int k_taps = 1, m_taps = 1;
-  // The layer is 1D: a patch's lines are positions, and its columns are images.
+  // The layer is 1D: a region's lines are positions, and its columns are images.
   bool series = false;
 
   constexpr int taps() const { return k_taps * m_taps; }
@@ -78,23 +79,23 @@ struct Layout : Halo {
 
   // Consumers either share each tile, or take whole tiles in turn ("ping-pong"), so that one
   // multiplies while the other stores.
-  constexpr bool take_turns() const {
+  constexpr bool ping_pong() const {
     return scheme.partition.m == scheme.stage.m && scheme.partition.n == scheme.stage.n;
   }
   constexpr int fragments() const { return scheme.partition.m / kFragmentRows; }
   constexpr int tap_depth() const { return scheme.stage.k / k_taps; }
-  constexpr int slices() const { return 2 * tap_depth() / kSliceBytes; }
+  constexpr int k_blocks() const { return 2 * tap_depth() / kKBlockBytes; }
 
   constexpr bool has_halo() const { return taps() > 1; }
   constexpr int halo_lines() const { return taps() - 1; }
-  constexpr int halo_rows() const { return halo_lines() * kPatchWidth; }
-  constexpr int patch_height() const {
-    return (m_taps > 1 ? scheme.stage.k : scheme.stage.m) / kPatchWidth;
+  constexpr int halo_rows() const { return halo_lines() * kRegionWidth; }
+  constexpr int region_height() const {
+    return (m_taps > 1 ? scheme.stage.k : scheme.stage.m) / kRegionWidth;
   }
-  // Forward and backward-data leave a patch of series as it is in memory, one series after the
+  // Forward and backward-data leave a region of series as it is in memory, one series after the
   // other. Eight neighbouring rows of the product are then eight lines of one column.
   constexpr bool by_columns() const { return series && k_taps > 1; }
-  constexpr int column_bytes() const { return (patch_height() + halo_lines()) * scheme.swizzle; }
+  constexpr int column_bytes() const { return (region_height() + halo_lines()) * scheme.swizzle; }
   // In backward-weight, so many rows have one tap, and the next ones the tap below. A series stacks
   // narrow chunks this way, so that 48 channels fill whole fragments.
   constexpr int tap_rows() const {
@@ -105,7 +106,7 @@ struct Layout : Halo {
     const uint32_t block = row / tap_rows();
     return {block / m_taps * tap_rows() + row % tap_rows(), block % m_taps};
   }
-  // What a tile's `row` counts: rows, or whole patches.
+  // What a tile's `row` counts: rows, or whole regions.
   constexpr int positions_per_tile() const { return k_taps > 1 ? 1 : scheme.stage.m; }
 
   // Loads and stores move at least 32 columns at a time, whatever wgmma multiplies.
@@ -113,8 +114,8 @@ struct Layout : Halo {
 
   // The widest swizzle that divides a consumer's columns, as 16-bit values.
   constexpr int column_span() const { return padded(scheme.partition.n) % 64 == 0 ? 128 : 64; }
-  constexpr int piece_columns() const { return column_span() / 2; }
-  constexpr int outbox_span(Dtype result) const {
+  constexpr int subtile_columns() const { return column_span() / 2; }
+  constexpr int staging_span(Dtype result) const {
     return result == Dtype::kFloat32 ? 128 : column_span();
   }
 
@@ -136,19 +137,32 @@ struct Layout : Halo {
   constexpr int b_start() const { return round_up(a_bytes(), kSwizzlePeriod); }
   constexpr int stage_bytes() const { return b_start() + b_bytes(); }
 
-  // A full and an empty barrier for each stage, and one for each consumer's turn.
-  constexpr int barrier_bytes() const { return 8 * (2 * scheme.stages + kConsumers); }
+  constexpr int barrier_bytes() const {
+    return RingLayout::barrier_bytes(scheme.stages, kConsumers);
+  }
 
   // For each warp: as many as there is room for, up to four.
-  constexpr int outboxes() const {
-    const int room = kSharedBytes - outboxes_start() - barrier_bytes();
-    return std::min(4, room / (kConsumers * kWarpgroupWarps * kOutboxBytes));
+  constexpr int staging_buffers() const {
+    const int room = kSharedBytes - staging_start() - barrier_bytes();
+    return std::min(4, room / (kConsumers * kWarpgroupWarps * kStagingBytes));
   }
-  constexpr int outboxes_start() const { return scheme.stages * stage_bytes(); }
+  constexpr int staging_start() const { return scheme.stages * stage_bytes(); }
   constexpr int barriers_start() const {
-    return outboxes_start() + kConsumers * kWarpgroupWarps * outboxes() * kOutboxBytes;
+    return staging_start() + kConsumers * kWarpgroupWarps * staging_buffers() * kStagingBytes;
   }
   constexpr int shared_bytes() const { return barriers_start() + barrier_bytes(); }
+
+  constexpr RingLayout ring() const {
+    return {.stages = scheme.stages,
+            .stage_bytes = stage_bytes(),
+            .b_start = b_start(),
+            .transaction_bytes = a_bytes() + b_bytes(),
+            .barriers_start = barriers_start(),
+            .cluster = scheme.cluster,
+            .consumers = kConsumers,
+            .consumer_warps = kWarpgroupWarps,
+            .ping_pong = ping_pong()};
+  }
 };
 
 }  // namespace jaxconv::cuda::hopper

@@ -1,14 +1,14 @@
 // The Hopper kernel: a persistent, warp-specialised matrix product.
 //
-//   global --TMA--> ring --wgmma--> registers --fusion--> outbox --TMA--> global
-//         producers       \------------- two consumer warpgroups -------------/
+//   global --TMA--> ring --wgmma--> registers --epilogue--> staging buffer --TMA--> global
+//         producers       \------------------ two consumer warpgroups ------------------/
 //
 // `Tile` says which product: it finds its place from an index, loads its operands, and multiplies
 // them. The producers run ahead into the next tile while the consumers store this one.
 #pragma once
 
 #include "cuda/families/hopper/fusion.cuh"
-#include "cuda/families/hopper/outbox.cuh"
+#include "cuda/families/hopper/store.cuh"
 
 namespace jaxconv::cuda::hopper {
 
@@ -22,7 +22,7 @@ struct Pipeline {
   __device__ static void run(const Arguments& arguments) {
     const int warp = ptx::warp_index();
     if (warp == 1 && ptx::elect_one()) Tile::prefetch_maps(arguments);
-    Ring<kLayout> ring;
+    RingOf<kLayout> ring;
     if (warp < kWarpgroupWarps) {
       ptx::shrink_registers<kProducerRegisters>();
       if (warp < Tile::kProducers && ptx::elect_one()) produce(arguments, ring, warp);
@@ -45,36 +45,36 @@ struct Pipeline {
     }
   }
 
-  __device__ static void produce(const Arguments& arguments, Ring<kLayout>& ring, int producer) {
+  __device__ static void produce(const Arguments& arguments, RingOf<kLayout>& ring, int producer) {
     for_each_tile(arguments, [&](const Tile& tile) { tile.load(ring, producer); });
     ring.drain();
   }
 
-  __device__ static void consume(const Arguments& arguments, Ring<kLayout>& ring, int warp) {
+  __device__ static void consume(const Arguments& arguments, RingOf<kLayout>& ring, int warp) {
     const Output& output = arguments.output;
-    Outbox<kLayout> outbox(warp);
+    StagedStore<kLayout> staged(warp);
     int owner = 1;
     for_each_tile(arguments, [&](const Tile& tile) {
       owner ^= 1;
-      if (kLayout.take_turns() && owner != warp / kWarpgroupWarps) return ring.skip(tile.steps);
+      if (kLayout.ping_pong() && owner != warp / kWarpgroupWarps) return ring.skip(tile.steps);
 
       Accumulator<kLayout> accumulator{.warp = warp};
       if constexpr (Tile::kFuses) {
         const RowPixels pixels(output, tile, accumulator);
         pixels.prefetch_residual(output, tile.group, tile.column + accumulator.first_column());
         tile.multiply(ring, accumulator);
-        accumulator.for_each_piece(tile.column, output.columns, [&](auto& piece) {
-          piece.pixels = pixels.of(piece.fragment);
-          fuse(output, tile.group, piece);
-          outbox.store(output, tile, piece);
+        accumulator.for_each_subtile(tile.column, output.columns, [&](auto& subtile) {
+          subtile.pixels = pixels.of(subtile.fragment);
+          fuse(output, tile.group, subtile);
+          staged.store(output, tile, subtile);
         });
       } else {
         tile.multiply(ring, accumulator);
-        accumulator.for_each_piece(tile.column, output.columns,
-                                   [&](auto& piece) { outbox.store(output, tile, piece); });
+        accumulator.for_each_subtile(tile.column, output.columns,
+                                     [&](auto& subtile) { staged.store(output, tile, subtile); });
       }
     });
-    outbox.drain();
+    staged.drain();
   }
 };
 

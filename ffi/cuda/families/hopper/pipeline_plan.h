@@ -9,7 +9,7 @@ namespace jaxconv::cuda::hopper {
 
 // The product, for each group and phase.
 struct Matrices {
-  int64_t rows;  // Or patches.
+  int64_t rows;  // Or regions.
   int64_t columns;
   int64_t phases = 1;
 };

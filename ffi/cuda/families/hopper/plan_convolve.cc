@@ -2,7 +2,7 @@
 #include "core/error.h"
 #include "cuda/families/hopper/gather.h"
 #include "cuda/families/hopper/pipeline_plan.h"
-#include "cuda/families/transpose/transpose.h"
+#include "cuda/families/hopper/transpose.h"
 #include "cuda/planning/roofline.h"
 
 namespace jaxconv::cuda {
@@ -23,9 +23,10 @@ class ConvolvePlan : public PipelinePlan {
     const bool forward = problem_.operation == Operation::kForward;
     depth_ = forward ? problem_.group_inputs() : problem_.group_outputs();
     const int64_t columns = forward ? problem_.group_outputs() : problem_.group_inputs();
-    // A slice that crossed a group's edge would multiply its neighbour's NaNs by zero.
-    require(problem_.groups == 1 || depth_ % slice_channels() == 0,
-            "sums over each group's channels in multiples of ", slice_channels(), ", not ", depth_);
+    // A k-block that crossed a group's edge would multiply its neighbour's NaNs by zero.
+    require(problem_.groups == 1 || depth_ % k_block_channels() == 0,
+            "sums over each group's channels in multiples of ", k_block_channels(), ", not ",
+            depth_);
 
     Matrices matrices{.rows = problem_.batch, .columns = columns};
     for (int i = 0; i < kMaxRank; ++i) {
@@ -45,12 +46,12 @@ class ConvolvePlan : public PipelinePlan {
     const double needed_taps = mean_taps();
     gather_.trims = needed_taps < kWorthTrimming * all_taps;
     work_.steps = (gather_.trims ? needed_taps : all_taps) * blocks();
-    work_.slices = double(ceil_div(depth_, slice_channels())) / blocks();
+    work_.k_blocks = double(ceil_div(depth_, k_block_channels())) / blocks();
     describe_rows(depth_, block_channels());
   }
 
-  int slice_channels() const { return kSliceBytes / size_of(problem_.dtype); }
-  int block_channels() const { return layout_.slices() * slice_channels(); }
+  int k_block_channels() const { return kKBlockBytes / size_of(problem_.dtype); }
+  int block_channels() const { return layout_.k_blocks() * k_block_channels(); }
   int blocks() const { return ceil_div(depth_, block_channels()); }
   bool transposes() const {
     return problem_.operation == Operation::kForward && problem_.dtype == Dtype::kFloat32;
@@ -65,7 +66,7 @@ class ConvolvePlan : public PipelinePlan {
                           k_contiguous() ? columns : depth_, problem_.taps()},
                          {b.span / size_of(problem_.dtype), 1, b.rows / layout_.scheme.cluster, 1});
     if (!transposes()) return;
-    kernels.push_back(&assistant("transpose"));
+    kernels.push_back(&auxiliary_kernel("transpose"));
     own_workspace_bytes_ = problem_.w_elements() * sizeof(float);
     own_seconds_ = kLaunchSeconds + memory_seconds(device, 2 * own_workspace_bytes_);
   }
@@ -88,8 +89,8 @@ class ConvolvePlan : public PipelinePlan {
     if (!layout_.has_halo())
       return output_map(problem_.result_elements() / problem_.result_channels(), 1, 1);
     const auto& [d, h, w] = gather_.axes;
-    if (layout_.series) return output_map(h.result_size, w.result_size, 1, kPatchWidth);
-    return output_map(w.result_size, h.result_size, d.result_size * problem_.batch, kPatchWidth);
+    if (layout_.series) return output_map(h.result_size, w.result_size, 1, kRegionWidth);
+    return output_map(w.result_size, h.result_size, d.result_size * problem_.batch, kRegionWidth);
   }
 
   const void* transpose_weights(const Stream& stream, const Buffers& buffers) const {
@@ -99,7 +100,7 @@ class ConvolvePlan : public PipelinePlan {
                                        .inputs = int(problem_.group_inputs()),
                                        .groups = int(problem_.groups),
                                        .outputs = int(problem_.group_outputs())};
-    stream.launch(assistant("transpose"),
+    stream.launch(auxiliary_kernel("transpose"),
                   {.blocks = problem_.taps() * problem_.groups * ceil_div(arguments.inputs, kSide) *
                              ceil_div(arguments.outputs, kSide),
                    .threads = TransposeArguments::kThreads,
@@ -123,7 +124,7 @@ class ConvolvePlan : public PipelinePlan {
                                     .channel_blocks = FastDivisor(blocks()),
                                     .block_channels = block_channels(),
                                     .line_tap_step = gather_.axes[1].tap_step / layout_.k_taps,
-                                    .last_block_slices = ceil_div(last_block, slice_channels()),
+                                    .last_k_blocks = ceil_div(last_block, k_block_channels()),
                                     .wave = FastDivisor(clusters_),
                                     .gather = gather_});
   }

@@ -7,7 +7,7 @@ namespace jaxconv::cuda {
 namespace hopper {
 namespace {
 
-constexpr int kSliceLines = kSliceBytes / 2 / kPatchWidth;  // Of a patch, in one wgmma.
+constexpr int kKBlockLines = kKBlockBytes / 2 / kRegionWidth;  // Of a region, in one wgmma.
 
 class WeightGradientPlan : public PipelinePlan {
  public:
@@ -24,7 +24,7 @@ class WeightGradientPlan : public PipelinePlan {
     const Gather gather = make_gather(forward, layout_);
     const Operand a = layout_.a_across_k();
     input_ = map_of(gather, layout_, problem_, problem_.input_channels, a.chunk_width(), a.rows);
-    output_gradient_ = layout_.has_halo() ? map_of_patches() : map_of_runs();
+    output_gradient_ = layout_.has_halo() ? map_of_regions() : map_of_runs();
 
     const int chunks = ceil_div(problem_.group_inputs(), a.chunk_width());
     const int64_t loaded_rows =
@@ -40,19 +40,19 @@ class WeightGradientPlan : public PipelinePlan {
       fixed_.kernel[i] = FastDivisor(gather.axes[i].taps[0].count);
       fixed_.dilation[i] = gather.axes[i].spacing.value;
     }
-    work_.slices = layout_.slices();
+    work_.k_blocks = layout_.k_blocks();
     if (layout_.series) stop_at_end_of_series(gather.traversal);
     work_.steps = fixed_.steps;
     describe_rows(problem_.group_inputs(), a.chunk_width());
   }
 
-  void stop_at_end_of_series(const Traversal& patches) {
-    const int down = patches.positions[1].value, across = patches.positions[2].value;
+  void stop_at_end_of_series(const Traversal& regions) {
+    const int down = regions.positions[1].value, across = regions.positions[2].value;
     fixed_.steps = down * across;
     fixed_.whole_steps = fixed_.steps - across;
-    const int last_lines = problem_.axes[1].output - (down - 1) * layout_.patch_height();
-    fixed_.last_slices = last_lines / kSliceLines;
-    work_.slices = double(problem_.axes[1].output) / kSliceLines / down;
+    const int last_lines = problem_.axes[1].output - (down - 1) * layout_.region_height();
+    fixed_.last_k_blocks = last_lines / kKBlockLines;
+    work_.k_blocks = double(problem_.axes[1].output) / kKBlockLines / down;
   }
 
   TensorMap map_of_runs() const {
@@ -62,21 +62,21 @@ class WeightGradientPlan : public PipelinePlan {
         {b.chunk_width(), 1, b.rows / layout_.scheme.cluster, 1});
   }
 
-  TensorMap map_of_patches() const {
+  TensorMap map_of_regions() const {
     const auto& [d, h, w] = problem_.axes;
-    // Where a patch overhung dy, its zeros would meet real pixels of x, which may be NaN. Beside
+    // Where a region overhung dy, its zeros would meet real pixels of x, which may be NaN. Beside
     // the last series, x is zero too.
     const int channels = layout_.b_across_k().chunk_width();
     if (layout_.series) {
-      require(h.output % kSliceLines == 0, "needs an output of even length, not ", h.output);
+      require(h.output % kKBlockLines == 0, "needs an output of even length, not ", h.output);
       return TensorMap::tiled(problem_.dtype, {problem_.output_channels, h.output, w.output, 1, 1},
-                              {channels, 1, kPatchWidth, 1, 1});
+                              {channels, 1, kRegionWidth, 1, 1});
     }
-    require(h.output % layout_.patch_height() == 0 && w.output % kPatchWidth == 0,
-            "needs an output made of ", layout_.patch_height(), " x ", kPatchWidth, " patches");
+    require(h.output % layout_.region_height() == 0 && w.output % kRegionWidth == 0,
+            "needs an output made of ", layout_.region_height(), " x ", kRegionWidth, " regions");
     return TensorMap::tiled(
         problem_.dtype, {problem_.output_channels, w.output, h.output, d.output, problem_.batch},
-        {channels, kPatchWidth, layout_.patch_height(), 1, 1});
+        {channels, kRegionWidth, layout_.region_height(), 1, 1});
   }
 
   TensorMap make_output_map() const override {

@@ -8,19 +8,19 @@
 
 namespace jaxconv::cuda::hopper {
 
-// Consecutive pixels, across the ends of lines and images, so no row is wasted. The copy engine
+// Consecutive pixels, across the ends of lines and images, so no row is wasted. TMA
 // gathers them anew for each tap.
 template <Scheme kScheme>
 struct Im2colRows {
   static constexpr Layout kLayout{kScheme, {}};
   static constexpr bool kMayScatter = true;
 
-  __device__ static void load(ptx::Landing to, const Input& input, int channel, const Pixel& cursor,
-                              const int (&offset)[kMaxRank]) {
+  __device__ static void load(ptx::LoadDestination to, const Input& input, int channel,
+                              const Pixel& cursor, const int (&offset)[kMaxRank]) {
     ptx::load_im2col(to, input.map, input.rank, channel, cursor, offset);
   }
 
-  __device__ static Line line(const Gather&, int first, int row, int split) {
+  __device__ static MapCoordinates map_coordinates(const Gather&, int first, int row, int split) {
     return {first + row, 0, split};
   }
 
@@ -29,26 +29,28 @@ struct Im2colRows {
   }
 };
 
-// A patch of one image, kPatchWidth wide, loaded with a halo below it. One load serves several
+// A region of one image, kRegionWidth wide, loaded with a halo below it. One load serves several
 // taps of a kernel column: the next tap's operand is the same rows, one line further down.
 template <Scheme kScheme, Halo kHalo>
-struct PatchRows {
+struct HaloRows {
   static constexpr Layout kLayout{kScheme, kHalo};
   static constexpr bool kMayScatter = false;
 
-  __device__ static void load(ptx::Landing to, const Input& input, int channel, const Pixel& cursor,
-                              const int (&offset)[kMaxRank]) {
+  __device__ static void load(ptx::LoadDestination to, const Input& input, int channel,
+                              const Pixel& cursor, const int (&offset)[kMaxRank]) {
     const Pixel corner = cursor.moved_by(offset);
-    ptx::load_patch(to, input.map, channel, kLayout.by_columns() ? corner.transposed() : corner);
+    ptx::load_region(to, input.map, channel, kLayout.by_columns() ? corner.transposed() : corner);
   }
 
-  // A cluster's last patch may lie past the last image: it must not land in the next split.
-  __device__ static Line line(const Gather& gather, int first, int row, int split) {
+  // A cluster's last region may lie past the last image: it must not land in the next split.
+  __device__ static MapCoordinates map_coordinates(const Gather& gather, int first, int row,
+                                                   int split) {
     const Pixel at = place(gather, first, row);
     const int plane = (split * gather.images + at.image) * gather.axes[0].result_size;
-    const Line line{at.image < gather.images ? at.position[2] : gather.axes[2].result_size,
-                    at.position[1], plane + at.position[0]};
-    return kLayout.by_columns() ? Line{line.y, line.x, line.z} : line;
+    const MapCoordinates line{
+        at.image < gather.images ? at.position[2] : gather.axes[2].result_size, at.position[1],
+        plane + at.position[0]};
+    return kLayout.by_columns() ? MapCoordinates{line.y, line.x, line.z} : line;
   }
 
   __device__ static int pixel(const Gather& gather, int /*phase*/, int first, int row) {
@@ -56,14 +58,14 @@ struct PatchRows {
   }
 
  private:
-  __device__ static Pixel place(const Gather& gather, int patch, int row) {
-    Pixel at = gather.traversal.count_to(patch);
-    if constexpr (kLayout.by_columns()) {  // A fragment is a square of the patch, turned over.
-      row = row / kFragmentRows * kFragmentRows + row % kPatchWidth * kPatchWidth +
-            row % kFragmentRows / kPatchWidth;
+  __device__ static Pixel place(const Gather& gather, int region, int row) {
+    Pixel at = gather.traversal.count_to(region);
+    if constexpr (kLayout.by_columns()) {  // A fragment is a square of the region, turned over.
+      row = row / kFragmentRows * kFragmentRows + row % kRegionWidth * kRegionWidth +
+            row % kFragmentRows / kRegionWidth;
     }
-    at.position[1] = at.position[1] * kLayout.patch_height() + row / kPatchWidth;
-    at.position[2] = at.position[2] * kPatchWidth + row % kPatchWidth;
+    at.position[1] = at.position[1] * kLayout.region_height() + row / kRegionWidth;
+    at.position[2] = at.position[2] * kRegionWidth + row % kRegionWidth;
     return at;
   }
 };

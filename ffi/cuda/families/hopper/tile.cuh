@@ -9,14 +9,14 @@ namespace jaxconv::cuda::hopper {
 
 // The blocks of a cluster take neighbouring rows of the same columns, so they need the same B.
 template <Layout kTileLayout>
-struct Place {
+struct WorkTile {
   static constexpr Layout kLayout = kTileLayout;
   static constexpr Scheme kScheme = kLayout.scheme;
 
   int column, group, phase, row, split;
   int first_step, steps;
 
-  __device__ Place(const Schedule& schedule, int index) {
+  __device__ WorkTile(const Schedule& schedule, int index) {
     column = take_digit(index, schedule.column_tiles) * kScheme.stage.n;
     group = take_digit(index, schedule.groups);
     phase = take_digit(index, schedule.phases);
@@ -35,7 +35,8 @@ struct Place {
 
   // Each block fetches its share of a chunk's rows, for the whole cluster. `at.z` counts rows.
   template <Operand kB>
-  __device__ static void load_b(ptx::Landing to, int chunk, const CUtensorMap& map, int4 at) {
+  __device__ static void load_b(ptx::LoadDestination to, int chunk, const CUtensorMap& map,
+                                int4 at) {
     const int first_row = rank() * (kB.rows / kScheme.cluster);
     to.address += chunk * kB.chunk_bytes() + first_row * kB.span;
     at.x += chunk * kB.chunk_width();

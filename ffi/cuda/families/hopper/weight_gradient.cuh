@@ -4,7 +4,7 @@
 //                                               A                   B
 //
 // Pixels are the reduction, so both operands lie across K. 16-bit wgmma reads them as they are.
-// A step is a run of pixels, with one im2col load for each chunk of A. With a halo it is a patch
+// A step is a run of pixels, with one im2col load for each chunk of A. With a halo it is a region
 // instead, and each chunk serves the rows of several taps of a kernel column.
 #pragma once
 
@@ -14,8 +14,8 @@
 namespace jaxconv::cuda::hopper {
 
 template <Layout kTileLayout>
-class WeightGradientTile : public Place<kTileLayout> {
-  using Base = Place<kTileLayout>;
+class WeightGradientTile : public WorkTile<kTileLayout> {
+  using Base = WorkTile<kTileLayout>;
 
  public:
   using Arguments = WeightGradientArguments;
@@ -38,7 +38,7 @@ class WeightGradientTile : public Place<kTileLayout> {
 
   // A sum must be able to stop at any even position, so a line's eight series are neighbours in
   // shared memory. Each line takes a load of its own, and the producers take the lines in turn.
-  __device__ void load(Ring<kLayout>& ring, int producer) const
+  __device__ void load(RingOf<kLayout>& ring, int producer) const
     requires(kLayout.series)
   {
     static_assert(kA.chunks == 1 && kB.chunks == 1 && kLayout.scheme.cluster == 1);
@@ -55,7 +55,7 @@ class WeightGradientTile : public Place<kTileLayout> {
   }
 
   // The chunks of A, then of B, are dealt out to the producers like cards.
-  __device__ void load(Ring<kLayout>& ring, int producer) const
+  __device__ void load(RingOf<kLayout>& ring, int producer) const
     requires(!kLayout.series)
   {
     constexpr int kShare = ceil_div(kA.chunks, kProducers);
@@ -81,12 +81,12 @@ class WeightGradientTile : public Place<kTileLayout> {
     }
   }
 
-  __device__ void multiply(Ring<kLayout>& ring, Accumulator<kLayout>& accumulator) const {
+  __device__ void multiply(RingOf<kLayout>& ring, Accumulator<kLayout>& accumulator) const {
     a_.dtype == Dtype::kFloat16 ? multiply_as<Dtype::kFloat16>(ring, accumulator)
                                 : multiply_as<Dtype::kBfloat16>(ring, accumulator);
   }
 
-  __device__ Line line(int tile_row) const {
+  __device__ MapCoordinates map_coordinates(int tile_row) const {
     const auto [loaded_row, lines_down] = Layout(kLayout).source_of_row(row + tile_row);
     auto [tap, channel] = tap_and_channel(loaded_row);
     if constexpr (kLayout.has_halo()) {
@@ -129,20 +129,20 @@ class WeightGradientTile : public Place<kTileLayout> {
   }
 
   template <Operand kOperand>
-  __device__ static void load_lines(ptx::Landing to, const CUtensorMap& map, int channel,
+  __device__ static void load_lines(ptx::LoadDestination to, const CUtensorMap& map, int channel,
                                     const Pixel& corner, int first) {
 #pragma unroll 1
-    for (int line = first; line < kOperand.rows / kPatchWidth; line += kProducers) {
-      ptx::load_patch({to.address + line * kPatchWidth * kOperand.span, to.barrier}, map, channel,
-                      corner.moved_by({0, line, 0}).transposed());
+    for (int line = first; line < kOperand.rows / kRegionWidth; line += kProducers) {
+      ptx::load_region({to.address + line * kRegionWidth * kOperand.span, to.barrier}, map, channel,
+                       corner.moved_by({0, line, 0}).transposed());
     }
   }
 
   __device__ void load_x(const Stage& stage, int chunk, const Source& source,
                          const Pixel& cursor) const {
-    const ptx::Landing to{stage.a + chunk * kA.chunk_bytes(), stage.full};
+    const ptx::LoadDestination to{stage.a + chunk * kA.chunk_bytes(), stage.full};
     if constexpr (kLayout.has_halo()) {
-      ptx::load_patch(to, a_.input.map, source.channel, cursor.moved_by(source.offset));
+      ptx::load_region(to, a_.input.map, source.channel, cursor.moved_by(source.offset));
     } else {
       ptx::load_im2col(to, a_.input.map, a_.input.rank, source.channel, cursor, source.offset);
     }
@@ -151,9 +151,9 @@ class WeightGradientTile : public Place<kTileLayout> {
   __device__ void load_dy(const Stage& stage, int chunk, int position, const Pixel& cursor) const {
     if constexpr (kLayout.has_halo()) {
       static_assert(kLayout.scheme.cluster == 1);
-      ptx::load_patch({stage.b + chunk * kB.chunk_bytes(), stage.full}, a_.output_gradient,
-                      group * a_.output.columns + column + chunk * kB.chunk_width(),
-                      corner_in_dy(cursor));
+      ptx::load_region({stage.b + chunk * kB.chunk_bytes(), stage.full}, a_.output_gradient,
+                       group * a_.output.columns + column + chunk * kB.chunk_width(),
+                       corner_in_dy(cursor));
     } else {
       Base::template load_b<kB>({stage.b, stage.full}, chunk, a_.output_gradient,
                                 {column, group, position, 0});
@@ -161,12 +161,12 @@ class WeightGradientTile : public Place<kTileLayout> {
   }
 
   template <Dtype kDtype>
-  __device__ void multiply_as(Ring<kLayout>& ring, Accumulator<kLayout>& accumulator) const {
+  __device__ void multiply_as(RingOf<kLayout>& ring, Accumulator<kLayout>& accumulator) const {
     int step = first_step;
     accumulator.sum_over(ring, steps, [&](const Stage& stage) {
       if constexpr (kLayout.series) {
-        const int slices = step++ < a_.whole_steps ? kLayout.slices() : a_.last_slices;
-        accumulator.template add_product<kDtype, kA, kB>(stage, slices);
+        const int k_blocks = step++ < a_.whole_steps ? kLayout.k_blocks() : a_.last_k_blocks;
+        accumulator.template add_product<kDtype, kA, kB>(stage, k_blocks);
       } else {
         accumulator.template add_product<kDtype, kA, kB>(stage);
       }
@@ -180,7 +180,7 @@ template <Scheme kScheme>
 using WeightGradient = Pipeline<WeightGradientTile<Layout{kScheme, {}}>>;
 
 template <Scheme kScheme>
-using WeightGradientPatches = Pipeline<WeightGradientTile<Layout{kScheme, kImageWeightHalo}>>;
+using WeightGradientHalo = Pipeline<WeightGradientTile<Layout{kScheme, kImageWeightHalo}>>;
 
 template <Scheme kScheme>
 using WeightGradientSeries = Pipeline<WeightGradientTile<Layout{kScheme, kSeriesWeightHalo}>>;

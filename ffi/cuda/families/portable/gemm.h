@@ -9,16 +9,16 @@
 #pragma once
 
 #include "cuda/common/fast_divisor.h"
+#include "cuda/common/phases.h"
 #include "cuda/common/scheme.h"
 #include "cuda/common/tensors.h"
-#include "cuda/common/window.h"
 
 namespace jaxconv::cuda {
 
 inline constexpr int kGemmWriteWidth = 4;  // Channels that a thread finishes at a time.
 
 struct GemmAxis {
-  Window window;
+  PhasedAxis phased;
   Phase first_phase;
   FastDivisor positions;
   FastDivisor most_taps, fewer_taps;  // A phase has one of these two counts, or no taps.

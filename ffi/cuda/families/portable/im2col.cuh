@@ -10,7 +10,7 @@
 namespace jaxconv::cuda {
 
 // A place in the gathered tensor, or a step from one to another.
-struct alignas(16) Pixel {
+struct alignas(16) IndexedPixel {
   uint32_t coordinate[kMaxRank];
   uint32_t index;
 };
@@ -18,7 +18,7 @@ struct alignas(16) Pixel {
 inline constexpr int kNoRow = -1;
 
 struct Column {
-  Pixel shift;
+  IndexedPixel shift;
   int tap;  // In the filter.
   int channel;
   bool present;
@@ -34,7 +34,7 @@ class Im2col {
 #pragma unroll
     for (int i = 0; i < kMaxRank; ++i) {
       const GemmAxis& axis = a.axes[i];
-      const Phase taps = kPhased && phase[i] ? axis.window.phase(phase[i]) : axis.first_phase;
+      const Phase taps = kPhased && phase[i] ? axis.phased.phase(phase[i]) : axis.first_phase;
       origin_[i] = taps.origin;
       taps_[i] = !kPhased || taps.taps == axis.most_taps.value ? axis.most_taps : axis.fewer_taps;
       first_tap_ = first_tap_ * axis.kernel + int(taps.first_tap);
@@ -45,13 +45,13 @@ class Im2col {
   __device__ int columns() const { return columns_; }
 
   // Where the window of a row starts.
-  __device__ Pixel pixel(int row) const {
-    Pixel pixel;
+  __device__ IndexedPixel pixel(int row) const {
+    IndexedPixel pixel;
     int position[kMaxRank];
     const int image = split_row(row, position);
 #pragma unroll
     for (int i = 0; i < kMaxRank; ++i) {
-      pixel.coordinate[i] = position[i] * uint32_t(a_.axes[i].window.step) + origin_[i];
+      pixel.coordinate[i] = position[i] * uint32_t(a_.axes[i].phased.step) + origin_[i];
     }
     return indexed(pixel, image);
   }
@@ -63,8 +63,8 @@ class Im2col {
 #pragma unroll
     for (int i = kMaxRank - 1; i >= 0; --i) {
       const auto [outer, tap] = i ? taps_[i].divmod(rest) : FastDivisor::Result{0, rest};
-      column.shift.coordinate[i] = tap * uint32_t(a_.axes[i].window.spacing);
-      column.tap += tap * uint32_t(a_.axes[i].window.tap_step) * tap_stride;
+      column.shift.coordinate[i] = tap * uint32_t(a_.axes[i].phased.spacing);
+      column.tap += tap * uint32_t(a_.axes[i].phased.tap_step) * tap_stride;
       tap_stride *= a_.axes[i].kernel;
       rest = outer;
     }
@@ -72,7 +72,7 @@ class Im2col {
     return column;
   }
 
-  __device__ bool inside(const Pixel& pixel, const Column& column) const {
+  __device__ bool inside(const IndexedPixel& pixel, const Column& column) const {
     bool inside = column.present;
 #pragma unroll
     for (int i = 0; i < kMaxRank; ++i) {
@@ -89,16 +89,16 @@ class Im2col {
     int pixel = split_row(row, position);
 #pragma unroll
     for (int i = 0; i < kMaxRank; ++i) {
-      const Window& window = a_.axes[i].window;
-      const uint32_t coordinate = phase[i] + position[i] * uint32_t(window.phases);
-      if (coordinate >= uint32_t(window.result_size)) return kNoRow;
-      pixel = pixel * int(window.result_size) + coordinate;
+      const PhasedAxis& phased = a_.axes[i].phased;
+      const uint32_t coordinate = phase[i] + position[i] * uint32_t(phased.phases);
+      if (coordinate >= uint32_t(phased.result_size)) return kNoRow;
+      pixel = pixel * int(phased.result_size) + coordinate;
     }
     return pixel;
   }
 
  private:
-  __device__ uint32_t source_size(int axis) const { return a_.axes[axis].window.source_size; }
+  __device__ uint32_t source_size(int axis) const { return a_.axes[axis].phased.source_size; }
 
   // Returns the image.
   __device__ int split_row(int row, int (&position)[kMaxRank]) const {
@@ -107,7 +107,7 @@ class Im2col {
     return row;
   }
 
-  __device__ Pixel indexed(Pixel pixel, uint32_t image) const {
+  __device__ IndexedPixel indexed(IndexedPixel pixel, uint32_t image) const {
     pixel.index = image;
 #pragma unroll
     for (int i = 0; i < kMaxRank; ++i) {

@@ -76,8 +76,9 @@ class GemmLoader {
     }
   }
 
-  __device__ Pixel* pixels() const {
-    Pixel* table = reinterpret_cast<Pixel*>(ptx::shared_memory() + kLayout.ring_bytes());
+  __device__ IndexedPixel* pixels() const {
+    IndexedPixel* table =
+        reinterpret_cast<IndexedPixel*>(ptx::shared_memory() + kLayout.ring_bytes());
     return kPixelsInK ? table + (k_ & kK) : table;
   }
 
@@ -88,7 +89,7 @@ class GemmLoader {
         im2col_.column((kPixelsInK ? block_.m : k_) + ACopy::column(source.copy_bytes));
     const uint32_t byte = channel_byte(a_.gathered_channels.value, column.channel);
     ACopy::start(tile, source.copy_bytes, rows, [&](int row) -> ACopy::RowStart {
-      const Pixel pixel = pixels()[row];
+      const IndexedPixel pixel = pixels()[row];
       return {address_in(source, pixel.index + column.shift.index, byte),
               im2col_.inside(pixel, column)};
     });

@@ -10,18 +10,20 @@ constexpr double kBandwidthShare = 0.9;  // A block loads nothing while it start
 
 GemmAxis gemm_axis(const Problem& problem, int index) {
   const Axis& axis = problem.axes[index];
-  const Window window(problem.operation, axis);
-  const int most_taps = ceil_div(axis.kernel, std::abs(window.tap_step));
-  return {.window = window,
-          .first_phase = window.phase(0),
-          .positions = FastDivisor(window.positions),
+  const PhasedAxis phased(problem.operation, axis);
+  const int most_taps = ceil_div(axis.kernel, std::abs(phased.tap_step));
+  return {.phased = phased,
+          .first_phase = phased.phase(0),
+          .positions = FastDivisor(phased.positions),
           .most_taps = FastDivisor(most_taps),
           .fewer_taps = FastDivisor(std::max(1, most_taps - 1)),
           .kernel = int(axis.kernel)};
 }
 
 // Phases past the end of a short axis have no results.
-int64_t live_phases(const Window& window) { return std::min(window.phases, window.result_size); }
+int64_t live_phases(const PhasedAxis& phased) {
+  return std::min(phased.phases, phased.result_size);
+}
 
 // How many pairs of an output position and a tap read the input, and not its padding.
 double pairs_inside(const Axis& axis) {
@@ -46,9 +48,9 @@ struct PhaseKind {
 std::vector<PhaseKind> phase_kinds(const GemmArguments& a) {
   std::vector<PhaseKind> kinds(1);
   for (const GemmAxis& axis : a.axes) {
-    const int64_t period = std::abs(axis.window.tap_step), most = axis.most_taps.value;
+    const int64_t period = std::abs(axis.phased.tap_step), most = axis.most_taps.value;
     const int64_t longer = axis.kernel - (most - 1) * period;
-    const double live = double(live_phases(axis.window)) / axis.window.phases;
+    const double live = double(live_phases(axis.phased)) / axis.phased.phases;
     std::vector<PhaseKind> product;
     for (const PhaseKind& kind : kinds) {
       product.push_back({kind.phases * live * longer, kind.taps * most});
@@ -122,7 +124,7 @@ class GemmPlanner : PointerPlanner<GemmLayout> {
         .groups = FastDivisor(problem_.groups)};
     for (int i = 0; i < kMaxRank; ++i) {
       a.pixels *= a.axes[i].positions.value;
-      a.phases[i] = FastDivisor(live_phases(a.axes[i].window));
+      a.phases[i] = FastDivisor(live_phases(a.axes[i].phased));
     }
     const int64_t m = pixels_in_k_ ? problem_.taps() * channels : a.pixels;
     a.m_tiles = FastDivisor(ceil_div(m, kernel_.scheme.stage.m));

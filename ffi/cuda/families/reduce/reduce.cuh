@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/common/numeric.cuh"
-#include "cuda/families/reduce/reduce.h"
+#include "cuda/common/split_sum.h"
 
 namespace jaxconv::cuda {
 

@@ -9,7 +9,7 @@
 //   correlate  both -> weights   terms x positions  times  positions x wide channels
 #pragma once
 
-#include "cuda/common/box/tiling.h"
+#include "cuda/common/halo/tiling.h"
 #include "cuda/common/scheme.h"
 
 namespace jaxconv::cuda {
@@ -37,9 +37,9 @@ struct ThinArguments {
   const char* weights;
   Destination destination;
   Tiling tiling;
-  // A row of the thin tensor is copied in aligned pieces, whatever the size of its pixels.
+  // A row of the thin tensor moves by aligned copies, whatever the size of its pixels.
   // `pixels` is the same memory, seen pixel by pixel. In contract it holds one term's products.
-  Box pieces, pixels, wide_box;
+  Region thin_region, pixels, wide_region;
 
   FastDivisor thin_channels, kernel[kMaxRank];
   int wide_channels, terms;

@@ -1,10 +1,10 @@
 // Wide to thin: a layer that ends in an image, or a stem's backward-data. Reading the source is the
 // cost. Each of its pixels meets all the taps at once, so the taps fill the columns of mma.
 //
-//   wide --> registers --mma--> a box of products for each term --add up, epilogue--> thin
+//   wide --> registers --mma--> a region of products for each term --add up, epilogue--> thin
 #pragma once
 
-#include "cuda/common/box/rows.cuh"
+#include "cuda/common/halo/rows.cuh"
 #include "cuda/common/writer.cuh"
 #include "cuda/families/thin/terms.cuh"
 
@@ -24,7 +24,8 @@ struct Contract {
       const Tile tile(a.tiling, index);
       __syncthreads();
 #pragma unroll 1
-      for (int first = threadIdx.x / 32 * kRows; first < box_pixels(a); first += kScheme.stage.m) {
+      for (int first = threadIdx.x / 32 * kRows; first < region_pixels(a);
+           first += kScheme.stage.m) {
         multiply(a, tile, first);
       }
       __syncthreads();
@@ -42,7 +43,7 @@ struct Contract {
   using Sums = float[kRows / 16][2 * kPairs][4];
   using Pixels = Words<4>[kRows / 8][kLoads];
 
-  __device__ static int box_pixels(const Arguments& a) {
+  __device__ static int region_pixels(const Arguments& a) {
     return a.tiling.axes[kDepth].extent * a.pixels.pitch[kDepth] / sizeof(float);
   }
   __device__ static char* products(const Arguments& a, int term) {
@@ -117,10 +118,10 @@ struct Contract {
 #pragma unroll
     for (int column = 0; column < 4 * kPairs; ++column) {
       const int term = first_term + column / 2 * 8 + 2 * ptx::mma_slot() + column % 2;
-      float* box = reinterpret_cast<float*>(products(a, term)) + first + ptx::mma_row();
+      float* region = reinterpret_cast<float*>(products(a, term)) + first + ptx::mma_row();
 #pragma unroll
       for (int i = 0; i < kRows / 8; ++i) {
-        if (term < a.terms) box[8 * i] = sums[i / 2][column / 2][i % 2 * 2 + column % 2];
+        if (term < a.terms) region[8 * i] = sums[i / 2][column / 2][i % 2 * 2 + column % 2];
       }
     }
   }
@@ -149,7 +150,7 @@ struct Contract {
                                   Position position, int channel) {
     const TileAxis& width = a.tiling.axes[kWidth];
     const int tap_bytes = a.thin_channels.value * a.pixels.bytes;
-    const char* window = products(a, channel) + offset_in_box(a.pixels, position);
+    const char* window = products(a, channel) + offset_in_region(a.pixels, position);
     phase.for_each_tap_row(a.pixels, [&](int offset, int tap) {
       const char* product = window + offset + tap * tap_bytes;
 #pragma unroll 1

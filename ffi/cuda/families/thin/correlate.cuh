@@ -1,8 +1,8 @@
 // The weight gradient of a layer with a thin side. Reading the wide tensor is the cost. A block
 // has one slice of its channels, and its share of the tiles.
 //
-//   thin --cp.async--> box --gather----> registers --mma--> sums of each warp
-//   wide --cp.async--> box --ldmatrix--> registers          --shared memory--> result, or a part
+//   thin --cp.async--> region --gather----> registers --mma--> sums of each warp
+//   wide --cp.async--> region --ldmatrix--> registers          --shared memory--> result, or a part
 #pragma once
 
 #include "cuda/common/tile.cuh"
@@ -33,10 +33,11 @@ struct Correlate {
 
     Sums sums;
     stream_tiles<kScheme.stages>(
-        a.tiling, part, a.tile_step, ptx::shared_memory(), a.wide_box.bytes + a.pieces.bytes,
+        a.tiling, part, a.tile_step, ptx::shared_memory(),
+        a.wide_region.bytes + a.thin_region.bytes,
         [&](const Tile& tile, char* stage) {
-          copy_box<kDtype>(stage, a.wide_box, a.wide, tile.result, slice);
-          copy_thin_box<kDtype>(stage + a.wide_box.bytes, a, tile);
+          copy_region<kDtype>(stage, a.wide_region, a.wide, tile.result, slice);
+          copy_thin_region<kDtype>(stage + a.wide_region.bytes, a, tile);
         },
         [&](const Tile& tile, const char* stage) {
           multiply(sums, a, tile, stage, offsets, worker);
@@ -48,7 +49,7 @@ struct Correlate {
 
  private:
   static constexpr int kRows = kScheme.partition.m, kSlice = kScheme.stage.n, kRun = 4;
-  static constexpr int kStep = Gather<kDtype>::kStep, kWidePitch = kLayout.wide_pitch(kDtype);
+  static constexpr int kStep = TermGather<kDtype>::kStep, kWidePitch = kLayout.wide_pitch(kDtype);
   using Sums = Accumulator<kDtype, kRows / 16, kSlice / 16>;
 
   __device__ static int workers(const Arguments& a) { return a.term_warps.divide(kLayout.warps()); }
@@ -57,15 +58,15 @@ struct Correlate {
   __device__ static void multiply(Sums& sums, const Arguments& a, const Tile& tile,
                                   const char* stage, const int (&offsets)[kRows / 8], int worker) {
     const TilePhase phase(a.tiling, tile, 0);
-    const char* thin = first_pixel(stage + a.wide_box.bytes, a, tile);
+    const char* thin = first_pixel(stage + a.wide_region.bytes, a, tile);
     const int window_step = a.tiling.axes[kWidth].step * a.pixels.pitch[kWidth];
 #pragma unroll 1
     for (int first = worker * kStep; first < a.tiling.positions; first += workers(a) * kStep) {
       const Position start = position_in_tile(a.tiling, first);
       const int count = phase.holds(start) ? phase.positions[kWidth] - start.along[kWidth] : 0;
-      const Gather<kDtype> gather(
+      const TermGather<kDtype> gather(
           [&](int k) { return k < count ? k * window_step : ~(k * window_step); });
-      const char* window = thin + offset_in_box(a.pixels, start);
+      const char* window = thin + offset_in_region(a.pixels, start);
       Fragments<kRows / 16, kSlice / 16> operands;
 #pragma unroll
       for (int n = 0; n < kSlice / 16; ++n) {
@@ -92,7 +93,7 @@ struct Correlate {
     }
   }
 
-  __device__ static char* sum_at(int warp, int row, int column) {  // In the boxes' place.
+  __device__ static char* sum_at(int warp, int row, int column) {  // In the regions' place.
     return ptx::shared_memory() + (warp * kRows + row) * kLayout.sum_pitch() + 4 * column;
   }
 
@@ -149,7 +150,7 @@ struct Correlate {
 #pragma unroll 1
       for (int i = 0; i < a.tiling.positions && !isnan(sum); ++i) {
         Position position = position_in_tile(a.tiling, i);
-        const Row x = row_in_tensor(a.wide_box, tile.result, position);
+        const Row x = row_in_tensor(a.wide_region, tile.result, position);
 #pragma unroll
         for (int axis = 0; axis < kMaxRank; ++axis) {
           position.along[axis] += term.tap[axis] * a.tiling.axes[axis].spacing;

@@ -1,10 +1,10 @@
 // Thin to wide: a stem's forward pass, or backward-data from a few channels. Writing the result is
 // the cost. A block keeps one slice of the weights, and streams tiles past it.
 //
-//   thin --cp.async--> box --gather--> registers --mma--> sums --epilogue--> wide
+//   thin --cp.async--> region --gather--> registers --mma--> sums --epilogue--> wide
 #pragma once
 
-#include "cuda/common/box/rows.cuh"
+#include "cuda/common/halo/rows.cuh"
 #include "cuda/common/writer.cuh"
 #include "cuda/families/thin/terms.cuh"
 
@@ -22,14 +22,16 @@ struct Expand {
     const int first_channel = slice * kSlice;
     stage_weights(a, first_channel);
     stream_tiles<kScheme.stages>(
-        a.tiling, first_tile, a.tile_step, ptx::shared_memory() + a.tile_offset, a.pieces.bytes,
-        [&](const Tile& tile, char* box) { copy_thin_box<kDtype>(box, a, tile); },
-        [&](const Tile& tile, const char* box) {
+        a.tiling, first_tile, a.tile_step, ptx::shared_memory() + a.tile_offset,
+        a.thin_region.bytes,
+        [&](const Tile& tile, char* region) { copy_thin_region<kDtype>(region, a, tile); },
+        [&](const Tile& tile, const char* region) {
           const TilePhase phase(a.tiling, tile, 0);
 #pragma unroll 1
           for (int first = threadIdx.x / 32 * kRows; first < a.tiling.positions;
                first += kScheme.stage.m) {
-            const Rows rows(a.tiling, phase, a.pixels, first_pixel(box, a, tile), unhoisted(first));
+            const Rows rows(a.tiling, phase, a.pixels, first_pixel(region, a, tile),
+                            unhoisted(first));
             Sums sums = {};
             multiply(sums, a, rows);
             finish(sums, a, rows, unhoisted(first_channel));
@@ -39,7 +41,7 @@ struct Expand {
 
  private:
   static constexpr int kRows = kScheme.partition.m, kSlice = kScheme.stage.n, kPairs = kSlice / 16;
-  static constexpr int kStep = Gather<kDtype>::kStep, kInWord = Gather<kDtype>::kInWord;
+  static constexpr int kStep = TermGather<kDtype>::kStep, kInWord = TermGather<kDtype>::kInWord;
   using Rows = LaneRows<kRows / 8>;
   using Sums = float[kRows / 16][2 * kPairs][4];
 
@@ -77,7 +79,7 @@ struct Expand {
   __device__ static void multiply(Sums& sums, const Arguments& a, const Rows& rows) {
 #pragma unroll 1
     for (int step = 0; step < a.k_steps; ++step) {
-      const Gather<kDtype> gather([&](int k) { return offsets(a)[step * kStep + k]; });
+      const TermGather<kDtype> gather([&](int k) { return offsets(a)[step * kStep + k]; });
       uint32_t fragments[kRows / 16][4];
 #pragma unroll
       for (int m = 0; m < kRows / 16; ++m) {

@@ -3,7 +3,7 @@
 
 #include "cuda/families/thin/arguments.h"
 #include "cuda/families/thin/term_order.h"
-#include "cuda/planning/box_tiling.h"
+#include "cuda/planning/halo_tiling.h"
 
 namespace jaxconv::cuda {
 namespace {
@@ -32,14 +32,14 @@ class ThinPlanner : PointerPlanner<ThinLayout> {
     require(thin * problem_.taps() <= kMostTerms, "takes up to ", kMostTerms,
             " taps times channels, not ", thin * problem_.taps());
     const int64_t row = (x_is_thin ? width.input : width.output) * thin;
-    const int piece_bytes = copy_bytes(request, row);
+    const int unit_bytes = copy_bytes(request, row);
     const int64_t elements = x_is_thin ? problem_.x_elements() : problem_.y_elements();
     const int64_t reach = width.input + std::abs(width.padding_low) + width.output * width.stride;
-    require(elements * element_bytes_ / piece_bytes < 1 << 30 &&
+    require(elements * element_bytes_ / unit_bytes < 1 << 30 &&
                 reach + width.window() < (1 << 30) / (thin * element_bytes_),
             "cannot index so large a thin tensor");
 
-    common_ = {.thin = {.row_bytes = uint32_t(piece_bytes), .copy_bytes = piece_bytes},
+    common_ = {.thin = {.row_bytes = uint32_t(unit_bytes), .copy_bytes = unit_bytes},
                .wide = {.row_bytes = uint32_t(wide * element_bytes_),
                         .copy_bytes = copy_bytes(request, wide)},
                .thin_channels = FastDivisor(thin),
@@ -56,7 +56,7 @@ class ThinPlanner : PointerPlanner<ThinLayout> {
   Plans expand_plans() const {
     require(common_.x_is_thin || !is_strided(problem_), "takes no stride in backward-data");
     return plan_tiles(
-        request_, kernel_, {.gather = problem_.operation, .width_lattices = false},
+        request_, kernel_, {.gather = problem_.operation, .width_subgrids = false},
         [&](const CountedTiling& tiling) { return expand(tiling); },
         [&](const CountedTiling& tiling) { return ordered_expand(tiling); });
   }
@@ -75,7 +75,7 @@ class ThinPlanner : PointerPlanner<ThinLayout> {
     common_.term_blocks = FastDivisor(ceil_div(common_.terms, warps * rows_));
     const Operation gather = common_.x_is_thin ? Operation::kForward : Operation::kBackwardData;
     return plan_split_tiles(
-        request_, kernel_, {.gather = gather, .granule = step_, .width_lattices = false},
+        request_, kernel_, {.gather = gather, .granule = step_, .width_subgrids = false},
         common_.slices.value * common_.term_blocks.value, layout_.blocks_per_multiprocessor(),
         [&](const CountedTiling& tiling, int splits) { return correlate(tiling, splits); },
         [&](const CountedTiling& tiling, int splits) { return ordered_correlate(tiling, splits); });
@@ -84,25 +84,25 @@ class ThinPlanner : PointerPlanner<ThinLayout> {
  private:
   int pixel_bytes() const { return common_.thin_channels.value * element_bytes_; }
 
-  ThinArguments with_thin_box(const Tiling& tiling, int row_padding) const {
+  ThinArguments with_thin_region(const Tiling& tiling, int row_padding) const {
     ThinArguments a = common_;
-    const int piece = a.thin.copy_bytes;
-    BoxFormat format{piece, piece, piece, layout_.threads()};
+    const int copy = a.thin.copy_bytes;
+    RegionFormat format{copy, copy, copy, layout_.threads()};
     format.row_padding = row_padding;
-    Tiling in_pieces = a.tiling = tiling;
-    TileAxis& width = in_pieces.axes[kWidth];
-    width.source_size = width.source_size * pixel_bytes() / piece;
-    width.extent = ceil_div(width.extent * pixel_bytes() + piece - element_bytes_, piece);
-    a.pixels = a.pieces = source_box(in_pieces, format);
+    Tiling in_copies = a.tiling = tiling;
+    TileAxis& width = in_copies.axes[kWidth];
+    width.source_size = width.source_size * pixel_bytes() / copy;
+    width.extent = ceil_div(width.extent * pixel_bytes() + copy - element_bytes_, copy);
+    a.pixels = a.thin_region = source_region(in_copies, format);
     a.pixels.size[kWidth] = tiling.axes[kWidth].source_size;
     a.pixels.pitch[kWidth] = pixel_bytes();
     a.pixels = with_windows(a.pixels, tiling);
     return a;
   }
 
-  // On average, since pieces start before a box's rows and end after them.
+  // On average, since copies start before a region's rows and end after them.
   double thin_bytes(const ThinArguments& a, const CountedTiling& tiling) const {
-    return tiling.source_pixels * a.pieces.pieces_in_row * a.thin.copy_bytes /
+    return tiling.source_pixels * a.thin_region.copies_in_row * a.thin.copy_bytes /
            tiling.axes[kWidth].extent;
   }
 
@@ -116,11 +116,12 @@ class ThinPlanner : PointerPlanner<ThinLayout> {
   }
 
   Described expand(const CountedTiling& tiling, int row_padding = 0) const {
-    ThinArguments a = with_thin_box(tiling, row_padding);
+    ThinArguments a = with_thin_region(tiling, row_padding);
     a.destination = destination_for(request_, 1, 16 / element_bytes_, a.wide_channels);
     a.k_steps = ceil_div(a.terms, step_);
     a.tile_offset = a.k_steps * (layout_.weight_step_bytes() + 2 * step_ * sizeof(int));
-    Workload w = workload(a.slices.value, a.tile_offset + kernel_.scheme.stages * a.pieces.bytes);
+    Workload w =
+        workload(a.slices.value, a.tile_offset + kernel_.scheme.stages * a.thin_region.bytes);
     a.tile_step = spread_over_tiles(w, request_.device, tiling);
 
     const double tiles = ceil_div(tiling.tiles, a.tile_step);
@@ -129,16 +130,17 @@ class ThinPlanner : PointerPlanner<ThinLayout> {
     const double instructions = a.k_steps * (mmas() + 2.6 * gathers() + 25) +
                                 rows_ * (a.destination.aligned ? 11 : 40) + 100;
     const double setup = 10. * a.k_steps * columns_;
-    w.cost = {.tensor = tiles * rounds * layout_.warps() * a.k_steps * mmas() *
-                        mma_cycles(request_.device),
-              .issue = (setup + tiles * (partitions * instructions + copy_instructions(a.pieces) +
-                                         100 * layout_.warps())) /
-                       kIssuedPerCycle,
-              .shared = tiles * partitions *
-                        (a.k_steps * (gathers() + columns_ / 4) + rows_ * element_bytes_),
-              .latency = kFirstLoadCycles + 500 * a.k_steps +
-                         tiles * (500 + copy_latency(a.pieces, a.thin.copy_bytes) +
-                                  1.5 * rounds * instructions)};
+    w.cost = {
+        .tensor =
+            tiles * rounds * layout_.warps() * a.k_steps * mmas() * mma_cycles(request_.device),
+        .issue = (setup + tiles * (partitions * instructions + copy_instructions(a.thin_region) +
+                                   100 * layout_.warps())) /
+                 kIssuedPerCycle,
+        .shared =
+            tiles * partitions * (a.k_steps * (gathers() + columns_ / 4) + rows_ * element_bytes_),
+        .latency = kFirstLoadCycles + 500 * a.k_steps +
+                   tiles * (500 + copy_latency(a.thin_region, a.thin.copy_bytes) +
+                            1.5 * rounds * instructions)};
     w.issued_flops =
         mma_flops(problem_.dtype) * mmas() * a.k_steps * partitions * tiling.tiles * a.slices.value;
     w.loaded_bytes = thin_bytes(a, tiling) * a.slices.value +
@@ -158,15 +160,15 @@ class ThinPlanner : PointerPlanner<ThinLayout> {
 
     const auto& [depth, height, width] = tiling.axes;
     const int partitions = ceil_div(depth.extent * height.extent * width.extent, rows_);
-    a.pixels = source_box(tiling, {4, 4, 4, layout_.threads()});
+    a.pixels = source_region(tiling, {4, 4, 4, layout_.threads()});
     a.pixels.pitch[kHeight] = 4 * width.extent;
     a.pixels.pitch[kDepth] = 4 * width.extent * height.extent;
     a.pixels = with_windows(a.pixels, tiling);
     a.pixels.bytes = 4 * (partitions * rows_ + 4);  // The four lanes of a row use other banks.
-    // Lanes that walk the rows of the box, gaps and all, read neighbouring words.
-    const bool by_box = width.step == 1 && width.positions.value % 32 != 0;
-    a.walk_width = by_box ? a.pixels.width : width.positions;
-    a.walk_height = by_box ? a.pixels.height : height.positions;
+    // Lanes that walk the rows of the region, gaps and all, read neighbouring words.
+    const bool by_region = width.step == 1 && width.positions.value % 32 != 0;
+    a.walk_width = by_region ? a.pixels.width : width.positions;
+    a.walk_height = by_region ? a.pixels.height : height.positions;
     const int last_row =
         (depth.positions.value - 1) * a.walk_height.value + height.positions.value - 1;
     a.walk_length = last_row * a.walk_width.value + width.positions.value;
@@ -198,13 +200,14 @@ class ThinPlanner : PointerPlanner<ThinLayout> {
   }
 
   Described correlate(const CountedTiling& tiling, int splits, int row_padding = 0) const {
-    ThinArguments a = with_thin_box(tiling, row_padding);
+    ThinArguments a = with_thin_region(tiling, row_padding);
     a.destination = destination_for(request_, splits, 1, 1);
     a.tile_step = splits;
-    a.wide_box = result_box(tiling, {columns_ * element_bytes_, layout_.wide_pitch(problem_.dtype),
-                                     a.wide.copy_bytes, layout_.threads()});
+    a.wide_region =
+        result_region(tiling, {columns_ * element_bytes_, layout_.wide_pitch(problem_.dtype),
+                               a.wide.copy_bytes, layout_.threads()});
     const int64_t blocks = a.slices.value * a.term_blocks.value;
-    const int stage_bytes = a.wide_box.bytes + a.pieces.bytes;
+    const int stage_bytes = a.wide_region.bytes + a.thin_region.bytes;
     Workload w = workload(blocks * splits, std::max(kernel_.scheme.stages * stage_bytes,
                                                     kernel_.scheme.stage.m * layout_.sum_pitch()));
     w.splits = splits;
@@ -213,15 +216,15 @@ class ThinPlanner : PointerPlanner<ThinLayout> {
     const int steps = tiling.positions / step_ * a.term_warps.value;  // Of all the warps.
     const double rounds = ceil_div(steps, layout_.warps());
     const double instructions = mmas() + 2.6 * gathers() + 50;
-    const double copying = copy_instructions(a.pieces) + copy_instructions(a.wide_box);
+    const double copying = copy_instructions(a.thin_region) + copy_instructions(a.wide_region);
     w.cost = {
         .tensor = tiles * rounds * layout_.warps() * mmas() * mma_cycles(request_.device),
         .issue = tiles * (steps * instructions + copying + 100 * layout_.warps()) / kIssuedPerCycle,
         .shared = tiles * (steps * (gathers() + columns_ / 4) + stage_bytes / 64.),
         .latency =
             kFirstLoadCycles + 50 * rows_ * a.term_warps.value +
-            tiles * (1000 + copy_latency(a.pieces, a.thin.copy_bytes) +
-                     copy_latency(a.wide_box, a.wide.copy_bytes) + 1.5 * rounds * instructions)};
+            tiles * (1000 + copy_latency(a.thin_region, a.thin.copy_bytes) +
+                     copy_latency(a.wide_region, a.wide.copy_bytes) + 1.5 * rounds * instructions)};
     w.issued_flops = mma_flops(problem_.dtype) * mmas() * steps * tiling.tiles * blocks;
     const double wide_pixels = a.x_is_thin ? problem_.output_pixels() : problem_.input_pixels();
     w.loaded_bytes =
@@ -265,7 +268,8 @@ class ThinPlanner : PointerPlanner<ThinLayout> {
     return offsets;
   }
 
-  // Pads the rows of the box until the terms have an order without bank conflicts, if that is free.
+  // Pads the rows of the region until the terms have an order without bank conflicts, if that is
+  // free.
   Described with_ordered_terms(auto describe, const GatherPattern& pattern, int places) const {
     Described best = describe(0);
     if (places > kOrderedPlaces) return best;

@@ -1,8 +1,8 @@
-// The thin tensor's im2col matrix, which mma's fragments gather straight from a box.
+// The thin tensor's im2col matrix, which mma's fragments gather straight from a region.
 #pragma once
 
-#include "cuda/common/box/box.cuh"
-#include "cuda/common/box/weights.cuh"
+#include "cuda/common/halo/region.cuh"
+#include "cuda/common/halo/weights.cuh"
 #include "cuda/families/thin/arguments.h"
 
 namespace jaxconv::cuda {
@@ -40,27 +40,27 @@ __device__ inline int first_byte(const ThinArguments& a, const Tile& tile) {
 }
 
 template <Dtype kDtype>
-__device__ inline void copy_thin_box(char* box, const ThinArguments& a, const Tile& tile) {
+__device__ inline void copy_thin_region(char* region, const ThinArguments& a, const Tile& tile) {
   Corner corner = tile.source;
   corner.coordinate[kWidth] = first_byte(a, tile) >> (__ffs(a.thin.copy_bytes) - 1);
-  copy_box<kDtype>(box, a.pieces, a.thin, corner, [](int) { return 0; });
+  copy_region<kDtype>(region, a.thin_region, a.thin, corner, [](int) { return 0; });
 }
 
-// The copy starts at the piece that holds the first pixel.
-__device__ inline const char* first_pixel(const char* box, const ThinArguments& a,
+// The first copy is the one that holds the first pixel.
+__device__ inline const char* first_pixel(const char* region, const ThinArguments& a,
                                           const Tile& tile) {
-  return box + (first_byte(a, tile) & (a.thin.copy_bytes - 1));
+  return region + (first_byte(a, tile) & (a.thin.copy_bytes - 1));
 }
 
 // The elements of K that a lane holds of one fragment. Element (row, k) of the matrix lies at the
 // row's address plus k's offset.
 template <Dtype kDtype>
-class Gather {
+class TermGather {
  public:
   static constexpr int kInWord = 4 / size_of(kDtype), kStep = 8 * kInWord;
 
-  // Where `offset_of(k)` gives ~offset, the element is zero, whatever the box holds there.
-  __device__ explicit Gather(auto offset_of) {
+  // Where `offset_of(k)` gives ~offset, the element is zero, whatever the region holds there.
+  __device__ explicit TermGather(auto offset_of) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       keep_[half] = 0;

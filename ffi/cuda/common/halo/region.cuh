@@ -1,7 +1,7 @@
-// Finding a tile, and copying its box.
+// Finding a tile, and copying its region.
 #pragma once
 
-#include "cuda/common/box/tiling.h"
+#include "cuda/common/halo/tiling.h"
 #include "cuda/common/vector.cuh"
 
 namespace jaxconv::cuda {
@@ -26,24 +26,24 @@ __device__ inline Position position_in_tile(const Tiling& tiling, int index) {
 }
 
 // Where the window of a position starts, in bytes.
-__device__ inline int offset_in_box(const Box& box, Position position) {
+__device__ inline int offset_in_region(const Region& region, Position position) {
   int offset = 0;
 #pragma unroll
   for (int i = 0; i < kMaxRank; ++i) {
-    offset += position.along[i] * box.window_pitch[i];
+    offset += position.along[i] * region.window_pitch[i];
   }
   return offset;
 }
 
-// Which pixel of the tensor a pixel of a box is.
-__device__ inline Row row_in_tensor(const Box& box, const Corner& corner, Position pixel) {
+// Which pixel of the tensor a pixel of a region is.
+__device__ inline Row row_in_tensor(const Region& region, const Corner& corner, Position pixel) {
   uint32_t index = corner.image;
   bool exists = true;
 #pragma unroll
   for (int i = 0; i < kMaxRank; ++i) {
-    const uint32_t coordinate = corner.coordinate[i] + pixel.along[i] * box.step[i];
-    index = index * box.size[i] + coordinate;
-    exists &= coordinate < box.size[i];
+    const uint32_t coordinate = corner.coordinate[i] + pixel.along[i] * region.step[i];
+    index = index * region.size[i] + coordinate;
+    exists &= coordinate < region.size[i];
   }
   return {int(index), exists};
 }
@@ -55,10 +55,10 @@ struct Tile {
 #pragma unroll
     for (int i = kMaxRank - 1; i >= 0; --i) {
       const TileAxis& axis = tiling.axes[i];
-      const int lattice = take_digit(index, axis.lattices);
+      const int subgrid = take_digit(index, axis.subgrids);
       const uint32_t position = take_digit(index, axis.tiles) * axis.positions.value;
-      source.coordinate[i] = position * axis.step * axis.source_step + lattice + axis.origin;
-      result.coordinate[i] = position * axis.result_step.value + lattice;
+      source.coordinate[i] = position * axis.step * axis.source_step + subgrid + axis.origin;
+      result.coordinate[i] = position * axis.result_step.value + subgrid;
     }
     source.image = result.image = index;
   }
@@ -97,25 +97,26 @@ class TilePhase {
     return pixel;
   }
 
-  // Where the first tap reads, in bytes from a position's offset_in_box.
-  __device__ int first_offset(const Box& box) const {
-    return taps[kDepth].offset * box.pitch[kDepth] + taps[kHeight].offset * box.pitch[kHeight] +
-           taps[kWidth].offset * box.pitch[kWidth];
+  // Where the first tap reads, in bytes from a position's offset_in_region.
+  __device__ int first_offset(const Region& region) const {
+    return taps[kDepth].offset * region.pitch[kDepth] +
+           taps[kHeight].offset * region.pitch[kHeight] +
+           taps[kWidth].offset * region.pitch[kWidth];
   }
 
   // Calls body(offset in bytes, tap of the filter) for the first tap of each row of taps.
-  __device__ void for_each_tap_row(const Box& box, auto body) const {
+  __device__ void for_each_tap_row(const Region& region, auto body) const {
     const auto& [depth, height, width] = tiling_.axes;
 #pragma unroll 1
     for (int d = 0; d < taps[kDepth].taps; ++d) {
       const int plane = taps[kDepth].first_tap + d * depth.tap_step;
       int tap =
           (plane * height.kernel + taps[kHeight].first_tap) * width.kernel + taps[kWidth].first_tap;
-      int offset = first_offset(box) + d * depth.spacing * box.pitch[kDepth];
+      int offset = first_offset(region) + d * depth.spacing * region.pitch[kDepth];
 #pragma unroll 1
       for (int h = 0; h < taps[kHeight].taps; ++h) {
         body(offset, tap);
-        offset += height.spacing * box.pitch[kHeight];
+        offset += height.spacing * region.pitch[kHeight];
         tap += height.tap_step * width.kernel;
       }
     }
@@ -131,53 +132,54 @@ class TilePhase {
 
 inline constexpr int kNoChannel = -1;
 
-// Copies one piece of every rows_at_once-th of `rows` rows. The first is row h of the tensor.
+// Starts one copy in every rows_at_once-th of `rows` rows. The first is row h of the tensor.
 template <int kBytes>
-__device__ inline void copy_column(char* destination, const Box& box, const char* source,
+__device__ inline void copy_column(char* destination, const Region& region, const char* source,
                                    int64_t source_step, uint32_t h, uint32_t height, int rows) {
   constexpr int kBatch = 4;
-  const int step = box.rows_at_once, destination_step = unhoisted(step * box.pitch[kHeight]);
-  const uint32_t h_step = unhoisted(step * box.step[kHeight]);
+  const int step = region.rows_at_once, destination_step = unhoisted(step * region.pitch[kHeight]);
+  const uint32_t h_step = unhoisted(step * region.step[kHeight]);
 #pragma unroll 1
   while (rows > 0) {
-    copy_pieces<kBytes, kBatch>([&](int i) {
+    start_copies<kBytes, kBatch>([&](int i) {
       const bool wanted = i == 0 || rows > 0;
-      const Piece piece{destination, source, (kBytes > 2 || wanted) && h < height, wanted};
+      const Copy copy{destination, source, (kBytes > 2 || wanted) && h < height, wanted};
       destination += destination_step, source += source_step, h += h_step, rows -= step;
-      return piece;
+      return copy;
     });
   }
 }
 
-// Starts to copy a box; what lies outside the tensor becomes zero. Element i of a pixel in the box
-// is channel `channel_of(i)` of the tensor, or zero for kNoChannel.
+// Starts to copy a region; what lies outside the tensor becomes zero. Element i of a pixel in the
+// region is channel `channel_of(i)` of the tensor, or zero for kNoChannel.
 template <Dtype kDtype>
-__device__ inline void copy_box(char* destination, const Box& box, const Source& source,
-                                const Corner& corner, auto channel_of) {
-  const auto [line, first_piece] = box.pieces_at_once.divmod(unhoisted(threadIdx.x));
-  if (line >= box.rows_at_once) return;
-  const uint32_t h = corner.coordinate[kHeight] + line * box.step[kHeight];
-  const int64_t line_bytes = int64_t(box.size[kWidth]) * source.row_bytes;
-  const int64_t source_step = line_bytes * (box.rows_at_once * box.step[kHeight]);
+__device__ inline void copy_region(char* destination, const Region& region, const Source& source,
+                                   const Corner& corner, auto channel_of) {
+  const auto [line, first_copy] = region.copies_at_once.divmod(unhoisted(threadIdx.x));
+  if (line >= region.rows_at_once) return;
+  const uint32_t h = corner.coordinate[kHeight] + line * region.step[kHeight];
+  const int64_t line_bytes = int64_t(region.size[kWidth]) * source.row_bytes;
+  const int64_t source_step = line_bytes * (region.rows_at_once * region.step[kHeight]);
 #pragma unroll 1
-  for (int plane = 0; plane < box.depth; ++plane) {
-    const uint32_t d = corner.coordinate[kDepth] + plane * box.step[kDepth];
-    const int64_t lines = int64_t(corner.image * box.size[kDepth] + d) * box.size[kHeight] + int(h);
+  for (int plane = 0; plane < region.depth; ++plane) {
+    const uint32_t d = corner.coordinate[kDepth] + plane * region.step[kDepth];
+    const int64_t lines =
+        int64_t(corner.image * region.size[kDepth] + d) * region.size[kHeight] + int(h);
     const char* from = source.data + lines * line_bytes;
-    char* to = destination + plane * box.pitch[kDepth] + line * box.pitch[kHeight];
+    char* to = destination + plane * region.pitch[kDepth] + line * region.pitch[kHeight];
 #pragma unroll 1
-    for (int piece = first_piece; piece < box.pieces_in_row; piece += box.pieces_at_once.value) {
-      const int pixel = piece >> box.piece_bits;
-      const uint32_t byte = (piece - (pixel << box.piece_bits)) * source.copy_bytes;
+    for (int copy = first_copy; copy < region.copies_in_row; copy += region.copies_at_once.value) {
+      const int pixel = copy >> region.copy_bits;
+      const uint32_t byte = (copy - (pixel << region.copy_bits)) * source.copy_bytes;
       const int channel = channel_of(byte / size_of(kDtype));
-      const uint32_t w = corner.coordinate[kWidth] + pixel * box.step[kWidth];
+      const uint32_t w = corner.coordinate[kWidth] + pixel * region.step[kWidth];
       const bool present =
-          (channel != kNoChannel) & (d < box.size[kDepth]) & (w < box.size[kWidth]);
+          (channel != kNoChannel) & (d < region.size[kDepth]) & (w < region.size[kWidth]);
       with_copy_bytes<kDtype>(source.copy_bytes, [&]<int kBytes>() {
         copy_column<kBytes>(
-            to + pixel * box.pitch[kWidth] + byte, box,
+            to + pixel * region.pitch[kWidth] + byte, region,
             row_address(from + uint32_t(channel) * size_of(kDtype), w, source.row_bytes),
-            source_step, h, present ? box.size[kHeight] : 0, box.height.value - line);
+            source_step, h, present ? region.size[kHeight] : 0, region.height.value - line);
       });
     }
   }

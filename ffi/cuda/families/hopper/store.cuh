@@ -1,5 +1,5 @@
-// The way out: registers --stmatrix--> outbox --TMA--> result.
-// Each warp has outboxes of its own, so no warp waits for another.
+// The way out: registers --stmatrix--> staging buffer --TMA--> result.
+// Each warp has staging buffers of its own, so no warp waits for another.
 #pragma once
 
 #include "cuda/common/numeric.cuh"
@@ -7,32 +7,32 @@
 #include "cuda/common/ptx/tma.cuh"
 #include "cuda/common/ptx/warp.cuh"
 #include "cuda/families/hopper/arguments.h"
-#include "cuda/families/hopper/piece.cuh"
+#include "cuda/families/hopper/subtile.cuh"
 
 namespace jaxconv::cuda::hopper {
 
 template <Layout kLayout>
-class Outbox {
-  static constexpr int kBoxes = kLayout.outboxes();
-  static_assert(kBoxes >= 1, "the stages leave no shared memory for the epilogue");
+class StagedStore {
+  static constexpr int kBuffers = kLayout.staging_buffers();
+  static_assert(kBuffers >= 1, "the stages leave no shared memory for the epilogue");
 
  public:
-  __device__ explicit Outbox(int warp)
-      : first_(ptx::shared_base() + kLayout.outboxes_start() + warp * kBoxes * kOutboxBytes) {}
+  __device__ explicit StagedStore(int warp)
+      : first_(ptx::shared_base() + kLayout.staging_start() + warp * kBuffers * kStagingBytes) {}
 
-  // `tile.line(row)` gives a piece's place in the output's map.
+  // `tile.map_coordinates(row)` gives a subtile's place in the output's map.
   template <class Tile, int kColumns>
-  __device__ void store(const Output& output, const Tile& tile, const Piece<kColumns>& piece) {
+  __device__ void store(const Output& output, const Tile& tile, const Subtile<kColumns>& subtile) {
     if (output.epilogue.result_dtype != Dtype::kFloat32) {
-      const uint32_t box = next_box();
-      fill_rounded<2 * kColumns>(box, piece.sums, output.epilogue.result_dtype);
-      return dispatch<Dtype::kBfloat16>(output, tile, piece, box, piece.column);
+      const uint32_t buffer = next_buffer();
+      fill_rounded<2 * kColumns>(buffer, subtile.sums, output.epilogue.result_dtype);
+      return send_out<Dtype::kBfloat16>(output, tile, subtile, buffer, subtile.column);
     }
 #pragma unroll
     for (int first = 0; first < kColumns; first += 32) {
-      const uint32_t box = next_box();
-      fill(box, piece.sums + first / 2);
-      dispatch<Dtype::kFloat32>(output, tile, piece, box, piece.column + first);
+      const uint32_t buffer = next_buffer();
+      fill(buffer, subtile.sums + first / 2);
+      send_out<Dtype::kFloat32>(output, tile, subtile, buffer, subtile.column + first);
     }
   }
 
@@ -42,27 +42,28 @@ class Outbox {
  private:
   // Only the size of `kLike` counts.
   template <Dtype kLike, class Tile>
-  __device__ static void dispatch(const Output& output, const Tile& tile, const auto& piece,
-                                  uint32_t box, int column) {
+  __device__ static void send_out(const Output& output, const Tile& tile, const auto& subtile,
+                                  uint32_t buffer, int column) {
     if (Tile::kMayScatter && output.scattered) {
-      scatter<kLayout.outbox_span(kLike), size_of(kLike)>(output, tile, box, piece.pixels, column);
+      scatter<kLayout.staging_span(kLike), size_of(kLike)>(output, tile, buffer, subtile.pixels,
+                                                           column);
     } else {
-      const auto [x, y, z] = tile.line(piece.row);
-      send(output.map, {column, tile.group, x, y, z}, box);
+      const auto [x, y, z] = tile.map_coordinates(subtile.row);
+      send(output.map, {column, tile.group, x, y, z}, buffer);
     }
   }
 
-  __device__ uint32_t next_box() {
-    ptx::wait_until_stores_have_read<kBoxes - 1>();
+  __device__ uint32_t next_buffer() {
+    ptx::wait_until_stores_have_read<kBuffers - 1>();
     __syncwarp();
-    if (++index_ == kBoxes) index_ = 0;
-    return first_ + index_ * kOutboxBytes;
+    if (++index_ == kBuffers) index_ = 0;
+    return first_ + index_ * kStagingBytes;
   }
 
   template <int kSpan>
-  __device__ static void fill_rounded(uint32_t box, const float* sums, Dtype dtype) {
+  __device__ static void fill_rounded(uint32_t buffer, const float* sums, Dtype dtype) {
     const int lane = ptx::lane_index();
-    const uint32_t start = box + swizzled(lane % 16 * kSpan + lane / 16 * 16, kSpan);
+    const uint32_t start = buffer + swizzled(lane % 16 * kSpan + lane / 16 * 16, kSpan);
 #pragma unroll
     for (int j = 0; j < kSpan / 32; ++j) {
       uint32_t pairs[4];
@@ -74,12 +75,12 @@ class Outbox {
     }
   }
 
-  __device__ static void fill(uint32_t box, const float* sums) {
+  __device__ static void fill(uint32_t buffer, const float* sums) {
     const int lane = ptx::lane_index(), row = lane / 4;
     // The swizzle gives neighbouring rows the same 32 bytes of banks, so odd rows begin with
     // their second half.
     const bool odd = row % 2;
-    const uint32_t start = box + swizzled(row * 128 + odd * 64 + lane % 4 * 8, 128);
+    const uint32_t start = buffer + swizzled(row * 128 + odd * 64 + lane % 4 * 8, 128);
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
 #pragma unroll
@@ -91,22 +92,22 @@ class Outbox {
     }
   }
 
-  __device__ static void send(const CUtensorMap& map, const int (&at)[5], uint32_t box) {
+  __device__ static void send(const CUtensorMap& map, const int (&at)[5], uint32_t buffer) {
     ptx::fence_async_proxy();
     __syncwarp();
     if (ptx::elect_one()) {
-      ptx::store_box(map, at, box);
+      ptx::store_box(map, at, buffer);
       ptx::commit_stores();
     }
   }
 
   // Ordinary stores of 16 bytes. Lane r knows where row r goes.
   template <int kSpan, int kSize>
-  __device__ static void scatter(const Output& output, const auto& tile, uint32_t box, int pixels,
-                                 int column) {
+  __device__ static void scatter(const Output& output, const auto& tile, uint32_t buffer,
+                                 int pixels, int column) {
     constexpr int kRowLanes = kSpan / 16;
-    const int lane = ptx::lane_index(), piece = lane % kRowLanes;
-    column += piece * 16 / kSize;
+    const int lane = ptx::lane_index(), vector = lane % kRowLanes;
+    column += vector * 16 / kSize;
     char* part =
         static_cast<char*>(output.epilogue.result) + tile.split * output.part_stride * kSize;
     __syncwarp();
@@ -114,7 +115,7 @@ class Outbox {
     for (int first = 0; first < kWarpRows; first += 32 / kRowLanes) {
       const int row = first + lane / kRowLanes;
       const int pixel = __shfl_sync(~0u, pixels, row);
-      const uint4 values = ptx::load_shared_16(box + swizzled(row * kSpan + piece * 16, kSpan));
+      const uint4 values = ptx::load_shared_16(buffer + swizzled(row * kSpan + vector * 16, kSpan));
       if (pixel >= 0 && column < output.columns) {
         *reinterpret_cast<uint4*>(part + output.element(pixel, tile.group, column) * kSize) =
             values;

@@ -3,7 +3,7 @@
 
 #include "cuda/common/ptx/shared_pointer.cuh"
 #include "cuda/common/scheme.h"
-#include "cuda/families/transpose/transpose.h"
+#include "cuda/families/hopper/transpose.h"
 
 namespace jaxconv::cuda {
 

@@ -17,14 +17,14 @@ struct Phase {
   int64_t first_tap;
 };
 
-struct Window {
+struct PhasedAxis {
   int64_t source_size, result_size;
   int64_t phases;
   int64_t positions;  // Of phase 0. The last position of a later phase may lie past the result.
   int64_t step, spacing, tap_step;
 
   // `axis` is an Axis of problem.h.
-  constexpr Window(Operation operation, const auto& axis)
+  constexpr PhasedAxis(Operation operation, const auto& axis)
       : backward_(operation == Operation::kBackwardData),
         kernel_(axis.kernel),
         dilation_(axis.dilation),

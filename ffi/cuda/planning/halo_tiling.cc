@@ -1,4 +1,4 @@
-#include "cuda/planning/box_tiling.h"
+#include "cuda/planning/halo_tiling.h"
 
 #include <bit>
 #include <climits>
@@ -6,12 +6,12 @@
 #include <set>
 
 #include "core/error.h"
-#include "cuda/common/window.h"
+#include "cuda/common/phases.h"
 
 namespace jaxconv::cuda {
 namespace {
 
-constexpr int64_t kMaxExtent = 1 << 13, kMaxBoxPixels = 1 << 17, kMaxCoordinate = 1 << 30;
+constexpr int64_t kMaxExtent = 1 << 13, kMaxRegionPixels = 1 << 17, kMaxCoordinate = 1 << 30;
 constexpr int kBankBytes = 128;
 
 // An axis, cut into tiles of one size.
@@ -22,10 +22,10 @@ struct Cut {
 
 int64_t count_below(const TileAxis& axis, int64_t first, int64_t limit) {
   const int64_t period = int64_t(axis.positions.value) * axis.step * axis.source_step;
-  const int64_t span = std::max<int64_t>(0, limit - first), lattices = axis.lattices.value;
+  const int64_t span = std::max<int64_t>(0, limit - first), subgrids = axis.subgrids.value;
   const int64_t whole = span / period;
-  if (whole >= axis.tiles.value) return axis.tiles.value * lattices;
-  return whole * lattices + std::min(lattices, span % period);
+  if (whole >= axis.tiles.value) return axis.tiles.value * subgrids;
+  return whole * subgrids + std::min(subgrids, span % period);
 }
 
 double pixels_inside(const TileAxis& axis) {
@@ -51,35 +51,35 @@ std::vector<Cut> cuts_of(const std::array<Axis, kMaxRank>& axes, int index,
                          const TilingOptions& options) {
   const Axis& of = axes[index];
   const bool is_width = index == kWidth;
-  const Window window(options.gather, of);
-  require(window.phases <= kMaxTilePhases, "takes backward strides up to ", kMaxTilePhases,
+  const PhasedAxis phased(options.gather, of);
+  require(phased.phases <= kMaxTilePhases, "takes backward strides up to ", kMaxTilePhases,
           ", not ", of.stride);
   require(std::max({of.input, of.output * of.stride, of.window(), std::abs(of.padding_low)}) <
               kMaxCoordinate / 2,
           "takes sizes, windows and padding below 2^29");
-  const bool lattices = of.stride == 1 && of.kernel > 1 && (options.width_lattices || !is_width);
-  const int lattice_step = lattices ? of.dilation : 1;
-  TileAxis axis{.step = int(window.step),
-                .spacing = of.kernel > 1 ? int(window.spacing / lattice_step) : 1,
-                .tap_step = int(window.tap_step),
+  const bool subgrids = of.stride == 1 && of.kernel > 1 && (options.width_subgrids || !is_width);
+  const int subgrid_step = subgrids ? of.dilation : 1;
+  TileAxis axis{.step = int(phased.step),
+                .spacing = of.kernel > 1 ? int(phased.spacing / subgrid_step) : 1,
+                .tap_step = int(phased.tap_step),
                 .kernel = int(of.kernel),
                 .origin = INT_MAX,
-                .source_step = lattice_step,
-                .source_size = int(window.source_size),
-                .result_size = int(window.result_size),
-                .result_step = FastDivisor(window.phases * lattice_step),
-                .lattices = FastDivisor(std::min<int64_t>(lattice_step, window.result_size)),
-                .phases = FastDivisor(window.phases)};
+                .source_step = subgrid_step,
+                .source_size = int(phased.source_size),
+                .result_size = int(phased.result_size),
+                .result_step = FastDivisor(phased.phases * subgrid_step),
+                .subgrids = FastDivisor(std::min<int64_t>(subgrid_step, phased.result_size)),
+                .phases = FastDivisor(phased.phases)};
   axis.result_pitch = axis.result_step.value;
   for (int i = index + 1; i < kMaxRank; ++i)
-    axis.result_pitch *= Window(options.gather, axes[i]).result_size;
-  for (int i = 0; i < window.phases; ++i) {
-    const Phase phase = window.phase(i);
+    axis.result_pitch *= PhasedAxis(options.gather, axes[i]).result_size;
+  for (int i = 0; i < phased.phases; ++i) {
+    const Phase phase = phased.phase(i);
     if (phase.taps) axis.origin = std::min<int>(axis.origin, phase.origin);
   }
   int64_t reach = 0;  // Of a position's last tap.
-  for (int i = 0; i < window.phases; ++i) {
-    const Phase phase = window.phase(i);
+  for (int i = 0; i < phased.phases; ++i) {
+    const Phase phase = phased.phase(i);
     if (phase.taps == 0) continue;
     axis.phase[i] = {int(phase.origin - axis.origin), int(phase.taps), int(phase.first_tap)};
     const int64_t taps = phase.taps + (is_width ? options.extra_taps : 0);
@@ -87,11 +87,11 @@ std::vector<Cut> cuts_of(const std::array<Axis, kMaxRank>& axes, int index,
   }
 
   std::vector<Cut> cuts;
-  const int64_t positions = ceil_div(window.positions, lattice_step);
+  const int64_t positions = ceil_div(phased.positions, subgrid_step);
   for (int64_t size :
        tile_sizes(positions, is_width ? options.granule : 1, options.most_positions)) {
     const int64_t extent = (size - 1) * axis.step + reach + 1;
-    if (extent > kMaxExtent || extent * lattice_step >= kMaxCoordinate) break;
+    if (extent > kMaxExtent || extent * subgrid_step >= kMaxCoordinate) break;
     axis.positions = FastDivisor(size);
     axis.tiles = FastDivisor(ceil_div(positions, size));
     axis.extent = extent;
@@ -100,28 +100,29 @@ std::vector<Cut> cuts_of(const std::array<Axis, kMaxRank>& axes, int index,
   return cuts;
 }
 
-// Completes a box whose sizes and steps are set.
-Box laid_out(Box box, const std::array<int, kMaxRank>& extent, const BoxFormat& format) {
+// Completes a region whose sizes and steps are set.
+Region laid_out(Region region, const std::array<int, kMaxRank>& extent,
+                const RegionFormat& format) {
   const int dense = round_up(extent[kWidth] * format.pixel_pitch, 16) + format.row_padding;
-  box.pitch[kWidth] = format.pixel_pitch;
-  box.pitch[kHeight] = dense;
+  region.pitch[kWidth] = format.pixel_pitch;
+  region.pitch[kHeight] = dense;
   for (int pitch = dense; format.bank_shift && pitch < dense + kBankBytes; pitch += 16) {
     if (int64_t(pitch) * format.rows_apart % kBankBytes != format.bank_shift) continue;
-    box.pitch[kHeight] = pitch;
+    region.pitch[kHeight] = pitch;
     break;
   }
-  box.pitch[kDepth] = extent[kHeight] * box.pitch[kHeight];
-  box.bytes = round_up(extent[kDepth] * box.pitch[kDepth], kBankBytes);
+  region.pitch[kDepth] = extent[kHeight] * region.pitch[kHeight];
+  region.bytes = round_up(extent[kDepth] * region.pitch[kDepth], kBankBytes);
 
-  box.piece_bits = std::countr_zero(unsigned(format.pixel_bytes / format.copy_bytes));
-  box.depth = extent[kDepth];
-  box.pieces_in_row = extent[kWidth] << box.piece_bits;
-  box.height = FastDivisor(extent[kHeight]);
-  box.width = FastDivisor(extent[kWidth]);
+  region.copy_bits = std::countr_zero(unsigned(format.pixel_bytes / format.copy_bytes));
+  region.depth = extent[kDepth];
+  region.copies_in_row = extent[kWidth] << region.copy_bits;
+  region.height = FastDivisor(extent[kHeight]);
+  region.width = FastDivisor(extent[kWidth]);
   // Whole quarter-warps, which cp.async serves one at a time, keep to one row.
-  box.pieces_at_once = FastDivisor(std::min(round_up(box.pieces_in_row, 8), format.threads));
-  box.rows_at_once = std::min(extent[kHeight], format.threads / box.pieces_at_once.value);
-  return box;
+  region.copies_at_once = FastDivisor(std::min(round_up(region.copies_in_row, 8), format.threads));
+  region.rows_at_once = std::min(extent[kHeight], format.threads / region.copies_at_once.value);
+  return region;
 }
 
 }  // namespace
@@ -141,12 +142,14 @@ CountedTiling best_tiling(const Problem& problem, const TilingOptions& options,
   CountedTiling best;
   double least = INFINITY;
   auto consider = [&](const Cut& d, const Cut& h, const Cut& w) {
-    int64_t tiles = images, positions = 1, box_pixels = 1, phases = 1;
+    int64_t tiles = images, positions = 1, region_pixels = 1, phases = 1;
     for (const TileAxis* axis : {&d.axis, &h.axis, &w.axis}) {
-      tiles *= int64_t(axis->tiles.value) * axis->lattices.value;
-      positions *= axis->positions.value, box_pixels *= axis->extent, phases *= axis->phases.value;
+      tiles *= int64_t(axis->tiles.value) * axis->subgrids.value;
+      positions *= axis->positions.value, region_pixels *= axis->extent,
+          phases *= axis->phases.value;
     }
-    if (positions > options.most_positions || box_pixels > kMaxBoxPixels || tiles > INT_MAX) return;
+    if (positions > options.most_positions || region_pixels > kMaxRegionPixels || tiles > INT_MAX)
+      return;
     const CountedTiling tiling{{{d.axis, h.axis, w.axis}, int(tiles), int(phases), int(positions)},
                                images * d.source_pixels * h.source_pixels * w.source_pixels};
     if (const double time = seconds(tiling); time < least) least = time, best = tiling;
@@ -160,42 +163,42 @@ CountedTiling best_tiling(const Problem& problem, const TilingOptions& options,
   return best;
 }
 
-Box source_box(const Tiling& tiling, const BoxFormat& format) {
-  Box box;
+Region source_region(const Tiling& tiling, const RegionFormat& format) {
+  Region region;
   std::array<int, kMaxRank> extent;
   for (int i = 0; i < kMaxRank; ++i) {
     const TileAxis& axis = tiling.axes[i];
-    box.size[i] = axis.source_size, box.step[i] = axis.source_step, extent[i] = axis.extent;
+    region.size[i] = axis.source_size, region.step[i] = axis.source_step, extent[i] = axis.extent;
   }
-  return with_windows(laid_out(box, extent, format), tiling);
+  return with_windows(laid_out(region, extent, format), tiling);
 }
 
-Box with_windows(Box box, const Tiling& tiling) {
-  for (int i = 0; i < kMaxRank; ++i) box.window_pitch[i] = tiling.axes[i].step * box.pitch[i];
-  return box;
+Region with_windows(Region region, const Tiling& tiling) {
+  for (int i = 0; i < kMaxRank; ++i) region.window_pitch[i] = tiling.axes[i].step * region.pitch[i];
+  return region;
 }
 
-Box result_box(const Tiling& tiling, const BoxFormat& format) {
-  Box box;
+Region result_region(const Tiling& tiling, const RegionFormat& format) {
+  Region region;
   std::array<int, kMaxRank> extent;
   for (int i = 0; i < kMaxRank; ++i) {
     const TileAxis& axis = tiling.axes[i];
-    box.size[i] = axis.result_size, box.step[i] = axis.result_step.value;
+    region.size[i] = axis.result_size, region.step[i] = axis.result_step.value;
     extent[i] = axis.positions.value;
   }
-  return laid_out(box, extent, format);
+  return laid_out(region, extent, format);
 }
 
-double copy_instructions(const Box& box) {
-  const double warps = ceil_div(box.rows_at_once * box.pieces_at_once.value, 32);
-  const double passes = double(box.pieces_in_row) / box.pieces_at_once.value;
-  return warps *
-         (50 + box.depth * (20 + passes * (40 + 8 * ceil_div(box.height.value, box.rows_at_once))));
+double copy_instructions(const Region& region) {
+  const double warps = ceil_div(region.rows_at_once * region.copies_at_once.value, 32);
+  const double passes = double(region.copies_in_row) / region.copies_at_once.value;
+  return warps * (50 + region.depth * (20 + passes * (40 + 8 * ceil_div(region.height.value,
+                                                                        region.rows_at_once))));
 }
 
-double copy_latency(const Box& box, int copy_bytes) {
-  const double columns = box.depth * ceil_div(box.pieces_in_row, box.pieces_at_once.value);
-  const int rows = ceil_div(box.height.value, box.rows_at_once);
+double copy_latency(const Region& region, int copy_bytes) {
+  const double columns = region.depth * ceil_div(region.copies_in_row, region.copies_at_once.value);
+  const int rows = ceil_div(region.height.value, region.rows_at_once);
   return columns * (150 + (copy_bytes == 2 ? 800 * ceil_div(rows, 4) : 25 * rows));
 }
 

@@ -1,11 +1,11 @@
-// Choosing tiles for the kernels that keep a box of pixels in shared memory.
+// Choosing tiles for the kernels that keep a region of pixels in shared memory.
 #pragma once
 
 #include <functional>
 #include <set>
 
 #include "core/error.h"
-#include "cuda/common/box/tiling.h"
+#include "cuda/common/halo/tiling.h"
 #include "cuda/planning/pointer_plan.h"
 
 namespace jaxconv::cuda {
@@ -15,10 +15,10 @@ struct TilingOptions {
   int granule = 1;   // A tile's width is a multiple of this.
   int most_positions = 4096;
   int extra_taps = 0;  // Which the kernel reads past the end of a filter row.
-  bool width_lattices = true;
+  bool width_subgrids = true;
 };
 
-// A tiling, and how many pixels of the tensor all its boxes hold.
+// A tiling, and how many pixels of the tensor all its regions hold.
 struct CountedTiling : Tiling {
   double source_pixels;
 };
@@ -29,7 +29,7 @@ CountedTiling best_tiling(const Problem& problem, const TilingOptions& options,
                           const std::function<double(const CountedTiling&)>& seconds);
 
 // How one pixel and one row are to lie in shared memory.
-struct BoxFormat {
+struct RegionFormat {
   int pixel_bytes, pixel_pitch, copy_bytes, threads;
   // If possible, rows that are `rows_apart` start `bank_shift` bytes apart in the banks.
   int rows_apart = 1, bank_shift = 0;
@@ -37,17 +37,17 @@ struct BoxFormat {
 };
 
 // The source pixels of a tile, and the tile's own pixels.
-Box source_box(const Tiling& tiling, const BoxFormat& format);
-Box result_box(const Tiling& tiling, const BoxFormat& format);
+Region source_region(const Tiling& tiling, const RegionFormat& format);
+Region result_region(const Tiling& tiling, const RegionFormat& format);
 
-// Makes a box's window_pitch follow its pitch.
-Box with_windows(Box box, const Tiling& tiling);
+// Makes a region's window_pitch follow its pitch.
+Region with_windows(Region region, const Tiling& tiling);
 
 // Of a whole block.
-double copy_instructions(const Box& box);
+double copy_instructions(const Region& region);
 
-// From the first copy of a box to the arrival of the last.
-double copy_latency(const Box& box, int copy_bytes);
+// From the first copy of a region to the arrival of the last.
+double copy_latency(const Region& region, int copy_bytes);
 
 // For blocks that stay and take tile after tile: repeats the grid, which covers one tile, until it
 // fills the GPU. Returns how many times.

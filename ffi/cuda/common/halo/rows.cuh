@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/common/box/box.cuh"
+#include "cuda/common/halo/region.cuh"
 #include "cuda/common/ptx/mma.cuh"
 
 namespace jaxconv::cuda {
@@ -9,14 +9,14 @@ namespace jaxconv::cuda {
 template <int kCount>
 class LaneRows {
  public:
-  __device__ LaneRows(const Tiling& tiling, const TilePhase& phase, const Box& layout,
-                      const char* box, int first) {
+  __device__ LaneRows(const Tiling& tiling, const TilePhase& phase, const Region& layout,
+                      const char* region, int first) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const int index = first + 8 * i + ptx::mma_row();
       const Position position = position_in_tile(tiling, index);
       // Rows past the tile read the first window. Their sums are dropped.
-      windows[i] = box + (index < tiling.positions ? offset_in_box(layout, position) : 0);
+      windows[i] = region + (index < tiling.positions ? offset_in_region(layout, position) : 0);
       pixels_[i] = unhoisted(phase.holds(position) ? phase.result_pixel(position) : -1);
     }
   }
