@@ -19,8 +19,8 @@ _BUILT_FROM = (
     "cmake/*.cmake",
     "cmake/*.py",
     *(f"ffi/**/*.{suffix}" for suffix in ("cc", "cuh", "h", "txt")),
-    "jaxconv/_schemes.py",
-    "jaxconv/schemes.toml",
+    "jaxconv/_core/schemes.py",
+    "jaxconv/_core/schemes.toml",
 )
 
 

@@ -1,4 +1,4 @@
-"""Turns jaxconv/schemes.toml into compiled, embedded kernels. CMake runs it.
+"""Turns jaxconv/_core/schemes.toml into compiled, embedded kernels. CMake runs it.
 
 With JAXCONV_KERNEL_CACHE set to a folder, builds share the kernels that they compile.
 """
@@ -93,7 +93,7 @@ class Kernel:
 
 def list_kernels() -> Iterator[Kernel]:
     # By path: importing the package would need the extension that is being built.
-    for family in runpy.run_path(str(ROOT / "jaxconv" / "_schemes.py"))["families"]():
+    for family in runpy.run_path(str(ROOT / "jaxconv/_core/schemes.py"))["families"]():
         if not family.schemes:
             yield Kernel(f"jaxconv_{family.name}", family)
         by_operation, by_dtype = (key in family.specialise for key in ("operation", "dtype"))

@@ -7,13 +7,11 @@ from typing import TYPE_CHECKING, Any
 # Python started in a checkout finds this folder first, and the extension is in the installed one.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from jaxconv import (
-    _custom_call,
-    _xla,  # noqa: F401  # It makes a jit context, which is not safe once threads run.
-)
-from jaxconv._custom_call import DISABLED_SAFETY_CHECKS
-from jaxconv._params import ConvolutionParams, Operation
-from jaxconv._schemes import TilingScheme
+from jaxconv._core.params import ConvolutionParams, Operation
+from jaxconv._core.schemes import TilingScheme
+from jaxconv._lowering import custom_call as _custom_call
+from jaxconv._lowering import xla as _xla  # noqa: F401  # Makes a jit context, before threads run.
+from jaxconv._lowering.custom_call import DISABLED_SAFETY_CHECKS
 
 __all__ = [
     "DISABLED_SAFETY_CHECKS",
@@ -32,26 +30,26 @@ __all__ = [
 
 # These load on first use: jax.extend is slow to import, and Flax is optional too.
 _LAZY = {
-    "autotune": "_tuning.autotune",
-    "conv": "_api",
-    "conv_general_dilated": "_drop_in",
-    "conv_transpose": "_api",
-    "convs_saveable": "_primitive",
-    "explain": "_explain",
-    "patch": "_patch",
-    "share_tuning": "_hosts",
+    "autotune": "_tools.autotune",
+    "conv": "_frontend.api",
+    "conv_general_dilated": "_frontend.drop_in",
+    "conv_transpose": "_frontend.api",
+    "convs_saveable": "_primitives.primitive",
+    "explain": "_tools.explain",
+    "patch": "_frontend.patch",
+    "share_tuning": "_selection.hosts",
 }
 
 if TYPE_CHECKING:
     from jaxconv import linen as linen
     from jaxconv import nnx as nnx
-    from jaxconv._api import conv, conv_transpose
-    from jaxconv._drop_in import conv_general_dilated
-    from jaxconv._explain import explain
-    from jaxconv._hosts import share_tuning
-    from jaxconv._patch import patch
-    from jaxconv._primitive import convs_saveable
-    from jaxconv._tuning.autotune import autotune
+    from jaxconv._frontend.api import conv, conv_transpose
+    from jaxconv._frontend.drop_in import conv_general_dilated
+    from jaxconv._frontend.patch import patch
+    from jaxconv._primitives.primitive import convs_saveable
+    from jaxconv._selection.hosts import share_tuning
+    from jaxconv._tools.autotune import autotune
+    from jaxconv._tools.explain import explain
 else:
 
     def __getattr__(name: str) -> Any:

@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from jaxconv import _check as check
-from jaxconv._bench import command as bench
-from jaxconv._environment import version_of
+from jaxconv._tools import check
+from jaxconv._tools.bench import command as bench
+from jaxconv._tools.environment import version_of
 from jaxconv._tuning.isolation import StepError
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import jax
 
-from jaxconv import _flax
-from jaxconv._replaced import is_beside
+from jaxconv._frontend import flax_layers
+from jaxconv._lowering.replaced import is_beside
 
 # isort: split
-import flax.linen  # After _flax, which says what to do if this is missing.
+import flax.linen  # After flax_layers, which says what to do if this is missing.
 
 __all__ = ["Conv", "ConvTranspose"]
 
@@ -21,7 +21,7 @@ def _call(layer: Any, inherited: Any, inputs: jax.Array, *, transposed: bool) ->
         stop=lambda wrapper: not is_beside(wrapper, flax.linen.compact),
     )
     is_flaxs = is_beside(function, flax.linen.linear.canonicalize_padding)
-    return _flax.call(
+    return flax_layers.call(
         layer, inherited, function if is_flaxs else None, inputs, transposed=transposed
     )
 

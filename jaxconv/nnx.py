@@ -4,11 +4,11 @@ from typing import Any
 
 import jax
 
-from jaxconv import _flax
-from jaxconv._replaced import is_beside
+from jaxconv._frontend import flax_layers
+from jaxconv._lowering.replaced import is_beside
 
 # isort: split
-import flax.nnx  # After _flax, which says what to do if this is missing.
+import flax.nnx  # After flax_layers, which says what to do if this is missing.
 
 __all__ = ["Conv", "ConvTranspose"]
 
@@ -16,7 +16,7 @@ __all__ = ["Conv", "ConvTranspose"]
 def _call(layer: Any, inherited: Any, *args: Any, transposed: bool) -> jax.Array:
     function = getattr(inherited, "__func__", None)
     is_flaxs = is_beside(function, flax.nnx.nn.linear.canonicalize_padding)
-    return _flax.call(
+    return flax_layers.call(
         layer, inherited, function if is_flaxs else None, *args, transposed=transposed
     )
 

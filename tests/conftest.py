@@ -12,7 +12,8 @@ os.environ.pop("NVIDIA_TF32_OVERRIDE", None)
 import jax
 import pytest
 
-from jaxconv import _devices, _native
+from jaxconv import _native
+from jaxconv._system import devices
 
 pytest.register_assert_rewrite("harness")
 jax.config.update("jax_num_cpu_devices", 4)
@@ -70,8 +71,8 @@ def pose(monkeypatch, simulator):
         if isinstance(gpu, int):
             simulator.configure(architecture=gpu)
             gpu = simulator.device()
-        monkeypatch.setattr(_devices, "local_gpu", lambda: gpu)
-        monkeypatch.setattr(_devices, "local_gpu_kind", lambda: "Test GPU")
+        monkeypatch.setattr(devices, "local_gpu", lambda: gpu)
+        monkeypatch.setattr(devices, "local_gpu_kind", lambda: "Test GPU")
 
     return pose
 

@@ -18,11 +18,11 @@ from jaxconv import (
     conv_general_dilated,
     explain,
 )
-from jaxconv._convolution import Convolution
-from jaxconv._custom_call import TARGETS
-from jaxconv._primitive import run
-from jaxconv._reference import error_bound, reference
-from jaxconv._trials import example, trials
+from jaxconv._core.convolution import Convolution
+from jaxconv._lowering.custom_call import TARGETS
+from jaxconv._primitives.primitive import run
+from jaxconv._tools.reference import error_bound, reference
+from jaxconv._tools.trials import example, trials
 
 DTYPES = ("bfloat16", "float16", "float32")
 FLOAT32 = np.dtype("float32")

@@ -6,7 +6,7 @@ import pathlib
 import pytest
 
 from jaxconv.__main__ import main
-from jaxconv._bench.report import Report
+from jaxconv._tools.bench.report import Report
 
 RELEASED = pathlib.Path(__file__).parent / "data/bench-v1.json"
 

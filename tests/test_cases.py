@@ -21,7 +21,7 @@ from harness import (
 import jaxconv
 
 CASES = json.loads((pathlib.Path(__file__).parent / "data" / "cases.json").read_text())
-LAYERS = json.loads((importlib.resources.files("jaxconv") / "layers.json").read_text())
+LAYERS = json.loads((importlib.resources.files("jaxconv") / "_tools/bench/layers.json").read_text())
 
 
 def parametrize(name, rows):

@@ -11,14 +11,15 @@ import numpy as np
 import pytest
 
 import jaxconv
-from jaxconv import TilingScheme, _check, _record
+from jaxconv import TilingScheme
 from jaxconv.__main__ import main
-from jaxconv._bench import ceilings, host, measure
-from jaxconv._bench.layers import OPERATIONS, custom_layer, shipped_layers
-from jaxconv._bench.measure import Request
-from jaxconv._bench.models import lax_conv, shipped_models
-from jaxconv._bench.report import Report, speedup
-from jaxconv._devices import cores
+from jaxconv._system.devices import cores
+from jaxconv._tools import check, record
+from jaxconv._tools.bench import ceilings, host, measure
+from jaxconv._tools.bench.layers import OPERATIONS, custom_layer, shipped_layers
+from jaxconv._tools.bench.measure import Request
+from jaxconv._tools.bench.models import lax_conv, shipped_models
+from jaxconv._tools.bench.report import Report, speedup
 from jaxconv._tuning.candidates import Candidate
 from jaxconv._tuning.contest import Contest, Entrant, hold
 
@@ -32,7 +33,7 @@ def without_gpu(monkeypatch):
 
 @pytest.fixture
 def in_process(monkeypatch):
-    monkeypatch.setattr(_check, "isolated", lambda work: work(()))
+    monkeypatch.setattr(check, "isolated", lambda work: work(()))
 
 
 @pytest.mark.slow
@@ -41,32 +42,32 @@ def test_check_passes_and_describes_the_machine(without_gpu):
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert f"jax: {jax.__version__}" in output
     assert "built in: CPU kernels" in output
-    count = len(_check.trials("cpu"))
+    count = len(check.trials("cpu"))
     assert f"cpu: {count} of {count} checks passed" in output
 
 
 def test_check_has_a_trial_for_every_scheme(simulator):
-    tried = {candidate.tiling.name for _, candidate in _check.trials("simulator")}
+    tried = {candidate.tiling.name for _, candidate in check.trials("simulator")}
     assert tried == {scheme.name for scheme in TilingScheme.compiled()}
 
 
 def test_check_says_what_is_on_record_and_starts_with_what_is_not(simulator, monkeypatch):
-    sources = _record.built_kernels()
+    sources = record.built_kernels()
     new = [symbol for symbol in sources if "grouped_weight" in symbol]
     where = ("600.1", "abc", "2030")
-    record = [
-        _record.Outcome("Test GPU", "check", symbol, source, True, *where)
+    outcomes = [
+        record.Outcome("Test GPU", "check", symbol, source, True, *where)
         for symbol, source in (sources | {new[0]: "older"}).items()
         if symbol != new[1]
     ]
-    monkeypatch.setattr(_record, "load", lambda: record)
-    mine, theirs = _record.summary("Another GPU")
+    monkeypatch.setattr(record, "load", lambda: outcomes)
+    mine, theirs = record.summary("Another GPU")
     assert mine.endswith(f"on Another GPU: {len(sources)} never ran")
     tally = f"{len(sources) - 2} passed; 1 passed, but changed since; 1 never ran"
     assert theirs.endswith(f"on Test GPU (driver 600.1): {tally}")
 
-    standings = _record.standings(record, "Test GPU", "check", sources)
-    ordered = _check.neediest_first(_check.trials("simulator"), standings)
+    standings = record.standings(outcomes, "Test GPU", "check", sources)
+    ordered = check.neediest_first(check.trials("simulator"), standings)
     assert list(dict.fromkeys(c.plan["symbol"] for _, c in ordered))[:2] == [new[1], new[0]]
 
 
@@ -76,8 +77,8 @@ def test_check_reports_a_wrong_kernel_with_advice(in_process, monkeypatch, capsy
             right = super().function(convolution)
             return lambda *operands: right(*operands).at[0, 1, 2, 3].set(0.5)
 
-    (first, _), second = _check.trials("cpu")[:2]
-    monkeypatch.setattr(_check, "trials", lambda name: [(first, OffByOne(name)), second])
+    (first, _), second = check.trials("cpu")[:2]
+    monkeypatch.setattr(check, "trials", lambda name: [(first, OffByOne(name)), second])
     assert main(["check", "--implementation", "cpu"]) == 1
     output = capsys.readouterr().out
     assert "values are wrong, from (0, 1, 2, 3)" in output
@@ -228,7 +229,7 @@ def test_every_convolution_of_a_model_is_ours(model):
 )
 def test_onednn_computes_the_same_layer(layer, operation):
     pytest.importorskip("torch")
-    from jaxconv._bench.onednn import OneDnn
+    from jaxconv._tools.bench.onednn import OneDnn
 
     f = layer.function(operation, jax.lax.conv_general_dilated)
     entrants = {

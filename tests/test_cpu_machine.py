@@ -53,7 +53,7 @@ if sys.argv[1] == "one_thread":
 import jax, numpy as np
 from harness import layer, random_operands
 from jaxconv import Operation, _native
-from jaxconv._primitive import run
+from jaxconv._primitives.primitive import run
 
 _native.cpu.configure(cores=8, wake_cycles=1000)
 layers = [

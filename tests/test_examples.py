@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from harness import compute, layer
 
-from jaxconv._reference import error_bound, reference
+from jaxconv._tools.reference import error_bound, reference
 
 EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
 

@@ -11,8 +11,10 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxconv
-from jaxconv import _cards, _lowering, _native
-from jaxconv._tracing import convolutions_in
+from jaxconv import _native
+from jaxconv._lowering import lower
+from jaxconv._system import cards
+from jaxconv._tools.tracing import convolutions_in
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -20,9 +22,9 @@ X, W = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((8, 6, 6, 16), (
 
 
 @needs_cuda_build
-@pytest.mark.parametrize("name", _cards.CARDS)
+@pytest.mark.parametrize("name", cards.CARDS)
 def test_explain_answers_for_every_listed_card(name):
-    card = _cards.CARDS[name]
+    card = cards.CARDS[name]
     [free] = jaxconv.explain(jaxconv.conv, X, W, device=name)
     assert free.implementation == ("cuda" if card.architecture == 90 else "xla")
     assert card.architecture == 90 or f"sm_{card.architecture}" in free.reason
@@ -34,9 +36,9 @@ def test_explain_answers_for_every_listed_card(name):
 
 @needs_cuda_build
 def test_cards_are_found_as_people_write_them():
-    assert _cards.find(" RTX 4090") == _cards.find("GeForce RTX-4090") == _cards.CARDS["rtx4090"]
-    assert [_cards.find(name) for name in _cards.CARDS] == list(_cards.CARDS.values())
-    listed, planned = _cards.CARDS["h100"].device(), _native.cuda.h100()
+    assert cards.find(" RTX 4090") == cards.find("GeForce RTX-4090") == cards.CARDS["rtx4090"]
+    assert [cards.find(name) for name in cards.CARDS] == list(cards.CARDS.values())
+    listed, planned = cards.CARDS["h100"].device(), _native.cuda.h100()
     fields = [name for name in dir(planned) if not name.startswith("_")]
     assert [getattr(listed, f) for f in fields] == [getattr(planned, f) for f in fields]
 
@@ -118,8 +120,8 @@ def sharded_programs():
 @pytest.mark.parametrize("name", sharded_programs())
 def test_explain_and_autotune_see_the_instance_that_is_lowered(name, monkeypatch):
     f, *args = sharded_programs()[name]
-    lowered, choose = [], _lowering.choose
-    monkeypatch.setattr(_lowering, "choose", lambda c, *rest: lowered.append(c) or choose(c, *rest))
+    lowered, choose = [], lower.choose
+    monkeypatch.setattr(lower, "choose", lambda c, *rest: lowered.append(c) or choose(c, *rest))
     jax.clear_caches()
     jax.jit(f).lower(*args)
     assert convolutions_in(f, *args) == lowered

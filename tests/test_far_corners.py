@@ -13,10 +13,10 @@ import pytest
 from harness import assert_same, integer_operands, layer, run_only, variant
 
 from jaxconv import Operation, TilingScheme
-from jaxconv._primitive import run
-from jaxconv._reference import reference
-from jaxconv._schemes import families
-from jaxconv._trials import fused
+from jaxconv._core.schemes import families
+from jaxconv._primitives.primitive import run
+from jaxconv._tools.reference import reference
+from jaxconv._tools.trials import fused
 
 pytestmark = pytest.mark.slow
 

@@ -7,9 +7,10 @@ import pytest
 from harness import assert_same, custom_calls, integers, layer
 
 import jaxconv
-from jaxconv import _devices
-from jaxconv._reference import reference
-from jaxconv._tuning import cache, contest, first_use
+from jaxconv._selection import cache
+from jaxconv._system import devices
+from jaxconv._tools.reference import reference
+from jaxconv._tuning import contest, first_use
 from jaxconv._tuning.candidates import best_few
 from jaxconv._tuning.timing import Timing
 
@@ -50,7 +51,7 @@ def lower(**options):
 
 
 def saved(implementation="cpu"):
-    return cache.entries_of_kind(_devices.kind_of(implementation))
+    return cache.entries_of_kind(devices.kind_of(implementation))
 
 
 def test_a_training_step_is_tuned_aloud_and_stays_right_on_cpu_or_cuda(use_device, capsys):
@@ -115,9 +116,9 @@ def test_another_processor_measures_for_itself(clock, monkeypatch):
     clock.seconds = (1.0, 2.0)
     assert custom_calls(lower()) == ["xla"]
     clock.seconds = (2.0, 1.0)
-    monkeypatch.setattr(_devices, "_processor_name", lambda: "Another")
+    monkeypatch.setattr(devices, "_processor_name", lambda: "Another")
     assert custom_calls(lower()) == ["cpu"]
-    monkeypatch.setattr(_devices, "cores", lambda: 999)
+    monkeypatch.setattr(devices, "cores", lambda: 999)
     lower()
     assert clock.contests == 3
 

@@ -20,10 +20,10 @@ from gpu_run.stages import commands, profiles, sweep, timings
 from harness import needs_cuda_build
 
 import jaxconv
-from jaxconv import _record
 from jaxconv.__main__ import main
-from jaxconv._bench.report import label, speedup
-from jaxconv._primitive import run as compute
+from jaxconv._primitives.primitive import run as compute
+from jaxconv._tools import record
+from jaxconv._tools.bench.report import label, speedup
 
 pytestmark = [needs_cuda_build, pytest.mark.usefixtures("on_cpu")]
 
@@ -125,7 +125,7 @@ def test_the_sanitizer_vouches_only_for_what_it_launched(run, executed):
     executed.answer = answer
     found = {finding.value["subject"]: finding.failure for finding in commands.sanitizer(run)}
     assert {command[0] for command in executed} == {"compute-sanitizer"}
-    portable = {symbol for symbol in _record.built_kernels() if "portable" in symbol}
+    portable = {symbol for symbol in record.built_kernels() if "portable" in symbol}
     assert {symbol for symbol in found if found[symbol]} == portable
     assert found.keys() - portable == {"jaxconv_reduce"}
 

@@ -15,8 +15,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxconv import Operation, _native
-from jaxconv._custom_call import TARGETS, attributes
-from jaxconv._reference import reference
+from jaxconv._lowering.custom_call import TARGETS, attributes
+from jaxconv._tools.reference import reference
 
 GOOD = layer((2, 6, 7, 8), 3, 16, padding=1).replace(bias_dtype=FLOAT32, residual=True)
 

@@ -23,7 +23,7 @@ from harness import (
 )
 
 from jaxconv import Operation, TilingScheme, _native
-from jaxconv._bench.layers import OPERATIONS, shipped_layers
+from jaxconv._tools.bench.layers import OPERATIONS, shipped_layers
 
 pytestmark = needs_cuda_build
 

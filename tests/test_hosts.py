@@ -11,7 +11,8 @@ import jax
 import pytest
 
 import jaxconv
-from jaxconv import _cards, _hosts
+from jaxconv._selection import hosts
+from jaxconv._system import cards
 
 
 def run_together(script, *settings):
@@ -53,7 +54,7 @@ def test_unlike_hosts_lower_the_same_programs(tmp_path):
 
 def test_one_process_has_nothing_to_share():
     jaxconv.share_tuning()
-    assert _hosts._shared is None
+    assert hosts._shared is None
 
 
 @pytest.mark.parametrize(
@@ -65,6 +66,6 @@ def test_the_jobs_card_comes_from_what_jax_tells_every_host(
 ):
     first = types.SimpleNamespace(device_kind=kind, compute_capability=capability, core_count=cores)
     monkeypatch.setattr(jax, "devices", lambda platform: [first])
-    card = _hosts.job_card()
+    card = hosts.job_card()
     assert (card.kind, card.architecture, card.multiprocessors) == (kind, 90, cores)
-    assert card.l2_mib == _cards.CARDS[like].l2_mib
+    assert card.l2_mib == cards.CARDS[like].l2_mib

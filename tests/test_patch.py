@@ -13,6 +13,7 @@ from jax import lax
 from jax.extend.core.primitives import conv_general_dilated_p
 
 import jaxconv
+from jaxconv._lowering import xla
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -196,7 +197,7 @@ def test_another_thread_may_end_a_block(side, outer, inner):
 def test_a_block_may_end_while_it_is_suspended(side):
     block = held_open("cpu")
     assert side() == "cpu"
-    with jaxconv._xla.redirection(None):  # As when a fallback is lowered and garbage is collected.
+    with xla.redirection(None):  # As when a fallback is lowered and garbage is collected.
         block.close()
         assert side() == "xla"
     assert side() == "xla"

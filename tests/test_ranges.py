@@ -18,10 +18,10 @@ from harness import (
 )
 
 import jaxconv
-from jaxconv._convolution import TENSORS
-from jaxconv._primitive import run
-from jaxconv._reference import reference
-from jaxconv._tracing import convolutions_in
+from jaxconv._core.convolution import TENSORS
+from jaxconv._primitives.primitive import run
+from jaxconv._tools.reference import reference
+from jaxconv._tools.tracing import convolutions_in
 
 LAYERS = {
     "1d": layer((2, 7, 8), 3, 8, stride=2),

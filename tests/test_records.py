@@ -13,11 +13,11 @@ from gpu_run.records import Records
 from harness import layer, needs_cuda_build
 
 import jaxconv
-from jaxconv import _record
-from jaxconv._bench.layers import OPERATIONS, shipped_layers
-from jaxconv._bench.report import seconds
-from jaxconv._primitive import run
-from jaxconv._tuning.cache import Tuned, key_of
+from jaxconv._primitives.primitive import run
+from jaxconv._selection.cache import Tuned, key_of
+from jaxconv._tools import record
+from jaxconv._tools.bench.layers import OPERATIONS, shipped_layers
+from jaxconv._tools.bench.report import seconds
 
 pytestmark = needs_cuda_build
 
@@ -35,7 +35,7 @@ def test_tables_and_figures_are_those_of_the_records():
 
 
 def test_the_extension_knows_its_kernels_sources():
-    assert _record.built_kernels() == fingerprints.of_kernels()
+    assert record.built_kernels() == fingerprints.of_kernels()
 
 
 def test_a_kernels_hash_follows_the_code_that_it_includes(monkeypatch):

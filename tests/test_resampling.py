@@ -21,8 +21,8 @@ from harness import (
 from jax import lax
 
 import jaxconv
-from jaxconv._resampling import gathered
-from jaxconv._tracing import convolutions_in
+from jaxconv._lowering.resampling import gathered
+from jaxconv._tools.tracing import convolutions_in
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 

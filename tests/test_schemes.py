@@ -22,9 +22,9 @@ from harness import (
 )
 
 from jaxconv import Operation, _native
-from jaxconv._reference import reference
-from jaxconv._schemes import families
-from jaxconv._trials import fused, with_several_tiles
+from jaxconv._core.schemes import families
+from jaxconv._tools.reference import reference
+from jaxconv._tools.trials import fused, with_several_tiles
 
 KERNELS = [
     pytest.param(scheme, Operation[name.upper()], dtype, id=f"{scheme.name}-{name}-{dtype}")

@@ -10,7 +10,8 @@ import pytest
 from harness import custom_calls, integers
 
 import jaxconv
-from jaxconv import _devices, _native, _settings
+from jaxconv import _native
+from jaxconv._system import devices, settings
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -52,7 +53,7 @@ def test_the_environment_caps_the_instruction_set(monkeypatch):
         allowed = [isa for isa in widest_first[i:] if isa in _native.cpu.instruction_sets()]
         [row] = jaxconv.explain(jaxconv.conv, X, W)
         assert row.tiling.endswith(f"({allowed[0]})")
-        assert _devices.processor().endswith(allowed[0])
+        assert devices.processor().endswith(allowed[0])
 
 
 def test_the_cap_holds_for_a_process_that_only_loads_programs():
@@ -84,4 +85,4 @@ def test_a_bad_value_is_an_error_and_no_fallback(monkeypatch, name, value, way_o
 def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path, own, xdg, folder):
     for name, value in {"HOME": tmp_path, "JAXCONV_CACHE_DIR": own, "XDG_CACHE_HOME": xdg}.items():
         monkeypatch.setenv(name, str(value))
-    assert _settings.cache_folder() == tmp_path / folder
+    assert settings.cache_folder() == tmp_path / folder

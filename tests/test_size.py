@@ -17,8 +17,8 @@ from harness import (
 
 import jaxconv
 from jaxconv import Operation, _native
-from jaxconv._primitive import run
-from jaxconv._reference import reference
+from jaxconv._primitives.primitive import run
+from jaxconv._tools.reference import reference
 
 BILLION = 10**9
 

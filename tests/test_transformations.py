@@ -20,8 +20,8 @@ from jax import lax
 
 import jaxconv
 from jaxconv import Operation
-from jaxconv._primitive import run
-from jaxconv._reference import reference
+from jaxconv._primitives.primitive import run
+from jaxconv._tools.reference import reference
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 

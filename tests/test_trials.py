@@ -14,9 +14,9 @@ from harness import (
 )
 
 from jaxconv import Operation, _native
-from jaxconv._reference import reference
-from jaxconv._schemes import families
-from jaxconv._trials import SEVERAL_TILES, example, fused, trials
+from jaxconv._core.schemes import families
+from jaxconv._tools.reference import reference
+from jaxconv._tools.trials import SEVERAL_TILES, example, fused, trials
 
 pytestmark = needs_cuda_build
 

@@ -13,12 +13,14 @@ import pytest
 from harness import custom_calls, layer, variant
 
 import jaxconv
-from jaxconv import Operation, TilingScheme, _devices, _native
-from jaxconv._cards import CARDS
-from jaxconv._primitive import run
-from jaxconv._tuning import cache, candidates, contest
-from jaxconv._tuning.cache import Tuned
-from jaxconv._tuning.measured import Measured, look_up, tables
+from jaxconv import Operation, TilingScheme, _native
+from jaxconv._primitives.primitive import run
+from jaxconv._selection import cache
+from jaxconv._selection.cache import Tuned
+from jaxconv._selection.measured import Measured, look_up, tables
+from jaxconv._system import devices
+from jaxconv._system.cards import CARDS
+from jaxconv._tuning import candidates, contest
 from jaxconv._tuning.timing import Timing
 
 PLAIN = layer((2, 8, 8, 16), 3, 32, padding=1)
@@ -39,7 +41,7 @@ key = cache.key_of
 
 
 def lookup(convolution, implementation="cpu"):
-    kind = _devices.kind_of(implementation)
+    kind = devices.kind_of(implementation)
     return cache.user_entries(implementation, kind).get(key(convolution))
 
 
@@ -90,7 +92,7 @@ def test_a_processors_own_entry_comes_before_one_for_any_cpu():
     remember(PLAIN, Tuned(use_xla=True))
     remember(PLAIN, Tuned(use_xla=False), "Another processor")
     assert choice(PLAIN).implementation == "xla"
-    remember(PLAIN, Tuned(use_xla=False), _devices.processor())
+    remember(PLAIN, Tuned(use_xla=False), devices.processor())
     assert choice(PLAIN).implementation == "cpu"
 
 
@@ -187,7 +189,7 @@ def test_autotune_times_each_convolution_once_gradients_included_on_cpu_or_cuda(
     rows = jaxconv.autotune(jax.grad(loss, (0, 1)), X, W)
     operations = sorted(row.convolution.split()[0] for row in rows)
     assert operations == ["backward_data", "backward_weight", "forward"]
-    kind = "cuda" if _devices.on_gpu() else "cpu"
+    kind = "cuda" if devices.on_gpu() else "cpu"
     for row in rows:
         assert min(row.jaxconv_microseconds, row.xla_microseconds) > 0
         assert row.winner in str(rows)

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from gpu_run.defaults import timed_layers
 from gpu_run.keys import convolution_of
 from gpu_run.records import Records
-from jaxconv import _cards, _native
-from jaxconv._bench.report import Row, seconds
+from jaxconv import _native
+from jaxconv._system import cards
+from jaxconv._tools.bench.report import Row, seconds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +36,7 @@ def _times(records: Records, card: str) -> Iterator[tuple[str, Row, float | None
 
 def comparisons(records: Records) -> Iterator[Comparison]:
     """Leaves out the plans that no longer exist, and cards whose figures are not known."""
-    for card in filter(None, map(_cards.find, records.cards())):
+    for card in filter(None, map(cards.find, records.cards())):
         for key, plan, measured in _times(records, card.kind):
             problem, scheme = convolution_of(key).problem(), plan["scheme"]
             try:

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpu_run.records import Records
-from jaxconv import _cards
-from jaxconv._bench.report import Row, seconds
-from jaxconv._tuning import cache
-from jaxconv._tuning.cache import Tuned
+from jaxconv._selection import cache
+from jaxconv._selection.cache import Tuned
+from jaxconv._system import cards
+from jaxconv._tools.bench.report import Row, seconds
 
-TABLES = Path("jaxconv/_tuning/tables")
+TABLES = Path("jaxconv/_selection/tables")
 
 
 def timed_layers(records: Records, card: str) -> dict[str, Row]:
@@ -51,8 +51,8 @@ def _from_timing(row: Row, plan: Row) -> Tuned:
 
 def _of_relatives(records: Records, card: str, key: str) -> bool | None:
     """Whether XLA won on another card of the same chip. That stands until this one is timed."""
-    known = _cards.find(card)
-    for relative in _cards.of_chip(known) if known else ():
+    known = cards.find(card)
+    for relative in cards.of_chip(known) if known else ():
         if row := timed_layers(records, relative).get(key):
             return _from_timing(row, row["plans"][key]).use_xla
     return None

@@ -13,8 +13,8 @@ import fingerprints
 
 from gpu_run import cost_model, defaults
 from gpu_run.records import MEASUREMENTS, Records, listed_rows
-from jaxconv import _record
-from jaxconv._bench.report import (
+from jaxconv._tools import record
+from jaxconv._tools.bench.report import (
     CLASSES,
     ORDINARY,
     WEAK,
@@ -106,9 +106,7 @@ def _what_has_run(records: Records) -> str:
         )
         files = {outcome.subject: extension for outcome in own if outcome.test == "suite"}
         subjects = {"check": kernels, "sanitizer": kernels, "suite": files}
-        tallies = [
-            _record.tally(records.standings(card, *pair)) or "-" for pair in subjects.items()
-        ]
+        tallies = [record.tally(records.standings(card, *pair)) or "-" for pair in subjects.items()]
         timed = [
             f"{len(report.rows)} of {len(listed_rows())} in {report.dtypes[0]}"
             for _, report in records.reports()

@@ -11,7 +11,7 @@ import fingerprints
 from gpu_run import ROOT, defaults, figures, journal
 from gpu_run.records import PROBES, Records, read_probes
 from gpu_run.run import REHEARSAL_CARD, UNKNOWN, checked_out_commit
-from jaxconv._files import replace_file
+from jaxconv._system.files import replace_file
 
 
 def derived_files(root: Path, records: Records) -> Iterator[tuple[Path, str]]:
@@ -36,7 +36,7 @@ def fold(folders: Sequence[Path], root: Path) -> int:
             changed.append(path)
     for path, report in [*records.reports(), *figures.cpu_runs(root)]:
         if path in changed or not (root / path.with_suffix(".png")).exists():
-            from jaxconv._bench.chart import draw
+            from jaxconv._tools.bench.chart import draw
 
             draw(report, root / path.with_suffix(".png"))
     if _add_probes(root / PROBES, records):

@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 
-from jaxconv._convolution import ACTIVATIONS, TENSORS, Convolution
-from jaxconv._params import ConvolutionParams, Operation
+from jaxconv._core.convolution import ACTIVATIONS, TENSORS, Convolution
+from jaxconv._core.params import ConvolutionParams, Operation
 
 
 def _sizes(text: str) -> tuple[int, ...]:

@@ -10,8 +10,8 @@ import numpy as np
 
 from gpu_run.keys import convolution_of
 from gpu_run.stages.check import trials_by_family
-from jaxconv._check import run_trials
-from jaxconv._primitive import run
+from jaxconv._primitives.primitive import run
+from jaxconv._tools.check import run_trials
 
 LAUNCHED = "launched:"
 

@@ -8,23 +8,24 @@ from pathlib import Path
 from typing import Any
 
 from gpu_run.journal import Entry
-from jaxconv import _cards, _record
-from jaxconv._bench import stored
-from jaxconv._bench.layers import OPERATIONS, shipped_layers
-from jaxconv._bench.models import shipped_models
-from jaxconv._bench.report import Report, Row, label
-from jaxconv._files import read_json
-from jaxconv._tuning import cache
+from jaxconv._selection import cache
+from jaxconv._system import cards
+from jaxconv._system.files import read_json
+from jaxconv._tools import record
+from jaxconv._tools.bench import stored
+from jaxconv._tools.bench.layers import OPERATIONS, shipped_layers
+from jaxconv._tools.bench.models import shipped_models
+from jaxconv._tools.bench.report import Report, Row, label
 
 MEASUREMENTS = Path("docs/measurements")
-OUTCOMES = Path("jaxconv/record.json")
+OUTCOMES = Path("jaxconv/_tools/record.json")
 PROBES = Path("tests/simulator/probes.json.xz")
 
 _LISTS = ("sweep", "profiles")
 
 
 def slug(card: str) -> str:
-    short = (name for name, known in _cards.CARDS.items() if known.kind == card)
+    short = (name for name, known in cards.CARDS.items() if known.kind == card)
     return next(short, Path(cache.file_name(card)).stem)
 
 
@@ -42,7 +43,7 @@ def read_probes(path: Path) -> dict[str, Any]:
 class Records:
     """Each holds only the latest of its results. Rows are found by card, and then by label."""
 
-    outcomes: dict[tuple[str, str, str], _record.Outcome]
+    outcomes: dict[tuple[str, str, str], record.Outcome]
     headers: dict[tuple[str, str], Row] = dataclasses.field(default_factory=dict)  # Card, dtype.
     timings: dict[str, dict[str, Row]] = dataclasses.field(default_factory=dict)
     sweep: dict[str, dict[str, Row]] = dataclasses.field(default_factory=dict)
@@ -51,7 +52,7 @@ class Records:
 
     @staticmethod
     def load(root: Path) -> "Records":
-        records = Records({(o.card, o.test, o.subject): o for o in _record.load(root / OUTCOMES)})
+        records = Records({(o.card, o.test, o.subject): o for o in record.load(root / OUTCOMES)})
         for path in sorted((root / MEASUREMENTS).glob("*.json")):
             if (kind := path.stem.rpartition("-")[2]) in _LISTS:
                 content = read_json(path)
@@ -65,7 +66,7 @@ class Records:
     def add(self, entry: Entry) -> None:
         card, run = entry.card, {"driver": entry.driver, "commit": entry.commit, "date": entry.date}
         if entry.kind == "outcomes":
-            outcome = _record.Outcome(card, **entry.value, passed=not entry.failure, **run)
+            outcome = record.Outcome(card, **entry.value, passed=not entry.failure, **run)
             key = (card, outcome.test, outcome.subject)
             if key not in self.outcomes or self.outcomes[key].date <= entry.date:
                 self.outcomes[key] = outcome
@@ -78,7 +79,7 @@ class Records:
             _keep_latest(rows, entry.name, entry.value | {"run": run})
 
     def standings(self, card: str, test: str, sources: dict[str, str]) -> dict[str, str]:
-        return _record.standings(self.outcomes.values(), card, test, sources)
+        return record.standings(self.outcomes.values(), card, test, sources)
 
     def cards(self) -> list[str]:
         return sorted({*(card for card, _, _ in self.outcomes), *self.timings, *self.sweep})
@@ -95,7 +96,7 @@ class Records:
 
     def texts(self) -> Iterator[tuple[Path, str]]:
         """The files, but for the probes'."""
-        yield OUTCOMES, _record.as_text(self.outcomes.values())
+        yield OUTCOMES, record.as_text(self.outcomes.values())
         for path, report in self.reports():
             yield path, stored.text_of(report.header, report.rows)
         for kind in _LISTS:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from gpu_run import ROOT
 from gpu_run.records import Records
-from jaxconv._bench.layers import Layer, custom_layer, shipped_layers
-from jaxconv._bench.models import Model, shipped_models, vae_decoder_block
+from jaxconv._tools.bench.layers import Layer, custom_layer, shipped_layers
+from jaxconv._tools.bench.models import Model, shipped_models, vae_decoder_block
 
 REHEARSAL_CARD = "simulator"
 UNKNOWN = "unknown"

@@ -19,9 +19,9 @@ from gpu_run.journal import Entry, Finding, Journal
 from gpu_run.records import Records
 from gpu_run.run import REHEARSAL_CARD, OutOfTime, Run, checked_out_commit
 from gpu_run.stages import check, commands, profiles, sweep, timings
-from jaxconv._environment import describe_environment
-from jaxconv._files import replace_file
-from jaxconv._tuning import cache
+from jaxconv._selection import cache
+from jaxconv._system.files import replace_file
+from jaxconv._tools.environment import describe_environment
 from jaxconv._tuning.isolation import StepError, isolated
 
 Stage = Callable[[Run], Iterator[Finding]]

@@ -3,8 +3,8 @@ set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
 
 # One source file for each kernel in the table, and the list of them all.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS
-             ${PROJECT_SOURCE_DIR}/cmake/kernels.py ${PROJECT_SOURCE_DIR}/jaxconv/schemes.toml
-             ${PROJECT_SOURCE_DIR}/jaxconv/_schemes.py)
+             ${PROJECT_SOURCE_DIR}/cmake/kernels.py ${PROJECT_SOURCE_DIR}/jaxconv/_core/schemes.toml
+             ${PROJECT_SOURCE_DIR}/jaxconv/_core/schemes.py)
 execute_process(COMMAND ${kernel_tool} generate ${generated}
                 OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)
 

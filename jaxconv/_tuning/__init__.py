@@ -1,1 +1,1 @@
-"""Measuring convolutions, and remembering which way to run each was fastest."""
+"""Checks and times the ways to run a convolution."""

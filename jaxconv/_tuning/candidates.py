@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxconv import _native
-from jaxconv._convolution import Convolution
-from jaxconv._precision import precise_plans
-from jaxconv._primitive import run
-from jaxconv._schemes import TilingScheme
-from jaxconv._selection import Dispatch, Target, choose, refusal
-from jaxconv._tuning.cache import Tuned
+from jaxconv._core.convolution import Convolution
+from jaxconv._core.schemes import TilingScheme
+from jaxconv._primitives.primitive import run
+from jaxconv._selection.cache import Tuned
+from jaxconv._selection.choice import Dispatch, Target, choose, refusal
+from jaxconv._selection.precision import precise_plans
 from jaxconv._tuning.contest import Contest, Entrant, Random, Result, tolerance_for
 
 XLA = "xla"

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxconv._devices import cores, default_device, on_gpu
+from jaxconv._system.devices import cores, default_device, on_gpu
 from jaxconv._tuning.isolation import StepError, describe, step
 from jaxconv._tuning.timing import Call, Effort, Timing, time_rivals, time_stream
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import jax
 
-from jaxconv import _devices, _hosts
-from jaxconv._convolution import Convolution
-from jaxconv._tuning import cache
-from jaxconv._tuning.autotune import conclude
+from jaxconv._core.convolution import Convolution
+from jaxconv._selection import cache, hosts
+from jaxconv._system import devices
+from jaxconv._tools.autotune import conclude
 from jaxconv._tuning.candidates import best_few, contest_of
 from jaxconv._tuning.contest import hold
 from jaxconv._tuning.isolation import describe
@@ -28,10 +28,10 @@ _tried: set[tuple[Path, str]] = set()  # So that what cannot be saved is not mea
 def tune(convolution: Convolution, implementation: str, across_hosts: bool) -> None:
     """If measuring fails, it warns and leaves the choice to the defaults."""
     if across_hosts:
-        if cache.key_of(convolution) not in _hosts.shared_entries(implementation):
-            _hosts.warn_of_unshared_tuning()
+        if cache.key_of(convolution) not in hosts.shared_entries(implementation):
+            hosts.warn_of_unshared_tuning()
         return
-    kind, key = _devices.kind_of(implementation), cache.key_of(convolution)
+    kind, key = devices.kind_of(implementation), cache.key_of(convolution)
     attempt = (cache.user_file(kind), key)
     with _one_at_a_time:
         if key in cache.entries_of_kind(kind) or attempt in _tried:

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxconv._devices import on_gpu
+from jaxconv._system.devices import on_gpu
 
 # Given the keys that are done already, yields (key, value) for the rest. Must be picklable.
 Work = Callable[[Collection[str]], Iterator[tuple[str, Any]]]

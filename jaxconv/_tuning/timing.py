@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxconv._devices import on_gpu
+from jaxconv._system.devices import on_gpu
 
 Call = Callable[[], Any]
 

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import pytest
 
 import jaxconv
-from jaxconv import _cards, _devices, _hosts, _native
-from jaxconv._tracing import convolutions_in
-from jaxconv._tuning import cache
+from jaxconv import _native
+from jaxconv._selection import cache, hosts
+from jaxconv._system import cards, devices
+from jaxconv._tools.tracing import convolutions_in
 
 address, rank = sys.argv[1], int(sys.argv[2])
 jax.config.update("jax_platforms", "cpu")
@@ -35,7 +36,7 @@ def report(platform="cpu"):
 
 # Each host has another processor, and has measured that XLA wins another convolution.
 _native.cpu.configure(cores=[1, 48][rank])
-kind, lost = _devices.processor(), convolutions_in(step, w, x)[rank]
+kind, lost = devices.processor(), convolutions_in(step, w, x)[rank]
 cache.store(cache.user_file(kind), kind, {cache.key_of(lost): cache.Tuned(use_xla=True)})
 with pytest.warns(UserWarning, match="share_tuning"):
     report()
@@ -50,10 +51,10 @@ assert dw.addressable_data(0)[1, 1, 0, 0] == 2 * 8 * 16 * (30 * 30 * 9 + 4 * 30 
 
 if _native.has_cuda:
     warnings.simplefilter("ignore")
-    _hosts.job_card = lambda: _cards.CARDS["h100"]
-    _devices.local_gpu = _cards.CARDS[["h100", "a100"][rank]].device
+    hosts.job_card = lambda: cards.CARDS["h100"]
+    devices.local_gpu = cards.CARDS[["h100", "a100"][rank]].device
     report("cuda")
-    _devices.local_gpu = lambda: "the CUDA driver is too old"
+    devices.local_gpu = lambda: "the CUDA driver is too old"
     with pytest.raises(ValueError, match=f"(?s)in process {rank}: .*too old.*on all of them"):
         report("cuda")
 jax.distributed.shutdown()

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from gpu_run.journal import Finding
 from gpu_run.run import Run
-from jaxconv import _record
-from jaxconv._check import neediest_first, run_trials
-from jaxconv._trials import Trial, trials
+from jaxconv._tools import record
+from jaxconv._tools.check import neediest_first, run_trials
+from jaxconv._tools.trials import Trial, trials
 
 _REHEARSED = ("expand", "grouped_weight")  # Between them they split a sum, too.
 
@@ -29,7 +29,7 @@ def trials_by_family(implementation: str) -> dict[str, list[Trial]]:
 
 
 def check(run: Run) -> Iterator[Finding]:
-    sources = _record.built_kernels()
+    sources = record.built_kernels()
     missing = run.missing("check", sources)
     # Family by family, so that kernels finish all along and not only at the end.
     every = [trial for own in trials_by_family(run.implementation).values() for trial in own]

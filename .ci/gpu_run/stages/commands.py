@@ -16,8 +16,8 @@ from gpu_run.launch import LAUNCHED
 from gpu_run.records import PROBES, read_probes
 from gpu_run.run import Run
 from gpu_run.stages.check import is_in_scope, outcome
-from jaxconv import _record
-from jaxconv._devices import cores
+from jaxconv._system.devices import cores
+from jaxconv._tools import record
 
 _RUNTIME = "tests/test_gpu_runtime.py"
 _REHEARSED = ["tests/test_compatibility.py"]
@@ -70,7 +70,7 @@ def suite(run: Run) -> Iterator[Finding]:
 
 def sanitizer(run: Run) -> Iterator[Finding]:
     """The trials of each family of kernels under memcheck, which needs a GPU."""
-    sources = _record.built_kernels()
+    sources = record.built_kernels()
     missing = run.missing("sanitizer", sources)
     families = {k.symbol: k.family.name for k in list_kernels() if k.scheme}
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from gpu_run.defaults import timed_layers
 from gpu_run.journal import Finding
 from gpu_run.run import Run
-from jaxconv import _record
-from jaxconv._bench.report import label, speedup
-from jaxconv._tuning.cache import entries_of_kind
+from jaxconv._selection.cache import entries_of_kind
+from jaxconv._tools import record
+from jaxconv._tools.bench.report import label, speedup
 
 _MOST = 8
 _SECTIONS = ("SpeedOfLight", "ComputeWorkloadAnalysis", "MemoryWorkloadAnalysis", "SchedulerStats")
@@ -32,7 +32,7 @@ def profiles(run: Run) -> Iterator[Finding]:
     cards = [run.card] if run.is_rehearsal else [*run.records.cards(), run.card]
     timed = {key: row for card in cards for key, row in timed_layers(run.records, card).items()}
     ratios = {key: speedup(row, "lax") or 1 for key, row in timed.items()}
-    done, sources = run.records.profiles.get(run.card, {}), _record.built_kernels()
+    done, sources = run.records.profiles.get(run.card, {}), record.built_kernels()
 
     for key in sorted((key for key in timed if ratios[key] < 1), key=ratios.__getitem__)[:_MOST]:
         name, tuned = label(timed[key]), entries_of_kind(run.card).get(key)

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from gpu_run.journal import Finding
 from gpu_run.run import Run
-from jaxconv import _record
-from jaxconv._bench.layers import OPERATIONS
-from jaxconv._bench.report import Row
-from jaxconv._convolution import Convolution
-from jaxconv._selection import unproven
-from jaxconv._tuning.cache import key_of
+from jaxconv._core.convolution import Convolution
+from jaxconv._selection.cache import key_of
+from jaxconv._selection.choice import unproven
+from jaxconv._tools import record
+from jaxconv._tools.bench.layers import OPERATIONS
+from jaxconv._tools.bench.report import Row
 from jaxconv._tuning.candidates import XLA, Candidate, best_few, contest_of, planning_device
 from jaxconv._tuning.contest import Contest, Entrant, Result, hold
 
@@ -38,7 +38,7 @@ def _contest(name: str, convolution: Convolution, ours: Sequence[Candidate]) -> 
 
 def _is_covered(row: Row | None, ours: Sequence[Candidate]) -> bool:
     timed = [candidate for candidate in row["candidates"] if candidate["seconds"]] if row else []
-    plans = (_record.describe_plan(candidate.plan).items() for candidate in ours)
+    plans = (record.describe_plan(candidate.plan).items() for candidate in ours)
     return all(any(plan <= candidate.items() for candidate in timed) for plan in plans)
 
 
@@ -64,7 +64,7 @@ def sweep(run: Run) -> Iterator[Finding]:
 
 def _describe(convolution: Convolution, candidate: Candidate, result: Result) -> Row:
     architecture = planning_device(candidate.implementation).architecture
-    return _record.describe_plan(candidate.plan) | {
+    return record.describe_plan(candidate.plan) | {
         "seconds": result.seconds,
         "failure": result.failure,
         "unproven": bool(unproven(convolution, candidate.plan["family"], architecture)),

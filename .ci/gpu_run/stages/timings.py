@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 from gpu_run.journal import Finding
 from gpu_run.run import Run
-from jaxconv._bench.measure import Request, Task, header_for, tasks_of, time_tasks
-from jaxconv._bench.report import seconds
+from jaxconv._tools.bench.measure import Request, Task, header_for, tasks_of, time_tasks
+from jaxconv._tools.bench.report import seconds
 
 
 def timings(run: Run) -> Iterator[Finding]:

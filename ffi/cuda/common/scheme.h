@@ -1,4 +1,4 @@
-// One row of jaxconv/schemes.toml. Kernels take it as a template argument and planners as a
+// One row of jaxconv/_core/schemes.toml. Kernels take it as a template argument and planners as a
 // value, so a layout written as a constexpr function of it serves both.
 #pragma once
 

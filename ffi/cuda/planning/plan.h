@@ -49,7 +49,7 @@ using Plans = std::vector<std::shared_ptr<const Plan>>;
 // requested one, if there is one). A planner that cannot serve it says why, with `require`.
 using Planner = Plans(const Request& request, const Kernel& kernel);
 
-// Generated from the `planner` keys of jaxconv/schemes.toml.
+// Generated from the `planner` keys of jaxconv/_core/schemes.toml.
 Planner* planner_of(const Kernel& kernel);
 
 // Every legal plan, the fastest first. Throws std::invalid_argument, with the reasons, if none is.

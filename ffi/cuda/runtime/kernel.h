@@ -1,4 +1,4 @@
-// The compiled kernels. The build generates their list from jaxconv/schemes.toml.
+// The compiled kernels. The build generates their list from jaxconv/_core/schemes.toml.
 #pragma once
 
 #include <algorithm>

@@ -1,0 +1,1 @@
+"""What users call: it reads their arguments, and binds a primitive."""

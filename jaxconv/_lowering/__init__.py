@@ -1,0 +1,1 @@
+"""Turns the primitives into custom calls, or into lax's convolutions."""

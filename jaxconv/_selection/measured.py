@@ -1,0 +1,48 @@
+"""What has been measured of a convolution: by the user first, then in the default tables."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jaxconv._core.convolution import Convolution
+from jaxconv._selection import cache, hosts
+from jaxconv._system import cards
+
+Entries = Mapping[str, cache.Tuned]
+
+
+@dataclasses.dataclass(frozen=True)
+class Measured:
+    kind: str = ""  # Of the device that measured it.
+    winner: str = ""  # "xla", "jaxconv", or nothing if they were not compared.
+    scheme: str = ""  # Our best; empty leaves the choice to the cost model.
+    split_k: int = 0
+
+
+def tables(
+    implementation: str, kind: str, across_hosts: bool, gpu: Any = None
+) -> Iterator[tuple[str, Entries]]:
+    """Kinds of device with their entries, in order of precedence."""
+    if across_hosts:
+        yield "the job's first host", hosts.shared_entries(implementation)
+    else:
+        yield kind, cache.user_entries(implementation, kind)
+    if gpu is None:
+        return
+    # What another card of the same chip measured is a better guide than the cost model.
+    for card in dict.fromkeys([kind, *cards.of_chip(gpu)]):
+        yield card, cache.default_entries(card)
+
+
+def look_up(convolution: Convolution, sources: Iterator[tuple[str, Entries]]) -> Measured:
+    own, bare = (cache.key_of(c) for c in (convolution, convolution.without_epilogue()))
+    for kind, entries in sources:
+        if tuned := entries.get(own):
+            winner = "xla" if tuned.use_xla else "jaxconv"
+        elif tuned := entries.get(bare):
+            # An epilogue hardly changes which tiling is best, but XLA may need another pass for it.
+            winner = "" if tuned.use_xla else "jaxconv"
+        else:
+            continue
+        return Measured(kind, winner, tuned.scheme, tuned.split_k)
+    return Measured()

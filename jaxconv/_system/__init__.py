@@ -1,0 +1,1 @@
+"""What lies outside the program: settings, files, devices and cards."""

@@ -1,0 +1,1 @@
+"""explain, autotune, and the commands check and bench."""

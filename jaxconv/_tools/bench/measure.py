@@ -1,0 +1,224 @@
+"""Turns a request into the rows of a benchmark. This is the part that uses the device."""
+
+import dataclasses
+import fnmatch
+import functools
+import importlib.util
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import jaxconv
+from jaxconv import _native
+from jaxconv._selection.cache import key_of
+from jaxconv._system.devices import cores, on_gpu
+from jaxconv._tools import record
+from jaxconv._tools.bench import ceilings
+from jaxconv._tools.bench.layers import OPERATIONS, Layer, shipped_layers
+from jaxconv._tools.bench.models import Model, lax_conv, shipped_models
+from jaxconv._tools.environment import describe_environment
+from jaxconv._tools.tracing import convolutions_in
+from jaxconv._tuning.candidates import as_chosen
+from jaxconv._tuning.contest import Contest, Entrant, hold, tolerance_for
+from jaxconv._tuning.timing import Effort
+
+Row = dict[str, Any]
+
+HEADER = "header"
+
+# Roundings add up over many layers, and in a gradient they also flip ReLUs.
+_MODEL_SLACK = {"inference": 4, "training": 16}
+_EFFORT = Effort(stream_seconds=0.1)
+_FUSION = "xla_gpu_experimental_enable_conv_fusion"
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What to measure. An empty field stands for the default on the device."""
+
+    patterns: Sequence[str] = ()
+    custom: Layer | None = None
+    dtypes: Sequence[str] = ()
+    operations: Sequence[str] = ()
+    implementation: str | None = None
+    jobs: int = 1
+
+    def resolved(self) -> "Request":
+        implementation = self.implementation or ("cuda" if on_gpu() else "cpu")
+        if (implementation == "cuda") != on_gpu():
+            way_out = "set JAX_PLATFORMS=cpu" if on_gpu() else "install jax[cuda13]"
+            raise ValueError(
+                f"--implementation {implementation} does not run on JAX's device, which is a "
+                f"{'GPU' if on_gpu() else 'CPU'}; {way_out}"
+            )
+        return dataclasses.replace(
+            self,
+            dtypes=list(dict.fromkeys(self.dtypes)) or ["bfloat16" if on_gpu() else "float32"],
+            operations=list(dict.fromkeys(self.operations or OPERATIONS)),
+            implementation=implementation,
+        )
+
+    def workloads(self, gpu_sized: bool) -> list[Layer | Model]:
+        shipped: list[Layer | Model] = [*shipped_layers(gpu_sized), *shipped_models(gpu_sized)]
+        for pattern in self.patterns:
+            if not any(_matches(workload, pattern) for workload in shipped):
+                kinds, names = (
+                    ", ".join(dict.fromkeys(getattr(workload, field) for workload in shipped))
+                    for field in ("kind", "name")
+                )
+                raise ValueError(
+                    f"nothing is called {pattern!r}. Kinds: layer, {kinds}. Names: {names}"
+                )
+        patterns = self.patterns or (() if self.custom else ("*",))
+        chosen = [w for w in shipped if any(_matches(w, pattern) for pattern in patterns)]
+        return [self.custom, *chosen] if self.custom else chosen
+
+
+def _matches(workload: Layer | Model, pattern: str) -> bool:
+    if pattern == "layer":
+        return isinstance(workload, Layer)
+    return workload.kind == pattern or fnmatch.fnmatchcase(workload.name, pattern)
+
+
+class _Serial(Entrant):
+    """Keeps our CPU kernels to one thread, which shows what the other threads gain."""
+
+    def compile(self, shapes: Sequence[Any]) -> Callable[..., Any]:
+        program = super().compile(shapes)
+
+        def call(*inputs: Any) -> Any:
+            _native.cpu.limit_threads(1)
+            try:
+                return jax.block_until_ready(program(*inputs))
+            finally:
+                _native.cpu.limit_threads(0)
+
+        return call
+
+
+@functools.cache
+def _xla_knows(option: str) -> bool:
+    try:
+        jax.jit(jnp.negative).lower(1.0).compile({option: False})
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def _lax_entrants(function: Callable[..., Any], is_3d: bool = False) -> dict[str, Entrant]:
+    """The peer is the fastest of these."""
+    if not on_gpu():
+        return {"lax": Entrant(function)}
+    options: dict[str, dict[str, bool]] = {"lax": {}}
+    if _xla_knows(_FUSION):  # Its default differs between releases.
+        options = {"lax": {_FUSION: False}, "lax_fused": {_FUSION: True}}
+    if is_3d:  # XLA transposes these to channels-first unless told not to.
+        options["lax_nhwc"] = options["lax"] | {"xla_gpu_force_conv_nhwc": True}
+    return {name: Entrant(function, chosen) for name, chosen in options.items()}
+
+
+def _layer_contest(
+    name: str, layer: Layer, operation: str, dtype: str, request: Request
+) -> Contest:
+    ours = functools.partial(jaxconv.conv_general_dilated, implementation=request.implementation)
+    peer = layer.function(operation, lax.conv_general_dilated)
+    entrants = _lax_entrants(peer, layer.rank == 3)
+    entrants["jaxconv"] = Entrant(layer.function(operation, ours))
+    if not on_gpu() and layer.overpadded:  # lax on a CPU gets this input gradient wrong.
+        sound = functools.partial(jaxconv.conv_general_dilated, implementation="xla")
+        entrants = {"reference": Entrant(layer.function(operation, sound), timed=False), **entrants}
+    if request.implementation == "cpu" and cores() > 1:
+        entrants["serial"] = _Serial(entrants["jaxconv"].function)
+    if request.implementation == "cpu" and importlib.util.find_spec("torch"):
+        from jaxconv._tools.bench.onednn import OneDnn
+
+        entrants["onednn"] = OneDnn(peer, layer=layer, operation=operation, dtype=dtype)
+    return Contest(name, layer.operands(operation, dtype), entrants, tolerance_for(dtype))
+
+
+def _model_contest(name: str, model: Model, dtype: str, request: Request) -> Contest:
+    ours = functools.partial(jaxconv.conv, implementation=request.implementation)
+    entrants = _lax_entrants(model.function(lax_conv))
+    entrants["jaxconv"] = Entrant(model.function(ours))
+    tolerance = tolerance_for(dtype) * _MODEL_SLACK[model.operation]
+    return Contest(name, model.operands(dtype), entrants, tolerance)
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """A row, before it has results."""
+
+    work: Layer | Model
+    operation: str
+    dtype: str
+    request: Request
+
+    @property
+    def name(self) -> str:
+        return f"{self.work.name} {self.operation} {self.dtype}"
+
+    @functools.cached_property
+    def contest(self) -> Contest:
+        if isinstance(self.work, Model):
+            return _model_contest(self.name, self.work, self.dtype, self.request)
+        return _layer_contest(self.name, self.work, self.operation, self.dtype, self.request)
+
+    @functools.cached_property
+    def row(self) -> Row:
+        work = self.work
+        row: Row = {"name": work.name, "kind": work.kind, "operation": self.operation}
+        row |= {"dtype": self.dtype, "x": work.x}
+        if isinstance(work, Layer):
+            size = work.elements * jnp.dtype(self.dtype).itemsize
+            row |= {"w": work.w, "flops": work.flops, "bytes": size}
+        return row if self.request.implementation == "cpu" else row | self._what_runs()
+
+    def _what_runs(self) -> Row:
+        """The plans of the CUDA kernels, from which the default tables are made."""
+        inputs = self.contest.inputs
+        shapes = jax.tree.map(lambda s: jax.ShapeDtypeStruct(s.shape, s.dtype), inputs)
+        try:
+            found = convolutions_in(self.contest.entrants["jaxconv"].function, *shapes)
+            plans = {key_of(c): as_chosen(c, str(self.request.implementation)).plan for c in found}
+        except ValueError:  # The row will fail, and say why.
+            return {"plans": {}}
+        return {"plans": {key: record.describe_plan(plan) for key, plan in plans.items() if plan}}
+
+
+def tasks_of(request: Request, workloads: Sequence[Layer | Model]) -> list[Task]:
+    return [
+        Task(work, operation, dtype, request)
+        for dtype in request.dtypes
+        for work in workloads
+        for operation in ([work.operation] if isinstance(work, Model) else request.operations)
+    ]
+
+
+def header_for(request: Request, tasks: Sequence[Task]) -> Row:
+    return {
+        "environment": describe_environment(),
+        "implementation": request.implementation,
+        "jobs": request.jobs,
+        "planned_rows": len(tasks),
+        "rivals": sorted({name for task in tasks for name in task.contest.entrants}),
+        "bytes_per_second": ceilings.bytes_per_second(),
+        "flops_per_second": {dtype: ceilings.flops_per_second(dtype) for dtype in request.dtypes},
+    }
+
+
+def time_tasks(tasks: Sequence[Task], jobs: int) -> Iterator[tuple[str, Row]]:
+    rows = {task.name: task.row for task in tasks}
+    for name, results in hold((task.contest for task in tasks), jobs, _EFFORT):
+        yield name, {**rows[name], "results": {n: vars(r) for n, r in results.items()}}
+
+
+def measure(request: Request, done: Collection[str]) -> Iterator[tuple[str, Row]]:
+    """Yields the report's header and then its rows, leaving out what is `done`."""
+    request = request.resolved()
+    tasks = tasks_of(request, request.workloads(on_gpu()))
+    if HEADER not in done:
+        yield HEADER, header_for(request, tasks)
+    yield from time_tasks([task for task in tasks if task.name not in done], request.jobs)

@@ -1,0 +1,202 @@
+"""A benchmark's results, and the tables made from them."""
+
+import copy
+import dataclasses
+import html
+import re
+import statistics
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxconv._system.files import replace_file
+from jaxconv._tools.bench import stored
+
+Row = dict[str, Any]
+
+# Each peer, and the entrants of which it is the fastest. "serial" is jaxconv on one thread.
+_PEERS = {"lax": ("lax", "lax_fused", "lax_nhwc"), "oneDNN": ("onednn",), "serial": ("serial",)}
+
+# A mean over all layers would be carried by those that libraries handle badly, so they stand apart.
+ORDINARY, OTHER, WEAK = CLASSES = ("ordinary dense", "other dense", "weak peer")
+_WEAK_PEER = {"stem", "grouped", "depthwise", "deeplab_aspp_d24", "sd_vae_to_rgb", "sd_vae_down"}
+
+
+def label(row: Row) -> str:
+    return f"{row['name']} {row['operation']} {row['dtype']}"
+
+
+def class_of(row: Row) -> str:
+    if {row["kind"], row["name"]} & _WEAK_PEER:
+        return WEAK
+    if row["kind"] in ("wide", "narrow", "strided"):
+        return ORDINARY
+    return OTHER if row["kind"] in ("3d", "1d", "transposed") else row["kind"]
+
+
+def seconds(row: Row, who: str = "jaxconv") -> float | None:
+    results = (row["results"].get(name, {}) for name in _PEERS.get(who, (who,)))
+    return min(filter(None, (result.get("seconds") for result in results)), default=None)
+
+
+def speedup(row: Row, peer: str) -> float | None:
+    ours, theirs = seconds(row), seconds(row, peer)
+    return theirs / ours if ours and theirs else None
+
+
+def _number(value: float | None, form: str, scale: float = 1) -> str:
+    return format(value * scale, form) if value else "-"
+
+
+def spread(rows: Sequence[Row], peer: str) -> Iterator[str]:
+    """The geometric mean, the median and the worst of the speed-ups."""
+    ratios = [ratio for row in rows if (ratio := speedup(row, peer))]
+    for statistic in (statistics.geometric_mean, statistics.median, min):
+        yield f"{statistic(ratios):.2f}" if ratios else "-"
+
+
+def escaped(text: str) -> str:
+    """As Markdown that shows just this text. An underscore inside a word means nothing there."""
+    text = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+    return html.escape(text, quote=False)
+
+
+def markdown_table(rows: Sequence[Sequence[str]], text_columns: int) -> str:
+    rule = ["---" if column < text_columns else "--:" for column in range(len(rows[0]))]
+    head, *body = ([escaped(cell) for cell in cells] for cells in rows)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (head, rule, *body))
+
+
+def _aligned(cells: Sequence[str], text_widths: Sequence[int]) -> str:
+    text = (cell.ljust(width) for cell, width in zip(cells, text_widths, strict=False))
+    return " ".join([*text, *(cell.rjust(10) for cell in cells[len(text_widths) :])])
+
+
+@dataclasses.dataclass
+class Report:
+    header: dict[str, Any]
+    rows: list[Row] = dataclasses.field(default_factory=list)
+
+    @staticmethod
+    def load(path: Path) -> "Report":
+        return Report(*stored.load(path))
+
+    def save(self, path: Path) -> None:
+        replace_file(path, stored.text_of(self.header, self.rows))
+
+    def by(self, figure: str) -> "Report":
+        """With "best_seconds" or "sustained_seconds" in place of the median, where there is one."""
+        rows = copy.deepcopy(self.rows)
+        for result in (result for row in rows for result in row["results"].values()):
+            result["seconds"] = result.get(figure) or result["seconds"]
+        return Report(self.header, rows)
+
+    def has(self, figure: str) -> bool:
+        return any(row["results"]["jaxconv"].get(figure) for row in self.rows)
+
+    @property
+    def peers(self) -> list[str]:
+        rivals = [*self.header["rivals"], *(name for row in self.rows for name in row["results"])]
+        return [peer for peer, names in _PEERS.items() if names[0] in rivals]
+
+    @property
+    def dtypes(self) -> list[str]:
+        of_rows = (row["dtype"] for row in self.rows)
+        return list(dict.fromkeys([*self.header["flops_per_second"], *of_rows]))
+
+    @property
+    def machine(self) -> str:
+        environment = self.header["environment"]
+        return environment["processor" if environment["device"] == "cpu" else "device"]
+
+    @property
+    def succeeded(self) -> bool:
+        return all(map(seconds, self.rows))
+
+    def roofline_share(self, row: Row) -> float | None:
+        """The least time that arithmetic or memory traffic allows, over our time."""
+        rate, bandwidth = (
+            self.header["flops_per_second"].get(row["dtype"]),
+            self.header["bytes_per_second"],
+        )
+        if (ours := seconds(row)) and rate and bandwidth and row["kind"] != "model":
+            return max(row["flops"] / rate, row["bytes"] / bandwidth) / ours
+        return None
+
+    def preamble(self) -> list[str]:
+        header = self.header
+        ceilings = [f"{_number(header['bytes_per_second'], '.0f', 1e-9)} GB/s"]
+        for dtype, rate in header["flops_per_second"].items():
+            ceilings.append(f"{_number(rate, '.3g', 1e-12)} TFLOP/s in {dtype}")
+        facts = {**header["environment"], "implementation": header["implementation"]}
+        return [*(f"{k}: {v}" for k, v in facts.items()), f"ceilings: {', '.join(ceilings)}"]
+
+    def titles(self) -> list[str]:
+        peers = (title for peer in self.peers for title in (f"{peer} µs", f"vs {peer}"))
+        return ["layer", "operation", "dtype", "jaxconv µs", "TFLOP/s", "roofline", *peers]
+
+    def cells(self, row: Row) -> list[str]:
+        ours = seconds(row)
+        cells = [row["name"], row["operation"], row["dtype"]]
+        flops = 0 if row["kind"] == "model" else row["flops"]
+        cells += [
+            _number(ours, ".1f", 1e6) if ours else "FAILED",
+            _number(ours and flops / ours, ".3g", 1e-12),
+            _number(self.roofline_share(row), ".0%"),
+        ]
+        for peer in self.peers:
+            cells += [_number(seconds(row, peer), ".1f", 1e6), _number(speedup(row, peer), ".2f")]
+        return cells
+
+    def line(self, row: Row | None = None) -> str:
+        """One line of the plain table, with our slowest kernel if known; the titles by default."""
+        text = _aligned(self.cells(row) if row else self.titles(), (18, 15, 8))
+        if row and row["kind"] != "model" and (kernels := row["results"]["jaxconv"]["kernels"]):
+            text += "  " + max(kernels, key=kernels.get).removeprefix("jaxconv_")[:60]
+        return text
+
+    def summary(self) -> list[list[str]]:
+        """Speed-ups of the layers by class, by kind and by operation, and of the whole models."""
+        peers = (title for peer in self.peers for title in (f"vs {peer}", "median", "worst"))
+        table = [["dtype", "layers", "rows", *peers]]
+        for dtype in self.dtypes:
+            rows = [row for row in self.rows if row["dtype"] == dtype and seconds(row)]
+            layers = [row for row in rows if row["kind"] != "model"]
+            groups = {"whole models": [row for row in rows if row["kind"] == "model"]}
+            groups |= {name: [row for row in layers if class_of(row) == name] for name in CLASSES}
+            for field in ("kind", "operation"):
+                for name in dict.fromkeys(row[field] for row in layers):
+                    groups[name] = [row for row in layers if row[field] == name]
+            for name, group in {**groups, "all": layers}.items():
+                if group:
+                    figures = (figure for peer in self.peers for figure in spread(group, peer))
+                    table.append([dtype, name, str(len(group)), *figures])
+        return table
+
+    def notes(self) -> list[str]:
+        notes = [
+            f"{label(row)}: {name} failed: {result['failure']}"
+            for row in self.rows
+            for name, result in row["results"].items()
+            if result["failure"]
+        ]
+        if (missing := self.header["planned_rows"] - len(self.rows)) > 0:
+            notes.append(f"The run ended early: {missing} rows are missing.")
+        clocks = [row["results"]["jaxconv"]["clock"] for row in self.rows]
+        if self.header["implementation"] == "cuda" and "host" in clocks:
+            notes.append(f"{clocks.count('host')} rows were timed on the host, with launch gaps.")
+        return notes
+
+    def ending(self) -> list[str]:
+        summary = [_aligned(cells, (8, 15)) for cells in self.summary()]
+        return [*self.notes(), *(summary if len(summary) > 1 else [])]
+
+    def markdown(self) -> str:
+        summary = self.summary()
+        parts = [
+            "\n".join(f"- {escaped(line)}" for line in self.preamble()),
+            markdown_table(summary, 2) if len(summary) > 1 else "",
+            markdown_table([self.titles(), *map(self.cells, self.rows)], 3),
+            "\n".join(f"- {escaped(note)}" for note in self.notes()),
+        ]
+        return "\n\n".join(filter(None, parts)) + "\n"

@@ -1,0 +1,173 @@
+"""The convolutions that `jaxconv check` runs, and their right results."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxconv import _native
+from jaxconv._core.convolution import Convolution
+from jaxconv._core.params import ConvolutionParams, Operation
+from jaxconv._selection.choice import KERNEL_DTYPES
+from jaxconv._tools.reference import reference
+from jaxconv._tuning.candidates import Candidate
+
+Trial = tuple[Convolution, Candidate]
+_Shape = tuple[tuple[int, ...], tuple[int, ...], dict[str, Any]]
+
+# From a block's third tile on, it has reused each of its stages, and passed the turn both ways.
+SEVERAL_TILES = 3
+_DISTINCT = 7  # So many images or groups make up a large example.
+
+# x, w and the geometry. Most sizes are ragged, and between them these reach every kernel.
+_SHAPES: tuple[_Shape, ...] = (
+    ((2, 19, 21, 64), (3, 3, 64, 64), {"padding": 1}),
+    ((3, 32, 16, 72), (3, 3, 72, 40), {"padding": 1}),
+    ((3, 9, 11, 136), (3, 3, 136, 200), {"padding": 1, "stride": 2}),
+    ((1, 5, 9, 10, 32), (3, 3, 3, 32, 32), {"padding": ((2, 0), 1, 1)}),
+    ((2, 300, 80), (5, 80, 96), {"padding": 3, "dilation": 2}),
+    ((2, 23, 25, 3), (7, 7, 3, 20), {"padding": 3, "stride": 2}),
+    ((2, 13, 14, 32), (3, 3, 4, 32), {"padding": 1, "groups": 8}),
+    ((10, 91, 96), (20, 48, 96), {"padding": 2, "groups": 2}),
+    ((2, 17, 18, 40), (7, 7, 1, 40), {"padding": 3, "groups": 40}),
+    ((2, 17, 18, 40), (3, 3, 1, 40), {"padding": 1, "stride": 2, "groups": 40}),
+    ((2, 70, 72), (4, 1, 72), {"padding": ((3, 0),), "groups": 72}),
+    # Some tiles see the image with their last column alone, and others with their first.
+    ((1, 8, 32, 8), (3, 3, 8, 8), {"padding": (1, 23), "dilation": (1, 23)}),
+)
+
+# Each kernel takes the first of these that it can, repeated until every block has several tiles.
+# They have few channels, so that this stays small on a large GPU.
+_SHAPES_TO_REPEAT: tuple[_Shape, ...] = (
+    ((3, 15, 17, 24), (1, 3, 24, 40), {"padding": (0, 1), "stride": 2}),  # Two phases lack taps.
+    # In 3D no tile takes several images, so fewer fill the GPU.
+    ((2, 2, 7, 10, 3), (1, 3, 3, 3, 24), {"padding": (0, 1, 1)}),
+    ((2, 2, 7, 10, 24), (1, 3, 3, 24, 3), {"padding": (0, 1, 1)}),
+    ((3, 16, 8, 16), (3, 3, 16, 24), {"padding": 1}),
+    ((8, 38, 16), (12, 16, 24), {"padding": ((11, 0),)}),
+    ((2, 13, 14, 16), (3, 3, 4, 16), {"padding": 1, "groups": 4}),
+    ((2, 17, 18, 24), (3, 3, 1, 24), {"padding": 1, "groups": 24}),
+)
+
+
+def _variants(shape: _Shape) -> Iterator[Convolution]:
+    x, w, geometry = shape
+    for dtype, operation in itertools.product(KERNEL_DTYPES, Operation):
+        params = ConvolutionParams(w[:-2], **geometry, operation=operation)
+        yield Convolution.of(params, x, w, dtype)
+
+
+def fused(convolution: Convolution) -> Convolution:
+    """With every part of the epilogue, if the operation has one."""
+    if convolution.operation == Operation.BACKWARD_WEIGHT:
+        return convolution
+    return convolution.replace(bias_dtype=convolution.dtype, residual=True, activation="relu")
+
+
+def _convolutions() -> Iterator[Convolution]:
+    for index, shape in enumerate(_SHAPES):
+        yield from map(fused, _variants(shape)) if index % 2 else _variants(shape)
+
+
+def _plans(convolution: Convolution, device: Any, scheme: str = "", split_k: int = 0) -> list[Any]:
+    try:
+        return _native.cuda.plans(convolution.problem(), device, scheme, split_k)
+    except ValueError:
+        return []
+
+
+def _resized(convolution: Convolution, batch: int, groups: int) -> Convolution:
+    (_, *x, inputs), (*w, outputs), (_, *y, _) = convolution.shapes.values()
+    inputs, outputs = (n // convolution.params.groups * groups for n in (inputs, outputs))
+    shapes = {"x": (batch, *x, inputs), "w": (*w, outputs), "y": (batch, *y, outputs)}
+    return convolution.with_shapes(shapes)
+
+
+def with_several_tiles(
+    convolution: Convolution, device: Any, scheme: str
+) -> tuple[Convolution, dict[str, Any]]:
+    """Repeated until a block has several tiles, if this kernel's blocks stay; and its plan."""
+    while True:
+        plan = _native.cuda.plans(convolution.problem(), device, scheme, 1)[0]
+        if not 0 < plan["tiles_per_block"] < SEVERAL_TILES:
+            return convolution, plan
+        batch, groups = convolution.x_shape[0], convolution.params.groups
+        # These kernels' tiles are parts of w, and all others' are pixels.
+        if convolution.operation == Operation.BACKWARD_WEIGHT and scheme.startswith("hopper"):
+            convolution = _resized(convolution, batch, 2 * groups)
+        else:
+            convolution = _resized(convolution, 2 * batch, groups)
+
+
+def _busy_trials(implementation: str, device: Any) -> list[Trial]:
+    """Each kernel in each of its operations, fused, and with several tiles for a block."""
+    found: dict[Convolution, list[Trial]] = {}  # Trials that share an example follow each other.
+    covered: set[tuple[Any, ...]] = set()
+    for convolution in map(fused, itertools.chain(*map(_variants, _SHAPES_TO_REPEAT))):
+        for plan in _plans(convolution, device, split_k=1):
+            uses = {
+                (plan["symbol"], convolution.operation),
+                (plan["family"], convolution.operation, convolution.dtype),
+            }
+            if not uses <= covered:
+                covered |= uses
+                large, plan = with_several_tiles(convolution, device, plan["scheme"])
+                found.setdefault(large, []).append((large, Candidate(implementation, plan)))
+    return list(itertools.chain(*found.values()))
+
+
+def _ragged_trials(implementation: str, device: Any) -> Iterator[Trial]:
+    """Each shape by default and in each family; each kernel in each type, split and whole."""
+    covered: set[tuple[Any, ...]] = set()
+    for convolution in _convolutions():
+        plans = _plans(convolution, device) + _plans(convolution, device, split_k=2)
+        for rank, plan in enumerate(plans):
+            uses = {
+                (plan["symbol"], convolution.operation, convolution.dtype, plan["split_k"] > 1),
+                (plan["family"], convolution.params, convolution.x_shape),
+            }
+            if rank == 0 or not uses <= covered:
+                yield convolution, Candidate(implementation, plan)
+            covered |= uses
+
+
+def trials(implementation: str) -> list[Trial]:
+    """What to run. The simulator is left with two multiprocessors: filling more takes too long."""
+    if implementation == "cpu":
+        return [(convolution, Candidate("cpu")) for convolution in _convolutions()]
+    if implementation == "cuda":
+        device = _native.cuda.local_device()
+    else:
+        _native.simulator.configure(_native.simulator.device().architecture, multiprocessors=2)
+        device = _native.simulator.device()
+    return [*_ragged_trials(implementation, device), *_busy_trials(implementation, device)]
+
+
+def _repeated(array: np.ndarray, picks: np.ndarray, axis: int) -> np.ndarray:
+    """Cuts the first or the last axis into _DISTINCT runs, and lines up those picked."""
+    if axis == 0:
+        return array[picks]
+    runs = array.reshape(*array.shape[:-1], _DISTINCT, -1)
+    return runs.take(picks, -2).reshape(*array.shape[:-1], -1)
+
+
+@functools.lru_cache(maxsize=1)
+def example(convolution: Convolution) -> tuple[list[np.ndarray], np.ndarray]:
+    """Small integers. Their sums are exact in any order, so one wrong tap shows."""
+    generator = np.random.default_rng(0)
+    batch, groups = convolution.x_shape[0], convolution.params.groups
+    # A large one is drawn from a few images or groups, so that its reference stays cheap.
+    to_weights = convolution.operation == Operation.BACKWARD_WEIGHT
+    count, axis = (groups, -1) if to_weights else (batch, 0)
+    if count > 2 * _DISTINCT:
+        few = (batch, _DISTINCT) if to_weights else (_DISTINCT, groups)
+        operands, want = example(_resized(convolution, *few))
+        repeat = functools.partial(
+            _repeated, picks=generator.integers(0, _DISTINCT, count), axis=axis
+        )
+        pairs = zip(operands, convolution.operands, strict=True)
+        return [a if a.shape == t.shape else repeat(a) for a, t in pairs], repeat(want)
+    operands = [generator.integers(-2, 3, t.shape).astype(t.dtype) for t in convolution.operands]
+    return operands, reference(convolution, *operands).astype(convolution.result_dtype)
