@@ -31,7 +31,7 @@ target_include_directories(jaxconv_options SYSTEM INTERFACE ${JAXCONV_XLA_INCLUD
 if(MSVC) # clang-cl, which takes GCC's options only behind this prefix.
   set(gcc_style /clang:)
 endif()
-target_compile_options(jaxconv_options INTERFACE ${gcc_style}-Wall -Wextra
+target_compile_options(jaxconv_options INTERFACE ${gcc_style}-Wall -Wextra -Werror=switch
                                                  -Wno-missing-field-initializers)
 target_link_libraries(jaxconv_options INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
 

@@ -17,23 +17,21 @@ using Sizes = std::vector<int64_t>;
 using Described = std::pair<std::string, Sizes>;  // The name of a dtype, and a shape.
 
 Tensor as_tensor(const Described& described) {
-  for (Dtype dtype : {Dtype::kBfloat16, Dtype::kFloat16, Dtype::kFloat32}) {
-    if (described.first == name_of(dtype)) return {dtype, described.second};
-  }
-  throw std::invalid_argument(concat("no kernel takes ", described.first));
+  return {dtype_named(described.first), described.second};
 }
 
 void construct_problem(Problem* self, int64_t operation, const Sizes& kernel_size,
                        const Sizes& stride, const Sizes& dilation, const Sizes& padding_low,
                        const Sizes& padding_high, int64_t groups, const Described& lhs,
                        const Described& rhs, const Described& result,
-                       const std::optional<Described>& bias, bool residual, int64_t activation) {
+                       const std::optional<Described>& bias, bool residual,
+                       const std::optional<std::string>& activation) {
   Tensors tensors{as_tensor(lhs), as_tensor(rhs), as_tensor(result)};
-  if (bias) tensors.bias = as_tensor(*bias);
-  if (residual) tensors.residual = tensors.result;
+  if (bias) tensors.fused[kBias] = as_tensor(*bias);
+  if (residual) tensors.fused[kResidual] = tensors.result;
   new (self) Problem(
       make_problem({operation, kernel_size, stride, dilation, padding_low, padding_high, groups},
-                   tensors, activation));
+                   tensors, {activation_named(activation.value_or("none"))}));
 }
 
 }  // namespace
@@ -42,7 +40,13 @@ NB_MODULE(_native, module) {
   nb::class_<Problem>(module, "Problem", "One instance of a call, checked as the handlers do.")
       .def("__init__", construct_problem, nb::kw_only(), "operation"_a, "kernel_size"_a, "stride"_a,
            "dilation"_a, "padding_low"_a, "padding_high"_a, "groups"_a, "lhs"_a, "rhs"_a,
-           "result"_a, "bias"_a = nb::none(), "residual"_a = false, "activation"_a = 0);
+           "result"_a, "bias"_a = nb::none(), "residual"_a = false, "activation"_a = nb::none());
+  module.def(
+      "activation_number",
+      [](const std::optional<std::string>& name) {
+        return int(activation_named(name.value_or("none")));
+      },
+      "name"_a.none(), "What a custom call stores for it.");
 
   bind_cpu(module.def_submodule("cpu"));
 #ifdef JAXCONV_WHY_NO_CUDA

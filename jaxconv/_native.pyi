@@ -8,6 +8,8 @@ _Tensor: TypeAlias = tuple[str, Sequence[int]]  # The name of a dtype, and a sha
 has_cuda: bool  # Whether `cuda` and `simulator` exist.
 why_no_cuda: str | None  # If they do not: the cause and the way out, with no full stop.
 
+def activation_number(name: str | None) -> int: ...
+
 class Problem:
     def __init__(
         self,
@@ -24,7 +26,7 @@ class Problem:
         result: _Tensor,
         bias: _Tensor | None = None,
         residual: bool = False,
-        activation: int = 0,
+        activation: str | None = None,
     ) -> None: ...
 
 class cpu:

@@ -38,16 +38,20 @@ T* advance(T* pointer, int64_t bytes) {
 }  // namespace
 
 Buffers Call::buffers(int64_t instance) const {
-  const int64_t operand_step = instance * size_of(problem.dtype);
-  const int64_t result_bytes = instance * size_of(problem.result_dtype) * problem.result_elements();
-  const int64_t bias_step = problem.bias ? instance * size_of(*problem.bias) : 0;
-  return {.lhs = advance(first.lhs, operand_step * problem.lhs_elements()),
-          .rhs = advance(first.rhs, operand_step * problem.rhs_elements()),
-          .bias = advance(first.bias, bias_step * problem.result_channels()),
-          .residual = advance(first.residual, result_bytes),
-          .result = advance(first.result, result_bytes),
-          .workspace = advance(first.workspace, instance * first.workspace_bytes),
-          .workspace_bytes = first.workspace_bytes};
+  const auto step = [&](auto* data, Dtype dtype, int64_t elements) {
+    return advance(data, instance * size_of(dtype) * elements);
+  };
+  Buffers buffers{.lhs = step(first.lhs, problem.lhs_dtype, problem.lhs_elements()),
+                  .rhs = step(first.rhs, problem.rhs_dtype, problem.rhs_elements()),
+                  .result = step(first.result, problem.result_dtype, problem.result_elements()),
+                  .workspace = advance(first.workspace, instance * first.workspace_bytes),
+                  .workspace_bytes = first.workspace_bytes};
+  for (size_t i = 0; i < kFusedTensors.size(); ++i) {
+    if (const auto dtype = problem.fusion.dtypes[i]) {
+      buffers.fused[i] = step(first.fused[i], *dtype, problem.elements(kFusedTensors[i].shape));
+    }
+  }
+  return buffers;
 }
 
 Call decode_call(ffi::RemainingArgs operands, ffi::RemainingRets results,
@@ -68,7 +72,7 @@ Call decode_call(ffi::RemainingArgs operands, ffi::RemainingRets results,
                       .workspace_bytes = size_t(workspace.dimensions()[1])}};
 
   size_t taken = 0;
-  auto next_operand = [&](const char* name, const void*& data) {
+  auto next_operand = [&](const char* name, auto*& data) {
     const auto buffer = unwrap(operands.get<ffi::AnyBuffer>(taken++));
     data = buffer.untyped_data();
     return one_instance(name, buffer, call.instances);
@@ -76,14 +80,15 @@ Call decode_call(ffi::RemainingArgs operands, ffi::RemainingRets results,
   Tensors tensors{.lhs = next_operand("lhs", call.first.lhs),
                   .rhs = next_operand("rhs", call.first.rhs),
                   .result = one_instance("the result", result, call.instances)};
-  if (options.has_bias) tensors.bias = next_operand("bias", call.first.bias);
-  if (options.has_residual) tensors.residual = next_operand("residual", call.first.residual);
+  if (options.has_bias) tensors.fused[kBias] = next_operand("bias", call.first.fused[kBias]);
+  if (options.has_residual)
+    tensors.fused[kResidual] = next_operand("residual", call.first.fused[kResidual]);
 
   call.problem =
       make_problem({params.operation, as_span(params.kernel_size), as_span(params.stride),
                     as_span(params.dilation), as_span(params.padding_low),
                     as_span(params.padding_high), params.groups},
-                   tensors, options.activation);
+                   tensors, {activation_numbered(options.activation)});
   return call;
 }
 

@@ -57,21 +57,42 @@ Axis make_axis(const Params& params, int i, const Tensor& x, const Tensor& w, co
   return axis;
 }
 
-void add_epilogue(Problem& problem, const Tensors& tensors, int64_t activation) {
-  const auto& [lhs, rhs, result, bias, residual] = tensors;
-  problem.activation = Activation(in_range("activation", activation, 0, int(Activation::kGelu)));
-  require(problem.operation != Operation::kBackwardWeight || !(bias || residual || activation),
-          "backward-weight takes no bias, residual or activation");
-  if (bias) {
-    require(std::ranges::equal(bias->shape, result.shape.last(1)), "bias is ", Shown{*bias},
-            ", but needs one value for each channel of ", Shown{result});
-    problem.bias = bias->dtype;
+// What no backend has a kernel for.
+void check_dtypes(const Tensor& lhs, const Tensor& rhs, const Tensor& result) {
+  require(rhs.dtype == lhs.dtype, "the operands differ in type: ", Shown{lhs}, " and ", Shown{rhs});
+  require(result.dtype == lhs.dtype || result.dtype == Dtype::kFloat32, "the result is ",
+          Shown{result}, ", but must be float32 or of the operands' type, ", name_of(lhs.dtype));
+}
+
+void check_fused(const FusedTensor& row, const Tensor& tensor, const Tensor& result) {
+  switch (row.shape) {
+    case FusedTensor::Shape::kPerChannel:
+      return require(std::ranges::equal(tensor.shape, result.shape.last(1)), row.name, " is ",
+                     Shown{tensor}, ", but needs one value for each channel of ", Shown{result});
+    case FusedTensor::Shape::kLikeResult:
+      return require(tensor.dtype == result.dtype && std::ranges::equal(tensor.shape, result.shape),
+                     row.name, " is ", Shown{tensor}, ", but must match the result, ",
+                     Shown{result});
   }
-  if (residual) {
-    require(residual->dtype == result.dtype && std::ranges::equal(residual->shape, result.shape),
-            "residual is ", Shown{*residual}, ", but must match the result, ", Shown{result});
-    problem.residual = true;
-  }
+}
+
+template <class Enum>
+struct Named {
+  Enum value;
+  const char* name;
+};
+
+#define ROW(enumerator, name, ...) Named{Dtype::enumerator, name},
+constexpr std::array kDtypes = {JAXCONV_DTYPES(ROW)};
+#undef ROW
+#define ROW(enumerator, name, ...) Named{Activation::enumerator, name},
+constexpr std::array kActivations = {JAXCONV_ACTIVATIONS(ROW)};
+#undef ROW
+
+auto find_row(const auto& table, auto matches, const auto&... complaint) {
+  const auto row = std::ranges::find_if(table, matches);
+  require(row != table.end(), complaint...);
+  return row->value;
 }
 
 }  // namespace
@@ -93,7 +114,18 @@ int64_t Problem::result_channels() const {
   return operation == Operation::kBackwardData ? input_channels : output_channels;
 }
 
-Problem make_problem(const Params& params, const Tensors& tensors, int64_t activation) {
+int64_t Problem::elements(FusedTensor::Shape shape) const {
+  switch (shape) {
+    case FusedTensor::Shape::kPerChannel:
+      return result_channels();
+    case FusedTensor::Shape::kLikeResult:
+      return result_elements();
+  }
+  __builtin_unreachable();
+}
+
+Problem make_problem(const Params& params, const Tensors& tensors,
+                     const Fusion::Epilogue& epilogue) {
   Problem problem;
   problem.operation =
       Operation(in_range("operation", params.operation, 0, int(Operation::kBackwardWeight)));
@@ -103,7 +135,7 @@ Problem make_problem(const Params& params, const Tensors& tensors, int64_t activ
             "stride, dilation and padding need one value for each of the ", problem.rank, " axes");
   }
 
-  const auto& [lhs, rhs, result, bias, residual] = tensors;
+  const auto& [lhs, rhs, result, fused] = tensors;
   const bool to_x = problem.operation == Operation::kBackwardData;
   const bool to_w = problem.operation == Operation::kBackwardWeight;
   const Tensor& x = to_x ? result : lhs;
@@ -126,12 +158,20 @@ Problem make_problem(const Params& params, const Tensors& tensors, int64_t activ
     problem.axes[kMaxRank - problem.rank + i] = make_axis(params, i, x, w, y);
   }
 
-  problem.dtype = lhs.dtype;
+  check_dtypes(lhs, rhs, result);
+  problem.lhs_dtype = lhs.dtype;
+  problem.rhs_dtype = rhs.dtype;
   problem.result_dtype = result.dtype;
-  require(rhs.dtype == lhs.dtype, "the operands differ in type: ", Shown{lhs}, " and ", Shown{rhs});
-  require(result.dtype == lhs.dtype || result.dtype == Dtype::kFloat32, "the result is ",
-          Shown{result}, ", but must be float32 or of the operands' type, ", name_of(lhs.dtype));
-  add_epilogue(problem, tensors, activation);
+
+  problem.fusion.epilogue = epilogue;
+  for (size_t i = 0; i < fused.size(); ++i) {
+    if (fused[i]) problem.fusion.dtypes[i] = fused[i]->dtype;
+  }
+  require(!to_w || problem.fusion == Fusion{},
+          "backward-weight takes no bias, residual or activation");
+  for (size_t i = 0; i < fused.size(); ++i) {
+    if (fused[i]) check_fused(kFusedTensors[i], *fused[i], result);
+  }
   return problem;
 }
 
@@ -139,8 +179,22 @@ const char* name_of(Operation operation) {
   return std::array{"forward", "backward_data", "backward_weight"}[int(operation)];
 }
 
-const char* name_of(Dtype dtype) {
-  return std::array{"bfloat16", "float16", "float32"}[int(dtype)];
+const char* name_of(Dtype dtype) { return kDtypes[int(dtype)].name; }
+
+Dtype dtype_named(std::string_view name) {
+  return find_row(kDtypes, [&](auto row) { return row.name == name; }, "no kernel takes ", name);
+}
+
+Activation activation_named(std::string_view name) {
+  return find_row(
+      kActivations, [&](auto row) { return row.name == name; }, "no kernel has the activation ",
+      name);
+}
+
+Activation activation_numbered(int64_t number) {
+  return find_row(
+      kActivations, [&](auto row) { return int64_t(row.value) == number; },
+      "activation must be 0 to ", kActivations.size() - 1, ", but is ", number);
 }
 
 }  // namespace jaxconv

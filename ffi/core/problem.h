@@ -6,8 +6,9 @@
 #include <cstddef>
 #include <optional>
 #include <span>
+#include <string_view>
 
-#include "core/types.h"
+#include "core/fusion.h"
 
 namespace jaxconv {
 
@@ -39,13 +40,10 @@ struct Problem {
   int64_t input_channels = 1;
   int64_t output_channels = 1;
   int64_t groups = 1;
-  Dtype dtype = Dtype::kFloat32;         // Of both operands.
-  Dtype result_dtype = Dtype::kFloat32;  // `dtype` or float32.
-
-  // The result is activation(sum + bias + residual). Backward-weight has no epilogue.
-  std::optional<Dtype> bias;  // One value for each channel of the result.
-  bool residual = false;      // With the result's shape and type.
-  Activation activation = Activation::kNone;
+  Dtype lhs_dtype = Dtype::kFloat32;
+  Dtype rhs_dtype = Dtype::kFloat32;
+  Dtype result_dtype = Dtype::kFloat32;
+  Fusion fusion;  // Backward-weight fuses nothing.
 
   int64_t taps() const { return volume(&Axis::kernel); }
   int64_t input_pixels() const { return batch * volume(&Axis::input); }
@@ -60,6 +58,7 @@ struct Problem {
   int64_t rhs_elements() const;
   int64_t result_elements() const;
   int64_t result_channels() const;
+  int64_t elements(FusedTensor::Shape shape) const;
 
   auto operator<=>(const Problem&) const = default;
 
@@ -73,10 +72,9 @@ struct Problem {
 struct Buffers {
   const void* lhs;
   const void* rhs;
-  const void* bias;      // Null if absent.
-  const void* residual;  // Null if absent. Never the same memory as the result.
   void* result;
-  void* workspace;  // Starts as garbage.
+  PerFusedTensor<void*> fused;  // Null for a tensor that is absent.
+  void* workspace;              // Starts as garbage.
   size_t workspace_bytes;
 };
 
@@ -94,13 +92,19 @@ struct Tensor {
 
 struct Tensors {
   Tensor lhs, rhs, result;
-  std::optional<Tensor> bias, residual;
+  PerFusedTensor<std::optional<Tensor>> fused;
 };
 
 // Trusts nothing: throws std::invalid_argument unless the parts describe one convolution.
-Problem make_problem(const Params& params, const Tensors& tensors, int64_t activation);
+Problem make_problem(const Params& params, const Tensors& tensors,
+                     const Fusion::Epilogue& epilogue);
 
 const char* name_of(Operation operation);
 const char* name_of(Dtype dtype);
+
+// These throw std::invalid_argument for what the tables in types.h lack.
+Dtype dtype_named(std::string_view name);
+Activation activation_named(std::string_view name);
+Activation activation_numbered(int64_t number);
 
 }  // namespace jaxconv

@@ -1,4 +1,7 @@
-// The vocabulary that host code and kernels share.
+// The vocabulary that host code and kernels share. Changing it recompiles every kernel.
+//
+// Code that depends on a Dtype or an Activation asks with a switch that has no `default`, so that
+// a new row here fails to compile until it is handled everywhere.
 #pragma once
 
 #include <cstdint>
@@ -9,23 +12,44 @@
 #define JAXCONV_HOST_DEVICE
 #endif
 
+// ROW(enumerator, NumPy's name, bytes)
+#define JAXCONV_DTYPES(ROW)     \
+  ROW(kBfloat16, "bfloat16", 2) \
+  ROW(kFloat16, "float16", 2)   \
+  ROW(kFloat32, "float32", 4)
+
+// ROW(enumerator, name, the number that exported programs store)
+#define JAXCONV_ACTIVATIONS(ROW) \
+  ROW(kNone, "none", 0)          \
+  ROW(kRelu, "relu", 1)          \
+  ROW(kSilu, "silu", 2)          \
+  ROW(kGelu, "gelu", 3) /* The tanh approximation, jax.nn.gelu's default. */
+
 namespace jaxconv {
 
-// Exported programs store the numbers of these two enumerations.
+// Exported programs store these numbers.
 enum class Operation : int32_t {
   kForward = 0,         // x, w  -> y
   kBackwardData = 1,    // dy, w -> dx
   kBackwardWeight = 2,  // x, dy -> dw
 };
 
-// kGelu is the tanh approximation, jax.nn.gelu's default.
-enum class Activation : int32_t { kNone = 0, kRelu = 1, kSilu = 2, kGelu = 3 };
+#define JAXCONV_ROW(enumerator, name, bytes) enumerator,
+enum class Dtype : int32_t { JAXCONV_DTYPES(JAXCONV_ROW) };
+#undef JAXCONV_ROW
 
-enum class Dtype : int32_t { kBfloat16, kFloat16, kFloat32 };
+#define JAXCONV_ROW(enumerator, name, number) enumerator = number,
+enum class Activation : int32_t { JAXCONV_ACTIVATIONS(JAXCONV_ROW) };
+#undef JAXCONV_ROW
+
+// Only the rows that differ from the commonest size cost a comparison.
+JAXCONV_HOST_DEVICE constexpr int size_of(Dtype dtype) {
+#define JAXCONV_ROW(enumerator, name, bytes) bytes != 2 && dtype == Dtype::enumerator ? bytes:
+  return JAXCONV_DTYPES(JAXCONV_ROW) 2;
+#undef JAXCONV_ROW
+}
 
 inline constexpr int kMaxRank = 3;
-
-JAXCONV_HOST_DEVICE constexpr int size_of(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
 
 JAXCONV_HOST_DEVICE constexpr auto ceil_div(auto a, auto b) { return (a + b - 1) / b; }
 

@@ -73,7 +73,7 @@ struct Strands {
                 .inputs = width,
                 .outputs = std::max(kStrands * lanes, 16)},
         // Each vector is loaded, and converted if it has 16-bit values, for one turn or for two.
-        multiply_add(kMultiplyAdd + (plan.problem.dtype == Dtype::kFloat32 ? 0.5 : 1) /
+        multiply_add(kMultiplyAdd + (plan.problem.lhs_dtype == Dtype::kFloat32 ? 0.5 : 1) /
                                         std::min<int64_t>(width, kStrands)),
         turning(width > 1 ? width : 0) {}
 

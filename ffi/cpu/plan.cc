@@ -50,7 +50,8 @@ bool worth_trying(const Kernel& kernel, const Problem& problem, int lanes) {
 // Pairs need an even number of terms: padding one operand with a zero would let a NaN through.
 bool make_pairs(Plan& plan) {
   const Problem& problem = plan.problem;
-  if (!plan.isa.pairs || problem.dtype != Dtype::kBfloat16 || plan.kernel.lanes != Lanes::kOutputs)
+  if (!plan.isa.pairs || problem.lhs_dtype != Dtype::kBfloat16 ||
+      plan.kernel.lanes != Lanes::kOutputs)
     return false;
   if (plan.kernel.driver == Driver::kDirect) return Channels(problem).inputs % 2 == 0;
 

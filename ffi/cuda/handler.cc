@@ -23,7 +23,7 @@ Buffers with_aligned_workspace(Buffers buffers) {
 std::shared_ptr<const Plan> plan_for(const Context& context, const Call& call,
                                      const Buffers& buffers) {
   const uintptr_t addresses = address(buffers.lhs) | address(buffers.rhs) |
-                              address(buffers.residual) | address(buffers.result);
+                              address(buffers.fused[kResidual]) | address(buffers.result);
   const size_t workspace = call.first.workspace_bytes;
   return select_plan({.problem = call.problem,
                       .device = context.device,

@@ -186,7 +186,7 @@ class Convolution:
             "result": (self.result_dtype.name, self.result.shape),
             "bias": bias,
             "residual": self.residual,
-            "activation": list(ACTIVATIONS).index(self.activation),
+            "activation": self.activation,
         }
 
     def problem(self) -> _native.Problem:

@@ -23,7 +23,6 @@ DEFAULT_TABLES = Path(__file__).with_name("tables")
 
 # Keys are stored, so these spellings of the native enumerators are fixed.
 _OPERATIONS = ("forward", "backward_data", "backward_weight")
-_ACTIVATIONS = ("", "relu", "silu", "gelu")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +50,7 @@ def key_of(convolution: Convolution) -> str:
     epilogue = (
         "bias" * bool(problem.get("bias")),
         "residual" * bool(problem.get("residual")),
-        _ACTIVATIONS[problem.get("activation", 0)],
+        problem["activation"],
     )
     return " ".join([*parts, *filter(None, epilogue)])
 

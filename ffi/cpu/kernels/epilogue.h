@@ -49,9 +49,12 @@ class Epilogue {
  public:
   Epilogue(const Plan& plan, const Buffers& buffers)
       : result_(buffers.result),
-        residual_{buffers.residual, plan.problem.result_dtype, plan.problem.result_elements()},
-        bias_source_{buffers.bias, plan.problem.bias.value_or(Dtype::kFloat32), plan.bias_channels},
-        activation_(plan.problem.activation),
+        residual_{buffers.fused[kResidual], plan.problem.result_dtype,
+                  plan.problem.result_elements()},
+        bias_source_{buffers.fused[kBias],
+                     plan.problem.fusion.dtypes[kBias].value_or(Dtype::kFloat32),
+                     plan.bias_channels},
+        activation_(plan.problem.fusion.epilogue.activation),
         bias_(scratch(Buffer::kBias, plan.block.outputs)) {}
 
   // The channels of the result that the next sums belong to.

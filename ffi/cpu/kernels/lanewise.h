@@ -87,8 +87,8 @@ class Lanewise {
   Lanewise(const Plan& plan, const Buffers& buffers)
       : plan_(plan),
         most_pixels_(most_pixels(plan.problem)),
-        source_{buffers.lhs, plan.problem.dtype, plan.problem.lhs_elements()},
-        w_{buffers.rhs, plan.problem.dtype, plan.problem.rhs_elements()},
+        source_{buffers.lhs, plan.problem.lhs_dtype, plan.problem.lhs_elements()},
+        w_{buffers.rhs, plan.problem.rhs_dtype, plan.problem.rhs_elements()},
         epilogue_(plan, buffers),
         diagonals_(plan.problem),
         strands_(scratch(Buffer::kPacked, diagonals_.floats(plan.block.outputs))),
@@ -170,8 +170,8 @@ class LanewiseGradient {
   LanewiseGradient(const Plan& plan, const Buffers& buffers)
       : plan_(plan),
         phase_(make_phase(plan.problem, 0)),
-        x_{buffers.lhs, plan.problem.dtype, plan.problem.lhs_elements()},
-        dy_{buffers.rhs, plan.problem.dtype, plan.problem.rhs_elements()},
+        x_{buffers.lhs, plan.problem.lhs_dtype, plan.problem.lhs_elements()},
+        dy_{buffers.rhs, plan.problem.rhs_dtype, plan.problem.rhs_elements()},
         result_(buffers.result),
         // Wide pixels share few sets of the first cache, so it holds fewer of them.
         batch_(plan.problem.input_channels * size_of(x_.dtype) < 1024 ? 12 : 6),

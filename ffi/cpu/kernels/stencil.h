@@ -24,8 +24,8 @@ class Stencil {
         by_pixel_(plan.kernel.lanes == Lanes::kPixels),
         unit_(by_pixel_ ? 1 : kLanes),
         most_pixels_(sizes(largest_phase(plan.problem), &Axis::output)),
-        source_{buffers.lhs, plan.problem.dtype, plan.problem.lhs_elements()},
-        w_{buffers.rhs, plan.problem.dtype, plan.problem.rhs_elements()},
+        source_{buffers.lhs, plan.problem.lhs_dtype, plan.problem.lhs_elements()},
+        w_{buffers.rhs, plan.problem.rhs_dtype, plan.problem.rhs_elements()},
         epilogue_(plan, buffers),
         sums_size_(volume(plan.block.pixels) * round_up(plan.block.outputs, unit_)),
         sums_(scratch(Buffer::kSums, sums_size_)) {}

@@ -13,7 +13,7 @@ class Tiles {
       : phase_(phase),
         pixels_(pixels),
         dot_(plan.kernel.lanes == Lanes::kSum),
-        source_{source, plan.problem.dtype, plan.problem.lhs_elements()},
+        source_{source, plan.problem.lhs_dtype, plan.problem.lhs_elements()},
         pitch_(spread_pitch(plan.block.taps[2] * plan.block.inputs + kLanes)),
         copies_(scratch(Buffer::kSource, kTileRows * pitch_)) {
     if (plan.pairs) source_ = source_.as_pairs();

@@ -23,8 +23,8 @@ class WeightGradient {
         channels_(plan.problem),
         phase_(make_phase(plan.problem, 0)),
         slot_(plan.by_group() ? 1 : kLanes),
-        x_{buffers.lhs, plan.problem.dtype, plan.problem.lhs_elements()},
-        dy_{buffers.rhs, plan.problem.dtype, plan.problem.rhs_elements()},
+        x_{buffers.lhs, plan.problem.lhs_dtype, plan.problem.lhs_elements()},
+        dy_{buffers.rhs, plan.problem.rhs_dtype, plan.problem.rhs_elements()},
         epilogue_(plan, buffers) {}
 
   void run(int64_t task) {

@@ -9,7 +9,7 @@ namespace jaxconv::cpu::JAXCONV_ISA {
 class PackedWeights {
  public:
   PackedWeights(const Plan& plan, const void* w)
-      : w_{w, plan.problem.dtype, plan.problem.w_elements()},
+      : w_{w, plan.problem.rhs_dtype, plan.problem.w_elements()},
         channels_(plan.problem),
         forward_(plan.problem.operation == Operation::kForward),
         terms_per_lane_(plan.terms_per_lane()),

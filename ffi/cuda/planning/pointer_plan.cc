@@ -27,7 +27,7 @@ void require_indexable(const Problem& problem) {
 }
 
 int copy_bytes(const Request& request, int64_t run) {
-  const int64_t bytes = run * size_of(request.problem.dtype) | request.alignment;
+  const int64_t bytes = run * size_of(request.problem.lhs_dtype) | request.alignment;
   return bytes % 16 == 0 ? 16 : bytes % 4 == 0 ? 4 : 2;
 }
 

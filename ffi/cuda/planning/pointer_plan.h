@@ -45,7 +45,7 @@ class PointerPlanner {
   const Problem& problem_;
   const Kernel& kernel_;
   const Layout layout_;
-  const int element_bytes_ = size_of(problem_.dtype);
+  const int element_bytes_ = size_of(problem_.lhs_dtype);
 };
 
 // A plan of one kernel, followed by the reduction if it is split. Its arguments have a

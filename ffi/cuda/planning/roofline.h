@@ -20,12 +20,12 @@ inline double memory_seconds(const Device& device, double bytes) {
 }
 
 inline double operand_bytes(const Problem& problem) {
-  return double(problem.lhs_elements() + problem.rhs_elements()) * size_of(problem.dtype);
+  return double(problem.lhs_elements() + problem.rhs_elements()) * size_of(problem.lhs_dtype);
 }
 
 // What the main kernel moves at the result's end: partial sums, or else result and residual.
 inline double result_bytes(const Problem& problem, int splits) {
-  const int size = size_of(problem.result_dtype) * (1 + problem.residual);
+  const int size = size_of(problem.result_dtype) * (1 + problem.fusion.has(kResidual));
   return double(problem.result_elements()) * (splits > 1 ? splits * sizeof(float) : size);
 }
 

@@ -34,7 +34,7 @@ Plans rank_plans(const Request& request) {
   std::set<std::string> refusals;
   for (const Kernel& kernel : all_kernels()) {
     if (!request.scheme.empty() && request.scheme != kernel.scheme_name) continue;
-    if (!kernel.serves(problem.operation, problem.dtype)) continue;
+    if (!kernel.serves(problem.operation, problem.lhs_dtype)) continue;
     try {
       offer_plans(request, kernel, plans);
     } catch (const std::invalid_argument& refusal) {
@@ -44,7 +44,7 @@ Plans rank_plans(const Request& request) {
   if (plans.empty()) {
     std::string message = concat(
         "no CUDA kernel", request.scheme.empty() ? "" : " with the tiling ", request.scheme,
-        " runs this ", name_of(problem.dtype), " ", name_of(problem.operation), " convolution");
+        " runs this ", name_of(problem.lhs_dtype), " ", name_of(problem.operation), " convolution");
     for (const std::string& refusal : refusals) message += refusal;
     throw std::invalid_argument(message);
   }

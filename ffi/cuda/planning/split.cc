@@ -14,12 +14,14 @@ size_t part_bytes(const Problem& problem) { return part_stride(problem) * sizeof
 }  // namespace
 
 Epilogue epilogue_of(const Problem& problem, const Buffers& buffers) {
+  const auto [bias, residual] = buffers.fused;
+  const auto [activation] = problem.fusion.epilogue;
   return {.result = buffers.result,
-          .bias = buffers.bias,
-          .residual = buffers.residual,
+          .bias = bias,
+          .residual = residual,
           .result_dtype = problem.result_dtype,
-          .bias_dtype = problem.bias.value_or(Dtype::kFloat32),
-          .activation = problem.activation};
+          .bias_dtype = problem.fusion.dtypes[kBias].value_or(Dtype::kFloat32),
+          .activation = activation};
 }
 
 int64_t part_stride(const Problem& problem) {

@@ -96,7 +96,8 @@ class GroupedPlanner : PointerPlanner<GroupedLayout> {
             2 * kFirstLoadCycles +
             tiles * ((kernel_.scheme.stages == 1 ? kFirstLoadCycles : 500) +
                      copy_latency(a.region, a.source.copy_bytes) + 2.5 * rounds * instructions)};
-    w.issued_flops = mma_flops(problem_.dtype) * mmas * partitions * tiling.tiles * a.slices.value;
+    w.issued_flops =
+        mma_flops(problem_.lhs_dtype) * mmas * partitions * tiling.tiles * a.slices.value;
     w.loaded_bytes = tiling.source_pixels * a.source.row_bytes +
                      double(a.tile_step) * a.taps * kOctet * a.source.row_bytes;
     return {a, w};
@@ -109,7 +110,7 @@ class GroupedPlanner : PointerPlanner<GroupedLayout> {
     a.tile_step = splits;
     a.tile_offset = 2 * kGroupedZeroBytes;  // The table of taps lies between.
     const RegionFormat format{kernel_.scheme.stage.n * element_bytes_,
-                              layout_.weight_pixel_pitch(problem_.dtype), a.source.copy_bytes,
+                              layout_.weight_pixel_pitch(problem_.lhs_dtype), a.source.copy_bytes,
                               layout_.threads()};
     a.region = source_region(tiling, format);
     a.dy_region = result_region(tiling, format);
@@ -133,7 +134,7 @@ class GroupedPlanner : PointerPlanner<GroupedLayout> {
                       a.tile_offset + kernel_.scheme.stages * stage_bytes},
              .most_resident = layout_.blocks_per_multiprocessor(),
              .cost = cost,
-             .issued_flops = mma_flops(problem_.dtype) * mmas * warps * tiling.tiles * blocks,
+             .issued_flops = mma_flops(problem_.lhs_dtype) * mmas * warps * tiling.tiles * blocks,
              .loaded_bytes = (tiling.source_pixels + problem_.output_pixels()) *
                              a.source.row_bytes * a.tap_blocks.value,
              .splits = splits}};

@@ -44,7 +44,7 @@ void estimate(Plan& plan, const Request& request, const Layout& layout, const Wo
               int splits) {
   const Problem& problem = request.problem;
   const Scheme& scheme = layout.scheme;
-  const int size = size_of(problem.dtype);
+  const int size = size_of(problem.lhs_dtype);
   const double steps = work.tiles * scheme.cluster * work.steps;
   plan.issued_flops = 2 * steps * layout.k_taps * work.k_blocks * scheme.stage.m * scheme.stage.n *
                       kKBlockBytes / size;

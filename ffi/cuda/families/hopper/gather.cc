@@ -102,15 +102,15 @@ TensorMap map_of(const Gather& gather, const Layout& layout, const Problem& prob
   const auto& [d, h, w] = gather.axes;
   if (layout.series) {
     return TensorMap::tiled(
-        problem.dtype, {channels, h.source_size, w.source_size, 1, 1},
+        problem.lhs_dtype, {channels, h.source_size, w.source_size, 1, 1},
         {box_channels, layout.by_columns() ? h.extent + 1 : 1, w.extent + 1, 1, 1});
   }
   if (layout.has_halo()) {
-    return TensorMap::tiled(problem.dtype,
+    return TensorMap::tiled(problem.lhs_dtype,
                             {channels, w.source_size, h.source_size, d.source_size, problem.batch},
                             {box_channels, w.extent + 1, h.extent + 1, 1, 1});
   }
-  return TensorMap::im2col(problem.dtype, problem.rank, problem.batch,
+  return TensorMap::im2col(problem.lhs_dtype, problem.rank, problem.batch,
                            {d.source_size, h.source_size, w.source_size}, channels,
                            gather.traversal, box_channels, pixels);
 }

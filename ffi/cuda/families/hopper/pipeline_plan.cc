@@ -14,7 +14,7 @@ PipelinePlan::PipelinePlan(const Request& request, const Kernel& kernel, const H
       layout_(kernel.scheme, halo),
       clusters_(request.device.multiprocessors / kernel.scheme.cluster) {
   kernels = {&kernel};
-  const int multiple = kRowAlignment / size_of(problem_.dtype);
+  const int multiple = kRowAlignment / size_of(problem_.lhs_dtype);
   require(problem_.group_inputs() % multiple == 0 && problem_.group_outputs() % multiple == 0,
           "needs each group's channels in multiples of ", multiple, ", but they are ",
           original_.group_inputs(), " and ", original_.group_outputs());
@@ -45,7 +45,7 @@ void PipelinePlan::cut_into_tiles(const Matrices& matrices) {
 }
 
 void PipelinePlan::describe_rows(int64_t channels, int width) {
-  const int64_t loads = ceil_div(channels, width), size = size_of(problem_.dtype);
+  const int64_t loads = ceil_div(channels, width), size = size_of(problem_.lhs_dtype);
   work_.overhanging = channels % width ? 1. / (loads * problem_.groups) : 0;
   // Groups follow each other at multiples of 16 bytes, so eight show every place in a line.
   constexpr int kLineBytes = 128, kPlaces = kLineBytes / kRowAlignment;

@@ -50,21 +50,21 @@ class ConvolvePlan : public PipelinePlan {
     describe_rows(depth_, block_channels());
   }
 
-  int k_block_channels() const { return kKBlockBytes / size_of(problem_.dtype); }
+  int k_block_channels() const { return kKBlockBytes / size_of(problem_.lhs_dtype); }
   int block_channels() const { return layout_.k_blocks() * k_block_channels(); }
   int blocks() const { return ceil_div(depth_, block_channels()); }
   bool transposes() const {
-    return problem_.operation == Operation::kForward && problem_.dtype == Dtype::kFloat32;
+    return problem_.operation == Operation::kForward && problem_.lhs_dtype == Dtype::kFloat32;
   }
   bool k_contiguous() const { return problem_.operation != Operation::kForward || transposes(); }
 
   void describe_weights(const Device& device, int64_t columns) {
     const Operand b = k_contiguous() ? layout_.b_along_k() : layout_.b_across_k();
-    weights_ =
-        TensorMap::tiled(problem_.dtype,
-                         {k_contiguous() ? depth_ : columns, problem_.groups,
-                          k_contiguous() ? columns : depth_, problem_.taps()},
-                         {b.span / size_of(problem_.dtype), 1, b.rows / layout_.scheme.cluster, 1});
+    weights_ = TensorMap::tiled(
+        problem_.lhs_dtype,
+        {k_contiguous() ? depth_ : columns, problem_.groups, k_contiguous() ? columns : depth_,
+         problem_.taps()},
+        {b.span / size_of(problem_.lhs_dtype), 1, b.rows / layout_.scheme.cluster, 1});
     if (!transposes()) return;
     kernels.push_back(&auxiliary_kernel("transpose"));
     own_workspace_bytes_ = problem_.w_elements() * sizeof(float);
@@ -119,7 +119,7 @@ class ConvolvePlan : public PipelinePlan {
                                     .weights = weights_.for_loading(driver, weights),
                                     .output = output(driver, buffers),
                                     .schedule = schedule_,
-                                    .dtype = problem_.dtype,
+                                    .dtype = problem_.lhs_dtype,
                                     .weights_k_contiguous = k_contiguous(),
                                     .channel_blocks = FastDivisor(blocks()),
                                     .block_channels = block_channels(),

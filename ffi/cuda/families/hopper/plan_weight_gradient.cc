@@ -32,7 +32,7 @@ class WeightGradientPlan : public PipelinePlan {
     cut_into_tiles({.rows = round_up(loaded_rows, layout_.tap_rows()) * layout_.m_taps,
                     .columns = problem_.group_outputs()});
     fixed_ = {.input = {.rank = problem_.rank, .group_channels = int(problem_.group_inputs())},
-              .dtype = problem_.dtype,
+              .dtype = problem_.lhs_dtype,
               .steps = int(ceil_div(problem_.output_pixels(), layout_.scheme.stage.k)),
               .channel_chunks = FastDivisor(chunks),
               .traversal = gather.traversal};
@@ -58,7 +58,8 @@ class WeightGradientPlan : public PipelinePlan {
   TensorMap map_of_runs() const {
     const Operand b = layout_.b_across_k();
     return TensorMap::tiled(
-        problem_.dtype, {problem_.group_outputs(), problem_.groups, problem_.output_pixels(), 1},
+        problem_.lhs_dtype,
+        {problem_.group_outputs(), problem_.groups, problem_.output_pixels(), 1},
         {b.chunk_width(), 1, b.rows / layout_.scheme.cluster, 1});
   }
 
@@ -69,13 +70,15 @@ class WeightGradientPlan : public PipelinePlan {
     const int channels = layout_.b_across_k().chunk_width();
     if (layout_.series) {
       require(h.output % kKBlockLines == 0, "needs an output of even length, not ", h.output);
-      return TensorMap::tiled(problem_.dtype, {problem_.output_channels, h.output, w.output, 1, 1},
+      return TensorMap::tiled(problem_.lhs_dtype,
+                              {problem_.output_channels, h.output, w.output, 1, 1},
                               {channels, 1, kRegionWidth, 1, 1});
     }
     require(h.output % layout_.region_height() == 0 && w.output % kRegionWidth == 0,
             "needs an output made of ", layout_.region_height(), " x ", kRegionWidth, " regions");
     return TensorMap::tiled(
-        problem_.dtype, {problem_.output_channels, w.output, h.output, d.output, problem_.batch},
+        problem_.lhs_dtype,
+        {problem_.output_channels, w.output, h.output, d.output, problem_.batch},
         {channels, kRegionWidth, layout_.region_height(), 1, 1});
   }
 

@@ -141,8 +141,8 @@ class ThinPlanner : PointerPlanner<ThinLayout> {
         .latency = kFirstLoadCycles + 500 * a.k_steps +
                    tiles * (500 + copy_latency(a.thin_region, a.thin.copy_bytes) +
                             1.5 * rounds * instructions)};
-    w.issued_flops =
-        mma_flops(problem_.dtype) * mmas() * a.k_steps * partitions * tiling.tiles * a.slices.value;
+    w.issued_flops = mma_flops(problem_.lhs_dtype) * mmas() * a.k_steps * partitions *
+                     tiling.tiles * a.slices.value;
     w.loaded_bytes = thin_bytes(a, tiling) * a.slices.value +
                      double(a.tile_step) * problem_.w_elements() * element_bytes_;
     return {a, w};
@@ -193,7 +193,7 @@ class ThinPlanner : PointerPlanner<ThinLayout> {
             kFirstLoadCycles + 100 * steps +
             tiles * (rounds * (1000 * loads + 2 * multiplying) +
                      4 * adding / std::min<double>(layout_.warps(), batches * tiling.phases))};
-    w.issued_flops = mma_flops(problem_.dtype) * mmas() * steps * partitions * tiling.tiles;
+    w.issued_flops = mma_flops(problem_.lhs_dtype) * mmas() * steps * partitions * tiling.tiles;
     w.loaded_bytes = tiling.source_pixels * a.wide.row_bytes * loads * steps_at_once / a.k_steps +
                      double(a.tile_step) * problem_.w_elements() * element_bytes_;
     return {a, w};
@@ -204,7 +204,7 @@ class ThinPlanner : PointerPlanner<ThinLayout> {
     a.destination = destination_for(request_, splits, 1, 1);
     a.tile_step = splits;
     a.wide_region =
-        result_region(tiling, {columns_ * element_bytes_, layout_.wide_pitch(problem_.dtype),
+        result_region(tiling, {columns_ * element_bytes_, layout_.wide_pitch(problem_.lhs_dtype),
                                a.wide.copy_bytes, layout_.threads()});
     const int64_t blocks = a.slices.value * a.term_blocks.value;
     const int stage_bytes = a.wide_region.bytes + a.thin_region.bytes;
@@ -225,7 +225,7 @@ class ThinPlanner : PointerPlanner<ThinLayout> {
             kFirstLoadCycles + 50 * rows_ * a.term_warps.value +
             tiles * (1000 + copy_latency(a.thin_region, a.thin.copy_bytes) +
                      copy_latency(a.wide_region, a.wide.copy_bytes) + 1.5 * rounds * instructions)};
-    w.issued_flops = mma_flops(problem_.dtype) * mmas() * steps * tiling.tiles * blocks;
+    w.issued_flops = mma_flops(problem_.lhs_dtype) * mmas() * steps * tiling.tiles * blocks;
     const double wide_pixels = a.x_is_thin ? problem_.output_pixels() : problem_.input_pixels();
     w.loaded_bytes =
         thin_bytes(a, tiling) * blocks + wide_pixels * a.wide.row_bytes * a.term_blocks.value;
@@ -279,7 +279,7 @@ class ThinPlanner : PointerPlanner<ThinLayout> {
       if (seconds_if_it_fits(request_, workload) > tolerable) break;
       std::vector<int> offsets(a.terms);
       for (int i = 0, tap[kMaxRank]; i < a.terms; ++i)
-        offsets[i] = a.locate(i, problem_.dtype, tap);
+        offsets[i] = a.locate(i, problem_.lhs_dtype, tap);
       const TermOrder order = order_terms(offsets, pattern, places / pattern.terms);
       if (order.conflicts >= fewest) continue;
       fewest = order.conflicts;
