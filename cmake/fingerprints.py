@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent))  # PYTHONSAFEPATH may have left it out.
-from kernels import INCLUDE, ROOT, kernel_source, list_kernels, with_headers
+from kernels import ROOT, headers_of, kernel_source, list_kernels, read_headers
 
 _BUILT_FROM = (
     "CMakeLists.txt",
@@ -34,11 +34,11 @@ def _code(text: str) -> str:
     return " ".join(re.sub(r"//.*", "", text).split())
 
 
-def of_kernels() -> dict[str, str]:
-    found = {}
+def of_kernels(host: str = "c++") -> dict[str, str]:
+    texts, found = read_headers(), {}
     for kernel in list_kernels():
-        headers = with_headers(INCLUDE / "cuda" / "families" / kernel.family.source, {})
-        found[kernel.symbol] = digest(map(_code, [kernel_source(kernel), *headers.values()]))
+        headers = [texts[name] for name in headers_of(kernel.family.source, host)]
+        found[kernel.symbol] = digest(map(_code, [kernel_source(kernel), *headers]))
     return found
 
 
@@ -48,8 +48,8 @@ def of_extension() -> str:
     return digest(path.read_text(encoding="utf-8") for path in paths)
 
 
-def write_source(path: Path) -> None:
-    content = json.dumps({"extension": of_extension(), "kernels": of_kernels()})
+def write_source(path: Path, host: str) -> None:
+    content = json.dumps({"extension": of_extension(), "kernels": of_kernels(host)})
     function = f'const char* fingerprints() {{ return R"({content})"; }}'
     text = f"namespace jaxconv::cuda {{\n{function}\n}}\n"
     if not path.exists() or path.read_text() != text:  # Or every build would link again.
@@ -57,4 +57,4 @@ def write_source(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    write_source(Path(sys.argv[1]))
+    write_source(Path(sys.argv[1]), sys.argv[2])

@@ -184,21 +184,40 @@ def generate(folder: Path) -> None:
     print(";".join(kernel.symbol for kernel in kernels), end="")
 
 
-def with_headers(source: Path, found: dict[Path, str]) -> dict[Path, str]:
-    """The text of `source` and of all our headers that it includes."""
-    if source not in found:
-        found[source] = source.read_text()
-        for name in re.findall(r'^#include "(.+)"', found[source], re.MULTILINE):
-            with_headers(INCLUDE / name, found)
-    return found
+def prerequisites(rule: str) -> list[Path]:
+    """The files in a rule for make, as a compiler's -M writes it."""
+    words = re.findall(r"(?:\\.|[^\s\\])+", rule.partition(": ")[2])
+    return [Path(re.sub(r"\\([ #])|\$(?=\$)", r"\1", word)) for word in words]
+
+
+def our_headers(rule: str) -> list[str]:
+    """Those under ffi/, each once, by names that are the same in every checkout."""
+    paths = (path.resolve() for path in prerequisites(rule) if path.is_absolute())
+    names = (path.relative_to(INCLUDE).as_posix() for path in paths if INCLUDE in path.parents)
+    return list(dict.fromkeys(names))
+
+
+@functools.cache
+def headers_of(source: str, host: str) -> list[str]:
+    """A family's source and all that it includes of ours, at once and without nvcc."""
+    only_ours = ["-M", "-MG", "-nostdinc", "-D__CUDACC__", f"-I{INCLUDE}", "-w", "-x", "c++"]
+    command = [host, *only_ours, str(INCLUDE / "cuda" / "families" / source)]
+    return our_headers(subprocess.check_output(command, text=True))
+
+
+def read_headers() -> dict[str, str]:
+    paths = (path for suffix in ("h", "cuh") for path in INCLUDE.rglob(f"*.{suffix}"))
+    return {path.relative_to(INCLUDE).as_posix(): path.read_text("utf-8") for path in paths}
 
 
 def find_faults(report: str, faults: dict[str, str] = SLOW | UNSAFE) -> list[str]:
     return [fault for pattern, fault in faults.items() if re.search(rf"\b{pattern}", report)]
 
 
-def run_nvcc(compiler: Compiler, flags: list[str], source: Path, fatbin: Path) -> None:
-    done = compiler.run([*flags, f"-I{INCLUDE}", source, "-o", fatbin])
+def run_nvcc(compiler: Compiler, flags: list[str], source: Path) -> list[str]:
+    """Leaves the fatbin beside the source, and returns the headers of ours that nvcc read."""
+    fatbin, rule = source.with_suffix(".fatbin"), source.with_suffix(".d")
+    done = compiler.run([*flags, f"-I{INCLUDE}", "-MD", "-MF", rule, source, "-o", fatbin])
     source.with_suffix(".log").write_text(done.stdout)
     slow = find_faults(done.stdout, SLOW)
     faults = ["nvcc failed"] if done.returncode else find_faults(done.stdout, UNSAFE)
@@ -209,6 +228,7 @@ def run_nvcc(compiler: Compiler, flags: list[str], source: Path, fatbin: Path) -
     if faults:
         fatbin.unlink(missing_ok=True)
         sys.exit(f"{done.stdout}\n{source.stem}: {'; '.join(faults)}")
+    return our_headers(rule.read_text())
 
 
 def flags_for(kernel: Kernel, compiler: Compiler) -> list[str]:
@@ -218,30 +238,43 @@ def flags_for(kernel: Kernel, compiler: Compiler) -> list[str]:
 
 
 def compile_kernel(folder: Path, symbol: str, compiler: Compiler) -> None:
+    """Each install has its nvcc in a new place, so the build tool asks again for every kernel.
+
+    A stamp beside each fatbin therefore lists what nvcc read, and hashes all that went into it.
+    """
     kernel = next(kernel for kernel in list_kernels() if kernel.symbol == symbol)
     flags = flags_for(kernel, compiler)
-    source, fatbin = folder / f"{symbol}.cu", folder / f"{symbol}.fatbin"
-    texts = with_headers(source, {})
-    target, *inputs = (str(path).replace(" ", r"\ ") for path in (fatbin, *texts))
-    source.with_suffix(".d").write_text(f"{target}: {' '.join(inputs)}\n")
-
-    # Each install has its nvcc in a new place, so the build tool asks again for every kernel.
-    digest = hashlib.sha256(repr([compiler.version, flags, *texts.values()]).encode()).hexdigest()
-    stamp = source.with_suffix(".digest")
-    if fatbin.exists() and stamp.exists() and stamp.read_text() == digest:
-        return
-    stamp.unlink(missing_ok=True)
-
+    source, fatbin, stamp = (folder / f"{symbol}.{kind}" for kind in ("cu", "fatbin", "stamp"))
     cache = os.path.expanduser(os.environ.get("JAXCONV_KERNEL_CACHE", "").strip())
-    cached = Path(cache, f"{symbol}-{digest[:16]}.fatbin") if cache else None
-    if cached and cached.exists():
-        shutil.copyfile(cached, fatbin)
+    texts = read_headers()  # Now, so that an edit during the compilation leaves the stamp stale.
+
+    def digest(headers: list[str], texts: dict[str, str]) -> str:
+        inputs = [compiler.version, flags, source.read_text(), *map(texts.get, headers)]
+        return hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
+
+    for known in (stamp, *(Path(cache).glob(f"{symbol}-*.stamp") if cache else ())):
+        if known.exists() and known.with_suffix(".fatbin").exists():
+            hashed, *headers = known.read_text().split("\n")
+            if hashed == digest(headers, texts):
+                break
     else:
-        run_nvcc(compiler, flags, source, fatbin)
-        if cached:
-            cached.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(fatbin, cached.with_suffix(f".{os.getpid()}")).replace(cached)
-    stamp.write_text(digest)
+        stamp.unlink(missing_ok=True)
+        known, headers = stamp, run_nvcc(compiler, flags, source)
+        hashed = digest(headers, texts)
+    if known != stamp:
+        stamp.unlink(missing_ok=True)
+        shutil.copyfile(known.with_suffix(".fatbin"), fatbin)
+    stamp.write_text("\n".join([hashed, *headers]))
+
+    target, *inputs = (
+        str(path).replace(" ", r"\ ") for path in (fatbin, *map(INCLUDE.joinpath, headers))
+    )
+    source.with_suffix(".d").write_text(f"{target}: {' '.join(inputs)}\n")
+    if cache and known == stamp and hashed == digest(headers, read_headers()):
+        Path(cache).mkdir(parents=True, exist_ok=True)
+        for made in (fatbin, stamp):
+            cached = Path(cache, f"{symbol}-{hashed}{made.suffix}")
+            shutil.copyfile(made, cached.with_suffix(f".{os.getpid()}")).replace(cached)
 
 
 if __name__ == "__main__":

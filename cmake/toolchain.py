@@ -4,18 +4,29 @@ Prints JSON: `nvcc`, `host` and `include`, or else `why_not`.
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import os
 import re
 import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent))  # PYTHONSAFEPATH may have left it out.
-from kernels import FLAGS, HOPPER, INCLUDE, VETTED_RELEASE, Compiler, list_kernels, with_headers
+from kernels import (
+    FLAGS,
+    HOPPER,
+    VETTED_RELEASE,
+    Compiler,
+    headers_of,
+    list_kernels,
+    prerequisites,
+    read_headers,
+)
 
 # Where the chosen compiler is too new for nvcc, a system often has an older one beside it.
 OTHER_HOSTS = ("g++", *(f"g++-{version}" for version in range(16, 11, -1)), "clang++")
@@ -29,18 +40,20 @@ def installed(programs: Iterable[str]) -> list[str]:
     return list(found.values())
 
 
-def system_includes() -> str:
+def system_includes(host: str) -> str:
     """None of our own code, since a mistake in that must fail the build."""
-    texts: dict[Path, str] = {}
-    for kernel in list_kernels():
-        with_headers(INCLUDE / "cuda" / "families" / kernel.family.source, texts)
-    return "".join(sorted(set(re.findall(r"#include <.+>\n", "".join(texts.values())))))
+    texts, used = read_headers(), ""
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):  # nvcc will say why.
+        for source in {kernel.family.source for kernel in list_kernels()}:
+            used += "".join(texts[name] for name in headers_of(source, host))
+    return "".join(sorted(set(re.findall(r"#include <.+>\n", used))))
 
 
 def complaint(compiler: Compiler) -> str | None:
     """Why this pair cannot compile the system headers that the kernels use."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "trial.cu").write_text(system_includes() + "__global__ void trial() {}\n")
+        trial = system_includes(compiler.host) + "__global__ void trial() {}\n"
+        Path(folder, "trial.cu").write_text(trial)
         done = compiler.run([*FLAGS, *HOPPER, "trial.cu"], folder)
     if done.returncode == 0:
         return None
@@ -51,8 +64,7 @@ def complaint(compiler: Compiler) -> str | None:
 def include_folder(compiler: Compiler) -> str:
     """Where cuda.h is. nvcc may be a link or a wrapper script, so only it can say."""
     included = compiler.run(["-M", "-x", "cu", "-include", "cuda.h", os.devnull]).stdout
-    paths = (path.replace("\\ ", " ") for path in re.findall(r"(?:\\ |\S)+", included))
-    return next(str(Path(path).parent) for path in paths if Path(path).name == "cuda.h")
+    return next(str(path.parent) for path in prerequisites(included) if path.name == "cuda.h")
 
 
 def choose(nvccs: Iterable[str], hosts: Iterable[str]) -> dict[str, str]:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tomllib
 
+import kernels
 import pytest
 from packaging.requirements import Requirement
 
@@ -61,7 +62,14 @@ def mock_nvcc(folder, release, refuses="nothing", report=""):
         case "$*" in *" -M "*) printf '%s\\n' 'null.o: /the\\ toolkit/cuda.h'; exit;; esac
         echo "$*" >>"$0.log"
         echo '{report}'
-        while [ $# -gt 1 ]; do [ "$1" != -o ] || echo code >"$2"; shift; done
+        for argument; do
+          case "$option" in
+            -o) echo code >"$argument";;
+            -MF) echo "code : /usr/include/math.h $ffi/core/types.h" >"$argument";;
+          esac
+          case "$argument" in -I*) ffi=${{argument#-I}};; esac
+          option=$argument
+        done
         """,
     )
 
@@ -139,6 +147,31 @@ class TestCompiling:
             source.write("int edited;\n")
         assert compiles("edited", "13.1")
 
+    def test_checkouts_share_a_kernel_while_the_headers_that_nvcc_read_agree(self, tmp_path):
+        def compiles(name, edited=None):
+            checkout = tmp_path / name
+            for part in ("cmake", "ffi", "jaxconv"):
+                others = shutil.ignore_patterns("*.so", "*.cc", "__pycache__")
+                shutil.copytree(ROOT / part, checkout / part, ignore=others)
+            if edited:
+                with (checkout / "ffi" / edited).open("a") as header:
+                    header.write("int edited;\n")
+            tool, nvcc = checkout / "cmake" / "kernels.py", mock_nvcc(checkout, "13.0")
+            run_tool(tool, "generate", checkout).check_returncode()
+            options = ["--symbol", "jaxconv_reduce", "--nvcc", nvcc, "--host", "mine++"]
+            cache = {"JAXCONV_KERNEL_CACHE": str(tmp_path / "cache")}
+            run_tool(tool, "compile", checkout, *options, **cache).check_returncode()
+            rule = f"{checkout}/jaxconv_reduce.fatbin: {checkout}/ffi/core/types.h\n"
+            assert (checkout / "jaxconv_reduce.d").read_text() == rule
+            assert (checkout / "jaxconv_reduce.fatbin").read_text() == "code\n"
+            return (checkout / "nvcc.log").exists()
+
+        assert compiles("first")
+        assert not compiles("second")
+        assert not compiles("third", edited="core/error.h")
+        assert compiles("fourth", edited="core/types.h")
+        assert not compiles("fifth")
+
     @pytest.mark.parametrize(("release", "needs_machine_code"), [("13.0", False), ("13.1", True)])
     def test_driver_580_never_has_to_read_later_ptx(
         self, tmp_path, build, release, needs_machine_code
@@ -163,6 +196,22 @@ class TestCompiling:
         assert message in done.stdout + done.stderr
         assert bool(done.returncode) == stops
         assert (tmp_path / "jaxconv_reduce.fatbin").exists() != stops
+
+
+def test_a_compilers_rule_is_read_whatever_the_paths():
+    rule = "a\\ b.o : /c\\ d/e.h \\\n    /f\\#g$$.h\n"
+    assert list(map(pathlib.Path.as_posix, kernels.prerequisites(rule))) == ["/c d/e.h", "/f#g$.h"]
+
+
+@needs_nvcc
+def test_a_kernels_hash_covers_every_header_that_nvcc_reads():
+    # They would differ over an #include that depends on __CUDA_ARCH__, say.
+    compiler = kernels.Compiler("nvcc", "c++")
+    for source, kernel in {k.family.source: k for k in kernels.list_kernels()}.items():
+        flags = [flag for flag in kernels.flags_for(kernel, compiler) if flag != "-fatbin"]
+        path = kernels.INCLUDE / "cuda" / "families" / source
+        rule = compiler.run([*flags, f"-I{kernels.INCLUDE}", "-M", "-x", "cu", path]).stdout
+        assert set(kernels.our_headers(rule)) == set(kernels.headers_of(source, "c++"))
 
 
 @needs_nvcc

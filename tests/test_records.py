@@ -40,12 +40,10 @@ def test_the_extension_knows_its_kernels_sources():
 
 def test_a_kernels_hash_follows_the_code_that_it_includes(monkeypatch):
     def changed_by(edit):
-        def with_headers(source, found, real=fingerprints.with_headers):
-            texts = real(source, found).items()
-            return {p: edit(text) if p.name == "wgmma.cuh" else text for p, text in texts}
-
+        texts = fingerprints.read_headers()
+        texts = {name: edit(text) if "/wgmma.cuh" in name else text for name, text in texts.items()}
         with monkeypatch.context() as patch:
-            patch.setattr(fingerprints, "with_headers", with_headers)
+            patch.setattr(fingerprints, "read_headers", lambda: texts)
             return {s for s, h in fingerprints.of_kernels().items() if h != before[s]}
 
     before = fingerprints.of_kernels()
