@@ -20,8 +20,8 @@ from jaxconv._tools.bench.layers import OPERATIONS, custom_layer, shipped_layers
 from jaxconv._tools.bench.measure import Request
 from jaxconv._tools.bench.models import lax_conv, shipped_models
 from jaxconv._tools.bench.report import Report, speedup
+from jaxconv._tuning.benchmark import Benchmark, Runner, run_benchmarks
 from jaxconv._tuning.candidates import Candidate
-from jaxconv._tuning.contest import Contest, Entrant, hold
 
 SMALL = ["--x", "2,12,12,8", "--w", "3,3,8,16"]
 
@@ -66,15 +66,15 @@ def test_check_says_what_is_on_record_and_starts_with_what_is_not(simulator, mon
     tally = f"{len(sources) - 2} passed; 1 passed, but changed since; 1 never ran"
     assert theirs.endswith(f"on Test GPU (driver 600.1): {tally}")
 
-    standings = record.standings(outcomes, "Test GPU", "check", sources)
-    ordered = check.neediest_first(check.trials("simulator"), standings)
+    statuses = record.statuses(outcomes, "Test GPU", "check", sources)
+    ordered = check.untested_first(check.trials("simulator"), statuses)
     assert list(dict.fromkeys(c.plan["symbol"] for _, c in ordered))[:2] == [new[1], new[0]]
 
 
 def test_check_reports_a_wrong_kernel_with_advice(in_process, monkeypatch, capsys):
     class OffByOne(Candidate):
-        def function(self, convolution):
-            right = super().function(convolution)
+        def function(self, run, convolution):
+            right = super().function(run, convolution)
             return lambda *operands: right(*operands).at[0, 1, 2, 3].set(0.5)
 
     (first, _), second = check.trials("cpu")[:2]
@@ -232,11 +232,13 @@ def test_onednn_computes_the_same_layer(layer, operation):
     from jaxconv._tools.bench.onednn import OneDnn
 
     f = layer.function(operation, jax.lax.conv_general_dilated)
-    entrants = {
-        "lax": Entrant(f),
+    runners = {
+        "lax": Runner(f),
         "it": OneDnn(f, layer=layer, operation=operation, dtype="float32"),
     }
-    [(_, results)] = hold([Contest("", layer.operands(operation, "float32"), entrants, 1e-5)])
+    [(_, results)] = run_benchmarks(
+        [Benchmark("", layer.operands(operation, "float32"), runners, 1e-5)]
+    )
     assert results["it"].seconds, results["it"].failure
 
 
@@ -256,9 +258,9 @@ def test_on_a_gpu_lax_runs_with_and_without_its_fusion(monkeypatch):
     assert not measure._xla_knows("xla_gpu_no_such_option")
     monkeypatch.setattr(measure, "on_gpu", lambda: True)
     monkeypatch.setattr(measure, "_xla_knows", lambda option: True)
-    entrants = measure._lax_entrants(abs)
-    assert [e.compiler_options[measure._FUSION] for e in entrants.values()] == [False, True]
-    results = {name: {"seconds": 3.0 - index} for index, name in enumerate(entrants)}
+    runners = measure._lax_runners(abs)
+    assert [e.compiler_options[measure._FUSION] for e in runners.values()] == [False, True]
+    results = {name: {"seconds": 3.0 - index} for index, name in enumerate(runners)}
     assert speedup({"results": results | {"jaxconv": {"seconds": 1.0}}}, "lax") == 2
 
 

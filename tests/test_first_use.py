@@ -10,7 +10,7 @@ import jaxconv
 from jaxconv._selection import cache
 from jaxconv._system import devices
 from jaxconv._tools.reference import reference
-from jaxconv._tuning import contest, first_use
+from jaxconv._tuning import benchmark, first_use
 from jaxconv._tuning.candidates import best_few
 from jaxconv._tuning.timing import Timing
 
@@ -33,15 +33,15 @@ def folder(tmp_path, monkeypatch):
 def clock(monkeypatch):
     """Gives XLA the first of `clock.seconds`, and the last candidate the best of our times."""
 
-    def time_rivals(groups, effort):
-        clock.contests += len(groups)
+    def time_interleaved(groups, budget):
+        clock.benchmarks += len(groups)
         theirs, ours = clock.seconds
         times = [[theirs, *(ours + i for i in reversed(range(len(g) - 1)))] for g in groups]
         return [[Timing(seconds, "host") for seconds in group] for group in times]
 
-    clock = time_rivals
-    clock.contests, clock.seconds = 0, (2.0, 1.0)
-    monkeypatch.setattr(contest, "time_rivals", time_rivals)
+    clock = time_interleaved
+    clock.benchmarks, clock.seconds = 0, (2.0, 1.0)
+    monkeypatch.setattr(benchmark, "time_interleaved", time_interleaved)
     return clock
 
 
@@ -75,7 +75,7 @@ def test_the_winner_runs_at_once_and_is_measured_once(clock, monkeypatch, second
     assert custom_calls(lower()) == custom_calls(lower()) == [runs]
     monkeypatch.setenv("JAXCONV_AUTOTUNE", "0")
     assert custom_calls(lower()) == [runs]
-    assert clock.contests == 1
+    assert clock.benchmarks == 1
 
 
 def test_the_cuda_kernels_best_few_are_ranked(simulator, clock):
@@ -98,7 +98,7 @@ def test_it_works_inside_patch_a_mesh_and_an_eager_gradient(clock):
     with jaxconv.patch(), jax.set_mesh(mesh):
         x = jax.device_put(X, jax.NamedSharding(mesh, jax.P("data")))
         assert_same(jax.grad(loss)(jnp.asarray(W), x), want)
-    assert len(saved()) == clock.contests == 2
+    assert len(saved()) == clock.benchmarks == 2
     assert all(" float32[1,6,6,16] " in key for key in saved())  # One device's part.
 
 
@@ -109,7 +109,7 @@ def test_nothing_is_measured_where_no_measurement_would_count(clock, folder):
     jax.jit(jaxconv.conv).lower(X[:0], W)
     jax.export.export(jax.jit(jaxconv.conv))(X, W)
     jaxconv.explain(jaxconv.conv, X, W)
-    assert (clock.contests, list(folder.iterdir())) == (0, [])
+    assert (clock.benchmarks, list(folder.iterdir())) == (0, [])
 
 
 def test_another_processor_measures_for_itself(clock, monkeypatch):
@@ -120,14 +120,14 @@ def test_another_processor_measures_for_itself(clock, monkeypatch):
     assert custom_calls(lower()) == ["cpu"]
     monkeypatch.setattr(devices, "cores", lambda: 999)
     lower()
-    assert clock.contests == 3
+    assert clock.benchmarks == 3
 
 
 def test_a_measurement_that_fails_leaves_the_default_and_is_not_repeated(monkeypatch, recwarn):
     def out_of_memory(*arguments):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
 
-    monkeypatch.setattr(first_use, "hold", out_of_memory)
+    monkeypatch.setattr(first_use, "run_benchmarks", out_of_memory)
     assert custom_calls(lower()) == custom_calls(lower()) == ["cpu"]
     [warning] = recwarn
     assert "could not tune" in str(warning.message)

@@ -95,16 +95,16 @@ def test_the_full_size_work_is_planned_and_skips_what_any_card_has_timed(run, mo
     run.attempted.add(("headers", "bfloat16"))
     run = dataclasses.replace(run, implementation="simulator")
     monkeypatch.setattr(Run, "is_rehearsal", False)
-    planned, contests = [], []
+    planned, benchmarks = [], []
     monkeypatch.setattr(timings, "time_tasks", lambda tasks, jobs: planned.extend(tasks) or ())
-    monkeypatch.setattr(sweep, "hold", lambda held, jobs: contests.extend(held) or ())
+    monkeypatch.setattr(sweep, "run_benchmarks", lambda held, jobs: benchmarks.extend(held) or ())
     assert [*timings.timings(run), *sweep.sweep(run)] == []
 
     timed = {label(r) for rows in run.records.timings.values() for r in rows.values()}
     timed = {name for name in timed if name.endswith("bfloat16")}
     assert len(timed | {task.name for task in planned}) == len(timed) + len(planned) == 103
-    assert len(contests) == 99 + 33 + 99
-    swept = {contest.name: contest.entrants for contest in contests}
+    assert len(benchmarks) == 99 + 33 + 99
+    swept = {benchmark.name: benchmark.runners for benchmark in benchmarks}
     # The simulator has an H100's chip, so its present plans are the H100's.
     for layer in run.layers()[:18:6]:
         [now] = jaxconv.explain(

@@ -64,7 +64,7 @@ def test_profiler_gives_each_cuda_call_its_own_kernels():
     keep_sample(timing.record(calls[:2] * 2), "trace-of-xla")  # Also if our kernel is at fault.
     keep_sample(timing.record(calls * 2), "trace")
 
-    [timings] = timing.time_rivals([calls], timing.Effort())
+    [timings] = timing.time_interleaved([calls], timing.TimingBudget())
     assert [t.clock for t in timings] == ["device"] * 3
     assert all(1e-6 < t.seconds < 1e-3 for t in timings), timings
     launched_ours = [any(name.startswith("jaxconv_") for name in t.kernels) for t in timings]

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from jaxconv._tuning import isolation, timing
-from jaxconv._tuning.contest import Contest, Entrant, Random, hold
+from jaxconv._tuning.benchmark import Benchmark, Random, Runner, run_benchmarks
 from jaxconv._tuning.isolation import StepError, isolated, step
-from jaxconv._tuning.timing import Effort, Event
+from jaxconv._tuning.timing import Event, TimingBudget
 
 
 def profile_of(*events):
@@ -49,7 +49,7 @@ def test_a_trace_that_lost_events_is_not_used():
         timing.split_at_markers([Event(0, 1, "marker"), Event(2, 3, "a"), Event(4, 5, "b")], 2)
 
 
-def test_each_rival_gets_its_own_events(monkeypatch):
+def test_each_call_gets_its_own_events(monkeypatch):
     def record(calls):
         events = [("marker", 0, 1)]
         for index, call in enumerate(calls, 1):
@@ -58,7 +58,7 @@ def test_each_rival_gets_its_own_events(monkeypatch):
 
     monkeypatch.setattr(timing, "on_gpu", lambda: True)
     monkeypatch.setattr(timing, "record", record)
-    groups = timing.time_rivals([[lambda: 3, lambda: 5], [], [lambda: 7]], Effort())
+    groups = timing.time_interleaved([[lambda: 3, lambda: 5], [], [lambda: 7]], TimingBudget())
     assert [[round(t.seconds * 1e6) for t in group] for group in groups] == [[3, 5], [], [7]]
 
 
@@ -66,7 +66,7 @@ def test_each_rival_gets_its_own_events(monkeypatch):
 def test_without_device_events_the_host_clock_takes_over_and_says_so(monkeypatch):
     monkeypatch.setattr(timing, "on_gpu", lambda: True)
     with pytest.warns(UserWarning, match="host's clock"):
-        [[measured]] = timing.time_rivals([[lambda: time.sleep(0.002)]], Effort())
+        [[measured]] = timing.time_interleaved([[lambda: time.sleep(0.002)]], TimingBudget())
     assert measured.clock == "host"
     assert measured.seconds >= 0.002
 
@@ -76,19 +76,21 @@ def test_a_stream_waits_only_for_its_last_call(monkeypatch):
     monkeypatch.setattr(jax, "block_until_ready", lambda result: events.append("wait"))
     monkeypatch.setattr(time, "perf_counter", lambda: 0.5 * len(events))
     assert (
-        timing.time_stream(lambda: events.append("call"), 0.25, Effort(stream_seconds=1)) == 0.625
+        timing.time_stream(lambda: events.append("call"), 0.25, TimingBudget(stream_seconds=1))
+        == 0.625
     )
     assert events == ["call"] * 4 + ["wait"]
 
 
-def test_failing_entrants_leave_the_others_their_times():
-    entrants = {
-        "reference": Entrant(lambda x: x * 2),
-        "raises": Entrant(lambda x: x.reshape(7)),
-        "wrong": Entrant(lambda x: x * 2.1),
-        "right": Entrant(lambda x: x + x),
+def test_failing_runners_leave_the_others_their_times():
+    runners = {
+        "reference": Runner(lambda x: x * 2),
+        "raises": Runner(lambda x: x.reshape(7)),
+        "wrong": Runner(lambda x: x * 2.1),
+        "right": Runner(lambda x: x + x),
     }
-    [(_, results)] = hold([Contest("double", (Random((512, 512), "float32"),), entrants, 1e-3)], 2)
+    benchmark = Benchmark("double", (Random((512, 512), "float32"),), runners, 1e-3)
+    [(_, results)] = run_benchmarks([benchmark], 2)
     assert [bool(result.seconds) for result in results.values()] == [True, False, False, True]
     assert "reshape" in results["raises"].failure
     assert "wrong result" in results["wrong"].failure
@@ -97,11 +99,12 @@ def test_failing_entrants_leave_the_others_their_times():
 def test_every_call_gets_other_random_data():
     seen = []
 
-    class Spy(Entrant):
+    class Spy(Runner):
         def compile(self, shapes):
             return lambda x: seen.append(np.asarray(x)) or x
 
-    list(hold([Contest("spy", (Random((512, 512), "float32"),), {"spy": Spy(lambda x: x)}, 0)]))
+    benchmark = Benchmark("spy", (Random((512, 512), "float32"),), {"spy": Spy(lambda x: x)}, 0)
+    list(run_benchmarks([benchmark]))
     assert seen[-1].std() == pytest.approx(1, abs=0.05)
     assert not np.array_equal(seen[-1], seen[-2])
 
@@ -135,18 +138,18 @@ def test_a_crash_or_a_hang_costs_one_step():
     ]
 
 
-class Crashing(Entrant):
+class Crashing(Runner):
     def compile(self, shapes):
         os._exit(9)
 
 
 def with_a_crashing_compiler(done):
-    entrants = {"reference": Entrant(abs), "crashes": Crashing(abs), "right": Entrant(abs)}
-    return hold([Contest("abs", (Random((512, 512), "float32"),), entrants, 0)])
+    runners = {"reference": Runner(abs), "crashes": Crashing(abs), "right": Runner(abs)}
+    return run_benchmarks([Benchmark("abs", (Random((512, 512), "float32"),), runners, 0)])
 
 
 @pytest.mark.slow
-def test_a_compiler_that_dies_costs_one_entrant():
+def test_a_compiler_that_dies_costs_one_runner():
     [(_, results)] = isolated(with_a_crashing_compiler)
     assert [bool(result.seconds) for result in results.values()] == [True, False, True]
     assert results["crashes"].failure == "the process ended with code 9"

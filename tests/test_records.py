@@ -147,8 +147,8 @@ def test_a_kernel_stands_by_its_latest_outcome_on_that_card():
         records.add(entry("outcomes", subject, value, failure=failure))
         records.add(entry("outcomes", subject, value | {"source": "x"}, date="2030-01-01"))
     sources = dict.fromkeys("abcd", "1")
-    assert list(records.standings(H100, "check", sources).values()) == [
+    assert list(records.statuses(H100, "check", sources).values()) == [
         *("passed", "changed", "failed", "never")
     ]
-    assert set(records.standings(H200, "check", sources).values()) == {"never"}
-    assert set(records.standings(H100, "sanitizer", sources).values()) == {"never"}
+    assert set(records.statuses(H200, "check", sources).values()) == {"never"}
+    assert set(records.statuses(H100, "sanitizer", sources).values()) == {"never"}

@@ -11,7 +11,8 @@ from jax import lax
 
 import jaxconv
 from jaxconv import _native
-from jaxconv._selection import cache, choice
+from jaxconv._selection import cache
+from jaxconv._selection.target import _warn_once
 from jaxconv._tools.environment import describe_environment
 from jaxconv._tools.tracing import convolutions_in
 
@@ -55,7 +56,7 @@ def test_an_unsupported_gpu_falls_back_quietly_or_raises(pose):
 
 
 def test_a_driver_problem_falls_back_with_one_warning(pose):
-    choice._warn_once.cache_clear()
+    _warn_once.cache_clear()
     pose("the CUDA driver is too old")
     with pytest.warns(UserWarning, match="falls back to XLA: the CUDA driver is too old") as caught:
         assert [custom_calls(lowered_for("cuda", stride=s)) for s in (1, 2)] == [["xla"]] * 2
@@ -63,7 +64,7 @@ def test_a_driver_problem_falls_back_with_one_warning(pose):
 
 
 def test_a_build_without_cuda_says_why_when_a_gpu_needs_it(monkeypatch):
-    choice._warn_once.cache_clear()
+    _warn_once.cache_clear()
     monkeypatch.setattr(_native, "has_cuda", False)
     monkeypatch.setattr(_native, "why_no_cuda", "nvcc fails with g++")
     with pytest.warns(UserWarning, match="no CUDA kernels: nvcc fails with g"):

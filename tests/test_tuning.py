@@ -20,7 +20,7 @@ from jaxconv._selection.cache import Tuned
 from jaxconv._selection.measured import Measured, look_up, tables
 from jaxconv._system import devices
 from jaxconv._system.cards import CARDS
-from jaxconv._tuning import candidates, contest
+from jaxconv._tuning import benchmark, candidates
 from jaxconv._tuning.timing import Timing
 
 PLAIN = layer((2, 8, 8, 16), 3, 32, padding=1)
@@ -61,9 +61,9 @@ def choice(convolution, device="cpu"):
 def rig_the_clock(monkeypatch, *seconds):
     """XLA runs first, so it gets the first time."""
     monkeypatch.setattr(
-        contest,
-        "time_rivals",
-        lambda groups, effort: [[Timing(s, "host") for s in seconds[: len(g)]] for g in groups],
+        benchmark,
+        "time_interleaved",
+        lambda groups, budget: [[Timing(s, "host") for s in seconds[: len(g)]] for g in groups],
     )
 
 
@@ -225,7 +225,7 @@ def test_a_wrong_candidate_never_wins(monkeypatch, fault):
         y = run(*args, implementation=implementation, tiling=tiling)
         return y if implementation == "xla" else y.at[1, 2, 3, 4].add(fault)
 
-    monkeypatch.setattr(candidates, "run", faulty)
+    monkeypatch.setattr("jaxconv._tools.autotune.run", faulty)
     rig_the_clock(monkeypatch, 2.0, 1.0)
     with pytest.warns(UserWarning, match="cpu: wrong result"):
         [row] = jaxconv.autotune(jaxconv.conv, X, W)

@@ -35,8 +35,8 @@ def table(records: Records, card: str) -> dict[str, Tuned]:
             # A timing has both sides from one run, so it outranks the sweep for its own plan.
             if (entries[key].scheme, entries[key].split_k) != plan:
                 entries[key] = Tuned(theirs < best["seconds"], *plan)
-        elif (verdict := _of_relatives(records, card, key)) is not None:
-            entries[key] = Tuned(verdict, *plan)
+        elif (use_xla := _of_relatives(records, card, key)) is not None:
+            entries[key] = Tuned(use_xla, *plan)
         elif not best["unproven"]:  # An entry would claim that it had beaten XLA.
             entries[key] = Tuned(False, *plan)
     return entries

@@ -66,7 +66,7 @@ def _title(report: Report) -> str:
     return f"{report.machine}, {report.dtypes[0]}"
 
 
-def _rivals(report: Report) -> list[str]:
+def _peers(report: Report) -> list[str]:
     return [peer for peer in report.peers if any(speedup(row, peer) for row in report.rows)]
 
 
@@ -85,7 +85,7 @@ def _headline(runs: Runs) -> str:
     ]
     for _, report in runs:
         rows = {(row["name"], row["operation"]): row for row in report.rows}
-        for peer in (peer for peer in _rivals(report) if peer != "serial"):
+        for peer in (peer for peer in _peers(report) if peer != "serial"):
             models = [_ratio(rows.get(model), peer) for model in _HEADLINE_MODELS.values()]
             layers = [" / ".join(spread(_of_class(report, c), peer)) for c in (ORDINARY, WEAK)]
             name = "cuDNN" if report.header["implementation"] == "cuda" else peer
@@ -106,7 +106,7 @@ def _what_has_run(records: Records) -> str:
         )
         files = {outcome.subject: extension for outcome in own if outcome.test == "suite"}
         subjects = {"check": kernels, "sanitizer": kernels, "suite": files}
-        tallies = [record.tally(records.standings(card, *pair)) or "-" for pair in subjects.items()]
+        tallies = [record.tally(records.statuses(card, *pair)) or "-" for pair in subjects.items()]
         timed = [
             f"{len(report.rows)} of {len(listed_rows())} in {report.dtypes[0]}"
             for _, report in records.reports()
@@ -119,7 +119,7 @@ def _what_has_run(records: Records) -> str:
 def _run(path: Path, report: Report) -> str:
     header, environment = report.header, report.header["environment"]
     facts = [f"{p} {environment[p]}" for p in ("jax", "nvidia-cudnn-cu13") if p in environment]
-    if "oneDNN" in _rivals(report):
+    if "oneDNN" in _peers(report):
         facts.append(f"oneDNN through PyTorch {environment['torch']}")
     for field in ("driver", "commit"):
         if values := sorted({row["run"][field] for row in report.rows if "run" in row}):
@@ -138,7 +138,7 @@ def _run(path: Path, report: Report) -> str:
 
 
 def _summary(report: Report) -> str:
-    views = {f"vs {peer}": (report, peer) for peer in _rivals(report)}
+    views = {f"vs {peer}": (report, peer) for peer in _peers(report)}
     if report.has("sustained_seconds"):
         views["vs lax, sustained"] = (report.by("sustained_seconds"), "lax")
     table = [["Layers", "Rows", "Slower than lax", *views]]

@@ -78,8 +78,8 @@ class Records:
             rows = getattr(self, entry.kind).setdefault(card, {})
             _keep_latest(rows, entry.name, entry.value | {"run": run})
 
-    def standings(self, card: str, test: str, sources: dict[str, str]) -> dict[str, str]:
-        return record.standings(self.outcomes.values(), card, test, sources)
+    def statuses(self, card: str, test: str, sources: dict[str, str]) -> dict[str, str]:
+        return record.statuses(self.outcomes.values(), card, test, sources)
 
     def cards(self) -> list[str]:
         return sorted({*(card for card, _, _ in self.outcomes), *self.timings, *self.sweep})
@@ -89,8 +89,8 @@ class Records:
         for (card, dtype), header in sorted(self.headers.items()):
             rows = [row for row in self.timings.get(card, {}).values() if row["dtype"] == dtype]
             rows.sort(key=lambda row: order.get((row["name"], row["operation"]), len(order)))
-            rivals = sorted({name for row in rows for name in row["results"]})
-            report = Report(header | {"planned_rows": len(order), "rivals": rivals}, rows)
+            runners = sorted({name for row in rows for name in row["results"]})
+            report = Report(header | {"planned_rows": len(order), "rivals": runners}, rows)
             if rows:
                 yield MEASUREMENTS / f"{slug(card)}-{dtype}.json", report
 

@@ -57,11 +57,11 @@ class Run:
         return [Model("vae_decoder_block", "inference", vae_decoder_block, (1, 4, 4, 16))]
 
     def missing(self, test: str, sources: dict[str, str]) -> dict[str, str]:
-        """The standings of the subjects that have yet to pass this test, as they are now."""
+        """The statuses of the subjects that have yet to pass this test, as they are now."""
         return {
-            subject: standing
-            for subject, standing in self.records.standings(self.card, test, sources).items()
-            if standing != "passed" and ("outcomes", f"{test} {subject}") not in self.attempted
+            subject: status
+            for subject, status in self.records.statuses(self.card, test, sources).items()
+            if status != "passed" and ("outcomes", f"{test} {subject}") not in self.attempted
         }
 
     def execute(self, command: Sequence[str | Path], **settings: str) -> tuple[str, str | None]:

@@ -15,7 +15,7 @@ from jaxconv._core.schemes import TilingScheme
 from jaxconv._frontend import arguments, explicit_axes
 from jaxconv._lowering import xla
 from jaxconv._primitives import primitive
-from jaxconv._selection.choice import Dispatch
+from jaxconv._selection.dispatch import Dispatch
 
 
 def conv(

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 import jax
 
 from jaxconv._lowering import xla
-from jaxconv._selection.choice import Dispatch
+from jaxconv._selection.dispatch import Dispatch
 
-# Reentrant, because the garbage collector may end a generator's block at any moment.
+# Rerunner, because the garbage collector may end a generator's block at any moment.
 _lock = threading.RLock()
 _local = threading.local()
 

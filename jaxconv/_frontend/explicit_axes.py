@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxconv._selection.choice import Dispatch
+from jaxconv._selection.dispatch import Dispatch
 
 
 def explicit_mesh(arrays: Sequence[Any]) -> Any:

@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core.primitives import conv_general_dilated_p as lax_conv_p
 
 from jaxconv._core.convolution import ACTIVATIONS
-from jaxconv._frontend import drop_in, patch
+from jaxconv._frontend import drop_in, from_lax, patch
 from jaxconv._frontend.api import conv, conv_transpose
 from jaxconv._lowering.replaced import is_laxs
 
@@ -141,7 +141,7 @@ def _fused_form(
     kernel: jax.Array, params: dict[str, Any], transposed: bool
 ) -> Callable[..., jax.Array] | None:
     """`conv` or `conv_transpose` with the params of lax's primitive, if either can take them."""
-    if drop_in.unsupported(kernel.shape, params) or params["out_sharding"] is not None:
+    if from_lax.unsupported(kernel.shape, params) or params["out_sharding"] is not None:
         return None
     strides, upsampling = params["window_strides"], params["lhs_dilation"]
     padding, dilation = params["padding"], params["rhs_dilation"]

@@ -9,13 +9,13 @@ from typing import Any
 import jax
 from jax.extend.core.primitives import conv_general_dilated_p as lax_conv_p
 
-from jaxconv._frontend import blocks, drop_in
+from jaxconv._frontend import blocks, from_lax
 from jaxconv._lowering import xla
-from jaxconv._selection.choice import Dispatch
+from jaxconv._selection.dispatch import Dispatch
 
 Bind = Callable[..., jax.Array]
 
-# Reentrant, because the garbage collector may end a generator's block at any moment.
+# Rerunner, because the garbage collector may end a generator's block at any moment.
 _lock = threading.RLock()
 _users = 0
 _found_bind: Bind | None = None
@@ -82,11 +82,11 @@ def _bind(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
     dispatch = blocks.current()
     if dispatch is None:
         return _laxs_bind(lhs, rhs, **params)
-    if dispatch.implementation in (None, "xla") and drop_in.unsupported(rhs.shape, params):
+    if dispatch.implementation in (None, "xla") and from_lax.unsupported(rhs.shape, params):
         # Without this, each transformation of lax's primitive would come back here, for ever.
         with xla.redirection(None):
             return _laxs_bind(lhs, rhs, **params)
-    return drop_in.in_place_of(_laxs_bind, tuple(params.items()), dispatch, lhs, rhs)
+    return from_lax.in_place_of(_laxs_bind, tuple(params.items()), dispatch, lhs, rhs)
 
 
 def _laxs_bind(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:

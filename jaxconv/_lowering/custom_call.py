@@ -13,7 +13,7 @@ from jaxconv._core.convolution import ACTIVATIONS, Convolution
 from jaxconv._system import devices
 
 if TYPE_CHECKING:
-    from jaxconv._selection.choice import Choice
+    from jaxconv._selection.planning import Choice
 
 TARGETS = {
     "cpu": "jaxconv_cpu_v1",

@@ -13,13 +13,18 @@ from jaxconv._core.convolution import Convolution
 from jaxconv._lowering import custom_call, xla
 from jaxconv._lowering.instances import Instances
 from jaxconv._selection import hosts, precision
-from jaxconv._selection.choice import Dispatch, Target, choose, tunable
+from jaxconv._selection.choice import choose, tunable
+from jaxconv._selection.dispatch import Dispatch
+from jaxconv._selection.target import Target
 from jaxconv._system import settings
+from jaxconv._tuning import first_use
+from jaxconv._tuning.candidates import Run
 
 logger = logging.getLogger("jaxconv")
 
 
 def lower(
+    run: Run,
     platform: str | None,
     ctx: mlir.LoweringRuleContext,
     *operands: mlir.ir.Value,
@@ -36,9 +41,7 @@ def lower(
         platforms=(*module.platforms,),
     )
     if settings.autotune() and (implementation := tunable(instances.one, dispatch, target)):
-        from jaxconv._tuning import first_use  # It runs the primitive, which imports this module.
-
-        first_use.tune(instances.one, implementation, target.across_hosts)
+        first_use.tune(run, instances.one, implementation, target.across_hosts)
     choice = choose(instances.one, dispatch, target)
     # Python shows warnings, but not debug records, without being configured.
     level = logging.WARNING if settings.log() else logging.DEBUG

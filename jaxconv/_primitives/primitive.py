@@ -19,7 +19,8 @@ from jaxconv._lowering import lower
 from jaxconv._lowering.resampling import operations as resampling
 from jaxconv._lowering.resampling.phases import Resampling
 from jaxconv._primitives.batching import batch
-from jaxconv._selection.choice import KERNEL_DTYPES, Dispatch, refusal, refused
+from jaxconv._selection.dispatch import Dispatch
+from jaxconv._selection.support import KERNEL_DTYPES, refusal, refused
 
 conv_p = Primitive("jaxconv")
 # It shares every rule but the lowering, where it becomes calls of conv_p.
@@ -197,5 +198,5 @@ for _primitive in (conv_p, resampling_p):
     ad.primitive_transposes[_primitive] = _transpose
     batching.fancy_primitive_batchers[_primitive] = _batch
 for _platform in (None, "cpu", "cuda"):
-    mlir.register_lowering(conv_p, functools.partial(lower.lower, _platform), _platform)
+    mlir.register_lowering(conv_p, functools.partial(lower.lower, run, _platform), _platform)
 mlir.register_lowering(resampling_p, _lower_resampling)

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxconv import _native
 from jaxconv._core.convolution import Convolution
+from jaxconv._primitives import primitive
 from jaxconv._selection.precision import tf32_ban
 from jaxconv._system.devices import cores, kind_of, on_gpu
 from jaxconv._system.settings import keyword
@@ -43,7 +44,11 @@ def _device(candidate: Candidate) -> Any:
 
 def _compile(convolution: Convolution, candidate: Candidate) -> Any:
     with jax.default_device(_device(candidate)):
-        return jax.jit(candidate.function(convolution)).lower(*convolution.operands).compile()
+        return (
+            jax.jit(candidate.function(primitive.run, convolution))
+            .lower(*convolution.operands)
+            .compile()
+        )
 
 
 def _try(name: str, trial: Trial, compiling: Any) -> str | None:
@@ -68,12 +73,12 @@ def _name(trial: Trial) -> str:
     return f"{trial[1].implementation} {trial[0]}, {trial[1].name}"
 
 
-def neediest_first(found: Iterable[Trial], standings: Mapping[str, str]) -> list[Trial]:
+def untested_first(found: Iterable[Trial], statuses: Mapping[str, str]) -> list[Trial]:
     """Kernels that never ran on this card come first, then those that have changed since."""
 
     def need(trial: Trial) -> int:
         symbols = trial[1].plan["symbols"]
-        return min(list(record.STANDINGS).index(standings[symbol]) for symbol in symbols)
+        return min(list(record.STATUSES).index(statuses[symbol]) for symbol in symbols)
 
     return sorted(found, key=need)
 
@@ -113,8 +118,8 @@ def _examine(chosen: Sequence[str], done: Collection[str]) -> Iterator[tuple[str
         if implementation != "cpu":
             allowed = (trial for trial in found if not tf32_ban(trial[0]))
             outcomes, card = record.load(), kind_of(implementation)
-            standings = record.standings(outcomes, card, "check", record.built_kernels())
-            found = neediest_first(allowed, standings)
+            statuses = record.statuses(outcomes, card, "check", record.built_kernels())
+            found = untested_first(allowed, statuses)
         for name, _, failure in run_trials(found):
             yield name, (implementation, failure)
 

@@ -7,10 +7,11 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxconv._frontend import arguments, drop_in
+from jaxconv._frontend import arguments, from_lax
 from jaxconv._primitives.primitive import conv_p
 from jaxconv._selection import hosts
-from jaxconv._selection.choice import Target, choose
+from jaxconv._selection.choice import choose
+from jaxconv._selection.target import Target
 from jaxconv._system import cards
 from jaxconv._system.devices import default_device
 from jaxconv._system.settings import keyword
@@ -75,7 +76,7 @@ def _row(program: Program, equation: core.JaxprEqn, target: Target) -> Row:
     if equation.primitive is not conv_p:
         lhs, rhs, result = avals(equation)
         shapes = "{} * {} -> {}".format(*map(arguments.shown, (lhs, rhs, result)))
-        reason = drop_in.unsupported(rhs.shape, equation.params)
+        reason = from_lax.unsupported(rhs.shape, equation.params)
         return Row("lax", shapes, "", "xla", reason=reason or "a call of lax, outside patch()")
 
     instance, dispatch = program.instance(equation), equation.params["dispatch"]

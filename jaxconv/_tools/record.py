@@ -12,8 +12,8 @@ from jaxconv._system.files import read_json
 
 FILE = Path(__file__).with_name("record.json")
 
-# How a subject stands on a card, from the most to the least in need of a run.
-STANDINGS = {
+# The status of a subject on a card, from the most to the least in need of a run.
+STATUSES = {
     "never": "never ran",
     "failed": "failed",
     "changed": "passed, but changed since",
@@ -53,10 +53,10 @@ def describe_plan(plan: Mapping[str, Any]) -> dict[str, Any]:
     return {"scheme": plan["scheme"], "split_k": plan["split_k"], "source": source}
 
 
-def standings(
+def statuses(
     outcomes: Iterable[Outcome], card: str, test: str, sources: Mapping[str, str]
 ) -> dict[str, str]:
-    """How each subject of `sources` stands, as a key of STANDINGS."""
+    """The status of each subject of `sources`, as a key of STATUSES."""
     found = dict.fromkeys(sources, "never")
     for outcome in outcomes:
         if (outcome.card, outcome.test) == (card, test) and outcome.subject in sources:
@@ -70,7 +70,7 @@ def standings(
 
 def tally(found: Mapping[str, str]) -> str:
     counts = collections.Counter(found.values())
-    return "; ".join(f"{counts[s]} {STANDINGS[s]}" for s in reversed(STANDINGS) if counts[s])
+    return "; ".join(f"{counts[s]} {STATUSES[s]}" for s in reversed(STATUSES) if counts[s])
 
 
 def summary(own_card: str | None) -> list[str]:
@@ -80,6 +80,6 @@ def summary(own_card: str | None) -> list[str]:
     for card in dict.fromkeys(filter(None, [own_card, *(outcome.card for outcome in outcomes)])):
         drivers = sorted({outcome.driver for outcome in outcomes if outcome.card == card})
         where = f"{card} (driver {', '.join(drivers)})" if drivers else card
-        found = tally(standings(outcomes, card, "check", sources))
+        found = tally(statuses(outcomes, card, "check", sources))
         lines.append(f"On record for the {len(sources)} CUDA kernels on {where}: {found}")
     return lines

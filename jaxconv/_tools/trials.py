@@ -10,7 +10,7 @@ import numpy as np
 from jaxconv import _native
 from jaxconv._core.convolution import Convolution
 from jaxconv._core.params import ConvolutionParams, Operation
-from jaxconv._selection.choice import KERNEL_DTYPES
+from jaxconv._selection.support import KERNEL_DTYPES
 from jaxconv._tools.reference import reference
 from jaxconv._tuning.candidates import Candidate
 

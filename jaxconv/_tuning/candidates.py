@@ -1,24 +1,28 @@
-"""The ways to run one convolution, and the choice among them once they are timed."""
+"""The ways to run one convolution."""
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxconv import _native
 from jaxconv._core.convolution import Convolution
 from jaxconv._core.schemes import TilingScheme
-from jaxconv._primitives.primitive import run
-from jaxconv._selection.cache import Tuned
-from jaxconv._selection.choice import Dispatch, Target, choose, refusal
+from jaxconv._selection.choice import choose
+from jaxconv._selection.dispatch import Dispatch
 from jaxconv._selection.precision import precise_plans
-from jaxconv._tuning.contest import Contest, Entrant, Random, Result, tolerance_for
+from jaxconv._selection.support import refusal
+from jaxconv._selection.target import Target
+from jaxconv._tuning.benchmark import Benchmark, Random, Runner, tolerance_for
 
 XLA = "xla"
 
+# The primitive's `run`. Its lowering calls the tuner, which therefore cannot import it.
+Run = Callable[..., Any]
+
 _FEW_SCHEMES = 4
-_SPLITS_OF_A_CONTENDER = 4
-_CONTENDER_MARGIN = 2.0  # A scheme estimated this far behind the best is timed with one split.
+_SPLITS_NEAR_THE_BEST = 4
+_NEAR_THE_BEST = 2.0  # A scheme estimated this far behind the best is timed with one split.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Candidate:
                 return dataclasses.replace(scheme, split_k=self.plan["split_k"])
         return None
 
-    def function(self, convolution: Convolution) -> Any:
+    def function(self, run: Run, convolution: Convolution) -> Any:
         return functools.partial(
             run, convolution, implementation=self.implementation, tiling=self.tiling
         )
@@ -68,8 +72,8 @@ def candidates(convolution: Convolution, implementation: str) -> list[Candidate]
     chosen: dict[tuple[str, int], Candidate] = {}
     for plan in plans:
         splits = sum(scheme == plan["scheme"] for scheme, _ in chosen)
-        contends = plan["seconds"] <= _CONTENDER_MARGIN * plans[0]["seconds"]
-        if splits < (_SPLITS_OF_A_CONTENDER if contends else 1):
+        is_near = plan["seconds"] <= _NEAR_THE_BEST * plans[0]["seconds"]
+        if splits < (_SPLITS_NEAR_THE_BEST if is_near else 1):
             chosen.setdefault((plan["scheme"], plan["split_k"]), Candidate(implementation, plan))
     return list(chosen.values())
 
@@ -93,25 +97,12 @@ def as_chosen(convolution: Convolution, implementation: str) -> Candidate:
     return Candidate(implementation, choose(convolution, Dispatch(implementation), target).plan)
 
 
-def contest_of(name: str, convolution: Convolution, ours: Sequence[Candidate]) -> Contest:
-    return Contest(
+def benchmark_of(
+    run: Run, name: str, convolution: Convolution, ours: Sequence[Candidate]
+) -> Benchmark:
+    return Benchmark(
         name,
         tuple(Random(operand.shape, operand.dtype) for operand in convolution.operands),
-        {c.name: Entrant(c.function(convolution)) for c in (Candidate(XLA), *ours)},
+        {c.name: Runner(c.function(run, convolution)) for c in (Candidate(XLA), *ours)},
         tolerance_for(convolution.dtype),
     )
-
-
-def fastest(ours: Sequence[Candidate], results: Mapping[str, Result]) -> Candidate | None:
-    timed = [(s, index) for index, c in enumerate(ours) if (s := results[c.name].seconds)]
-    return ours[min(timed)[1]] if timed else None
-
-
-def verdict(ours: Sequence[Candidate], results: Mapping[str, Result]) -> Tuned | None:
-    """What to remember. Nothing, if XLA failed: then no result could be checked."""
-    if not (theirs := results[XLA].seconds):
-        return None
-    if not (best := fastest(ours, results)):
-        return Tuned(use_xla=True)
-    use_xla = theirs < (results[best.name].seconds or 0)
-    return Tuned(use_xla, best.plan.get("scheme", ""), best.plan.get("split_k", 0))

@@ -12,20 +12,20 @@ import jax
 from jaxconv._core.convolution import Convolution
 from jaxconv._selection import cache, hosts
 from jaxconv._system import devices
-from jaxconv._tools.autotune import conclude
-from jaxconv._tuning.candidates import best_few, contest_of
-from jaxconv._tuning.contest import hold
+from jaxconv._tuning.benchmark import run_benchmarks
+from jaxconv._tuning.candidates import Run, benchmark_of, best_few
 from jaxconv._tuning.isolation import describe
-from jaxconv._tuning.timing import Effort
+from jaxconv._tuning.timing import TimingBudget
+from jaxconv._tuning.winners import save_winner
 
-_EFFORT = Effort(host_rounds=5, patience_seconds=0.25)
+_BUDGET = TimingBudget(host_rounds=5, max_seconds=0.25)
 _JOBS = 4
 
 _one_at_a_time = threading.Lock()  # Two measurements would disturb each other.
 _tried: set[tuple[Path, str]] = set()  # So that what cannot be saved is not measured every time.
 
 
-def tune(convolution: Convolution, implementation: str, across_hosts: bool) -> None:
+def tune(run: Run, convolution: Convolution, implementation: str, across_hosts: bool) -> None:
     """If measuring fails, it warns and leaves the choice to the defaults."""
     if across_hosts:
         if cache.key_of(convolution) not in hosts.shared_entries(implementation):
@@ -39,14 +39,14 @@ def tune(convolution: Convolution, implementation: str, across_hosts: bool) -> N
         try:
             # A new thread has none of this one's contexts: its trace, mesh or patch().
             with ThreadPoolExecutor(1) as thread:
-                thread.submit(_measure, convolution, implementation).result()
+                thread.submit(_measure, run, convolution, implementation).result()
         except (RuntimeError, MemoryError) as error:
             warnings.warn(f"jaxconv could not tune {convolution}: {describe(error)}", stacklevel=2)
         if key not in cache.entries_of_kind(kind):
             _tried.add(attempt)
 
 
-def _measure(convolution: Convolution, implementation: str) -> None:
+def _measure(run: Run, convolution: Convolution, implementation: str) -> None:
     device = jax.local_devices(backend="cuda" if implementation == "cuda" else "cpu")[0]
     if not (ours := best_few(convolution, implementation)):
         return
@@ -54,8 +54,10 @@ def _measure(convolution: Convolution, implementation: str) -> None:
     print(f"jaxconv: tuning {convolution}", end=": ", file=sys.stderr, flush=True)
     try:
         with jax.default_device(device):
-            [(_, results)] = hold([contest_of("tuning", convolution, ours)], _JOBS, _EFFORT)
-        row = conclude(convolution, ours, results)
+            [(_, results)] = run_benchmarks(
+                [benchmark_of(run, "tuning", convolution, ours)], _JOBS, _BUDGET
+            )
+        row = save_winner(convolution, ours, results)
         times = (("ours", row.jaxconv_microseconds), ("XLA", row.xla_microseconds))
         said = ", ".join(f"{who} {took:.0f} us" if took else f"{who} failed" for who, took in times)
         print(f"{row.winner or 'nothing'} wins ({said})", end=" ", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Times rival functions in turns, so that they share whatever the machine is going through."""
+"""Times functions in turns, so that they share whatever the machine is going through."""
 
 import collections
 import dataclasses
@@ -25,11 +25,11 @@ _MOST_CALLS_IN_A_STREAM = 2000
 
 
 @dataclasses.dataclass(frozen=True)
-class Effort:
+class TimingBudget:
     """How thoroughly to time."""
 
     host_rounds: int = 9
-    patience_seconds: float = 1.0  # A function that has used this much sits out the other rounds.
+    max_seconds: float = 1.0  # A function that has used this much sits out the other rounds.
     stream_seconds: float = 0.0  # For how long to time a sustained stream of calls as well.
 
 
@@ -50,7 +50,7 @@ class Event:
     name: str
 
 
-def time_rivals(groups: Sequence[Sequence[Call]], effort: Effort) -> list[list[Timing]]:
+def time_interleaved(groups: Sequence[Sequence[Call]], budget: TimingBudget) -> list[list[Timing]]:
     """Times each call of each group. The calls of a group take turns, and have all run before."""
     if on_gpu():
         try:
@@ -61,15 +61,15 @@ def time_rivals(groups: Sequence[Sequence[Call]], effort: Effort) -> list[list[T
                 "Is CUPTI installed, and no other profiler running?",
                 stacklevel=2,
             )
-    return [_time_on_host(calls, effort) for calls in groups]
+    return [_time_on_host(calls, budget) for calls in groups]
 
 
-def time_stream(call: Call, seconds: float, effort: Effort) -> float:
+def time_stream(call: Call, seconds: float, budget: TimingBudget) -> float:
     """The mean time of calls that follow each other without a wait, given that of one alone.
 
     This pays for the gaps between launches, for dispatch, and for a clock that sags under load.
     """
-    calls = min(int(effort.stream_seconds / seconds), _MOST_CALLS_IN_A_STREAM)
+    calls = min(int(budget.stream_seconds / seconds), _MOST_CALLS_IN_A_STREAM)
     if calls < 2:  # One call is a stream already.
         return seconds
     start = time.perf_counter()
@@ -79,19 +79,19 @@ def time_stream(call: Call, seconds: float, effort: Effort) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def _time_on_host(calls: Sequence[Call], effort: Effort) -> list[Timing]:
+def _time_on_host(calls: Sequence[Call], budget: TimingBudget) -> list[Timing]:
     samples: list[list[float]] = [[] for _ in calls]
-    for _ in range(effort.host_rounds):
+    for _ in range(budget.host_rounds):
         for call, seconds in zip(calls, samples, strict=True):
-            if sum(seconds) < effort.patience_seconds:
-                seconds += _take_turn(call, effort.patience_seconds)
+            if sum(seconds) < budget.max_seconds:
+                seconds += _take_turn(call, budget.max_seconds)
     return [Timing(statistics.median(s), "host", best_seconds=min(s)) for s in samples]
 
 
-def _take_turn(call: Call, patience: float) -> list[float]:
+def _take_turn(call: Call, max_seconds: float) -> list[float]:
     time.sleep(_TURN_SECONDS)  # The previous library's threads spin for a while.
     seconds: list[float] = []
-    while sum(seconds) < patience and (len(seconds) < 3 or sum(seconds) < _TURN_SECONDS):
+    while sum(seconds) < max_seconds and (len(seconds) < 3 or sum(seconds) < _TURN_SECONDS):
         start = time.perf_counter()
         jax.block_until_ready(call())
         seconds.append(time.perf_counter() - start)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from gpu_run.journal import Finding
 from gpu_run.run import Run
 from jaxconv._tools import record
-from jaxconv._tools.check import neediest_first, run_trials
+from jaxconv._tools.check import run_trials, untested_first
 from jaxconv._tools.trials import Trial, trials
 
 _REHEARSED = ("expand", "grouped_weight")  # Between them they split a sum, too.
@@ -34,10 +34,10 @@ def check(run: Run) -> Iterator[Finding]:
     # Family by family, so that kernels finish all along and not only at the end.
     every = [trial for own in trials_by_family(run.implementation).values() for trial in own]
     wanted = [trial for trial in every if missing.keys() & set(trial[1].plan["symbols"])]
-    standings = dict.fromkeys(sources, "passed") | missing
+    statuses = dict.fromkeys(sources, "passed") | missing
     remaining = collections.Counter(s for _, c in wanted for s in c.plan["symbols"])
     failures: dict[str, str] = {}
-    for name, (_, candidate), failure in run_trials(neediest_first(wanted, standings)):
+    for name, (_, candidate), failure in run_trials(untested_first(wanted, statuses)):
         for symbol in candidate.plan["symbols"]:
             if failure:
                 failures.setdefault(symbol, f"{name}: {failure}")

@@ -88,7 +88,7 @@ def sanitizer(run: Run) -> Iterator[Finding]:
         return [outcome("sanitizer", symbol, sources[symbol], failure) for symbol in symbols]
 
     # A kernel that only assists has no trials of its own, so a change to it needs every family's.
-    needs_all = any(s not in families and standing != "never" for s, standing in missing.items())
+    needs_all = any(s not in families and status != "never" for s, status in missing.items())
     wanted = [family for symbol, family in families.items() if needs_all or symbol in missing]
     in_scope = (f for f in dict.fromkeys(wanted) if is_in_scope(f, run.implementation))
     return _side_by_side(sanitize, in_scope, 2)

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from gpu_run.journal import Finding
 from gpu_run.run import Run
 from jaxconv._core.convolution import Convolution
+from jaxconv._primitives import primitive
 from jaxconv._selection.cache import key_of
 from jaxconv._selection.choice import unproven
 from jaxconv._tools import record
 from jaxconv._tools.bench.layers import OPERATIONS
 from jaxconv._tools.bench.report import Row
-from jaxconv._tuning.candidates import XLA, Candidate, best_few, contest_of, planning_device
-from jaxconv._tuning.contest import Contest, Entrant, Result, hold
+from jaxconv._tuning.benchmark import Benchmark, Measurement, Runner, run_benchmarks
+from jaxconv._tuning.candidates import XLA, Candidate, benchmark_of, best_few, planning_device
 
 
 def _convolutions(run: Run) -> Iterator[tuple[str, Convolution]]:
@@ -29,11 +30,11 @@ def _convolutions(run: Run) -> Iterator[tuple[str, Convolution]]:
     yield from bare("float32")
 
 
-def _contest(name: str, convolution: Convolution, ours: Sequence[Candidate]) -> Contest:
+def _benchmark(name: str, convolution: Convolution, ours: Sequence[Candidate]) -> Benchmark:
     """XLA only vouches for the results: its autotuning would take most of the sweep's time."""
-    contest = contest_of(name, convolution, ours)
-    reference = Entrant(contest.entrants[XLA].function, {"xla_gpu_autotune_level": 0}, timed=False)
-    return dataclasses.replace(contest, entrants={**contest.entrants, XLA: reference})
+    benchmark = benchmark_of(primitive.run, name, convolution, ours)
+    reference = Runner(benchmark.runners[XLA].function, {"xla_gpu_autotune_level": 0}, timed=False)
+    return dataclasses.replace(benchmark, runners={**benchmark.runners, XLA: reference})
 
 
 def _is_covered(row: Row | None, ours: Sequence[Candidate]) -> bool:
@@ -49,8 +50,8 @@ def sweep(run: Run) -> Iterator[Finding]:
             ours = best_few(convolution, run.implementation)
             if not _is_covered(swept.get(name), ours):
                 wanted[name] = (convolution, ours)
-    contests = (_contest(name, *both) for name, both in wanted.items())
-    for name, results in hold(contests, run.jobs):
+    benchmarks = (_benchmark(name, *both) for name, both in wanted.items())
+    for name, results in run_benchmarks(benchmarks, run.jobs):
         convolution, ours = wanted[name]
         row = {
             "label": name,
@@ -62,7 +63,7 @@ def sweep(run: Run) -> Iterator[Finding]:
         yield Finding("sweep", name, row, "; ".join(failures) or None)
 
 
-def _describe(convolution: Convolution, candidate: Candidate, result: Result) -> Row:
+def _describe(convolution: Convolution, candidate: Candidate, result: Measurement) -> Row:
     architecture = planning_device(candidate.implementation).architecture
     return record.describe_plan(candidate.plan) | {
         "seconds": result.seconds,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxconv import _native
 from jaxconv._system.devices import cores, on_gpu
-from jaxconv._tuning.contest import Contest, Entrant, Random, hold
+from jaxconv._tuning.benchmark import Benchmark, Random, Runner, run_benchmarks
 
 _MATRIX_SIDE = 8192
 _PEAK_TRIES = 30
@@ -24,8 +24,8 @@ _READS: Passes = {
 _COPIES: Passes = {"copy": (jnp.copy, 2), "negation": (jnp.negative, 2)}
 
 
-def _seconds(name: str, entrant: Entrant, *inputs: Random) -> float | None:
-    [(_, results)] = hold([Contest(name, inputs, {name: entrant}, tolerance=0)])
+def _seconds(name: str, runner: Runner, *inputs: Random) -> float | None:
+    [(_, results)] = run_benchmarks([Benchmark(name, inputs, {name: runner}, tolerance=0)])
     return results[name].seconds
 
 
@@ -37,7 +37,7 @@ def bytes_per_second() -> float | None:
     rates = [
         moves * array.nbytes / seconds
         for name, (function, moves) in passes.items()
-        if (seconds := _seconds(name, Entrant(function), array))
+        if (seconds := _seconds(name, Runner(function), array))
     ]
     return max(rates, default=None)
 
@@ -47,7 +47,7 @@ def flops_per_second(dtype: str) -> float | None:
     if on_gpu():
         matrix = Random((_MATRIX_SIDE, _MATRIX_SIDE), dtype)
         # With both operands along the reduction, which tf32 needs for its full speed.
-        product = Entrant(lambda a, b: a @ b.T, {"xla_gpu_enable_triton_gemm": False})
+        product = Runner(lambda a, b: a @ b.T, {"xla_gpu_enable_triton_gemm": False})
         seconds = _seconds(f"{dtype} product", product, matrix, matrix)
         return seconds and 2 * _MATRIX_SIDE**3 / seconds
     with ThreadPoolExecutor(cores()) as threads:

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from jaxconv._selection.choice import KERNEL_DTYPES
+from jaxconv._selection.support import KERNEL_DTYPES
 from jaxconv._system.settings import keyword
 from jaxconv._tools.bench.layers import OPERATIONS, Layer, custom_layer
 from jaxconv._tools.bench.measure import HEADER, Request, measure

@@ -14,7 +14,7 @@ from jax import lax
 from jaxconv._core.convolution import Convolution
 from jaxconv._frontend.drop_in import conv_general_dilated
 from jaxconv._tools.tracing import convolutions_in
-from jaxconv._tuning.contest import Random
+from jaxconv._tuning.benchmark import Random
 
 Shape = tuple[int, ...]
 

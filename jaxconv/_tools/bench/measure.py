@@ -21,9 +21,9 @@ from jaxconv._tools.bench.layers import OPERATIONS, Layer, shipped_layers
 from jaxconv._tools.bench.models import Model, lax_conv, shipped_models
 from jaxconv._tools.environment import describe_environment
 from jaxconv._tools.tracing import convolutions_in
+from jaxconv._tuning.benchmark import Benchmark, Runner, run_benchmarks, tolerance_for
 from jaxconv._tuning.candidates import as_chosen
-from jaxconv._tuning.contest import Contest, Entrant, hold, tolerance_for
-from jaxconv._tuning.timing import Effort
+from jaxconv._tuning.timing import TimingBudget
 
 Row = dict[str, Any]
 
@@ -31,7 +31,7 @@ HEADER = "header"
 
 # Roundings add up over many layers, and in a gradient they also flip ReLUs.
 _MODEL_SLACK = {"inference": 4, "training": 16}
-_EFFORT = Effort(stream_seconds=0.1)
+_BUDGET = TimingBudget(stream_seconds=0.1)
 _FUSION = "xla_gpu_experimental_enable_conv_fusion"
 
 
@@ -83,7 +83,7 @@ def _matches(workload: Layer | Model, pattern: str) -> bool:
     return workload.kind == pattern or fnmatch.fnmatchcase(workload.name, pattern)
 
 
-class _Serial(Entrant):
+class _Serial(Runner):
     """Keeps our CPU kernels to one thread, which shows what the other threads gain."""
 
     def compile(self, shapes: Sequence[Any]) -> Callable[..., Any]:
@@ -108,43 +108,43 @@ def _xla_knows(option: str) -> bool:
     return True
 
 
-def _lax_entrants(function: Callable[..., Any], is_3d: bool = False) -> dict[str, Entrant]:
+def _lax_runners(function: Callable[..., Any], is_3d: bool = False) -> dict[str, Runner]:
     """The peer is the fastest of these."""
     if not on_gpu():
-        return {"lax": Entrant(function)}
+        return {"lax": Runner(function)}
     options: dict[str, dict[str, bool]] = {"lax": {}}
     if _xla_knows(_FUSION):  # Its default differs between releases.
         options = {"lax": {_FUSION: False}, "lax_fused": {_FUSION: True}}
     if is_3d:  # XLA transposes these to channels-first unless told not to.
         options["lax_nhwc"] = options["lax"] | {"xla_gpu_force_conv_nhwc": True}
-    return {name: Entrant(function, chosen) for name, chosen in options.items()}
+    return {name: Runner(function, chosen) for name, chosen in options.items()}
 
 
-def _layer_contest(
+def _layer_benchmark(
     name: str, layer: Layer, operation: str, dtype: str, request: Request
-) -> Contest:
+) -> Benchmark:
     ours = functools.partial(jaxconv.conv_general_dilated, implementation=request.implementation)
     peer = layer.function(operation, lax.conv_general_dilated)
-    entrants = _lax_entrants(peer, layer.rank == 3)
-    entrants["jaxconv"] = Entrant(layer.function(operation, ours))
+    runners = _lax_runners(peer, layer.rank == 3)
+    runners["jaxconv"] = Runner(layer.function(operation, ours))
     if not on_gpu() and layer.overpadded:  # lax on a CPU gets this input gradient wrong.
         sound = functools.partial(jaxconv.conv_general_dilated, implementation="xla")
-        entrants = {"reference": Entrant(layer.function(operation, sound), timed=False), **entrants}
+        runners = {"reference": Runner(layer.function(operation, sound), timed=False), **runners}
     if request.implementation == "cpu" and cores() > 1:
-        entrants["serial"] = _Serial(entrants["jaxconv"].function)
+        runners["serial"] = _Serial(runners["jaxconv"].function)
     if request.implementation == "cpu" and importlib.util.find_spec("torch"):
         from jaxconv._tools.bench.onednn import OneDnn
 
-        entrants["onednn"] = OneDnn(peer, layer=layer, operation=operation, dtype=dtype)
-    return Contest(name, layer.operands(operation, dtype), entrants, tolerance_for(dtype))
+        runners["onednn"] = OneDnn(peer, layer=layer, operation=operation, dtype=dtype)
+    return Benchmark(name, layer.operands(operation, dtype), runners, tolerance_for(dtype))
 
 
-def _model_contest(name: str, model: Model, dtype: str, request: Request) -> Contest:
+def _model_benchmark(name: str, model: Model, dtype: str, request: Request) -> Benchmark:
     ours = functools.partial(jaxconv.conv, implementation=request.implementation)
-    entrants = _lax_entrants(model.function(lax_conv))
-    entrants["jaxconv"] = Entrant(model.function(ours))
+    runners = _lax_runners(model.function(lax_conv))
+    runners["jaxconv"] = Runner(model.function(ours))
     tolerance = tolerance_for(dtype) * _MODEL_SLACK[model.operation]
-    return Contest(name, model.operands(dtype), entrants, tolerance)
+    return Benchmark(name, model.operands(dtype), runners, tolerance)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,10 +161,10 @@ class Task:
         return f"{self.work.name} {self.operation} {self.dtype}"
 
     @functools.cached_property
-    def contest(self) -> Contest:
+    def benchmark(self) -> Benchmark:
         if isinstance(self.work, Model):
-            return _model_contest(self.name, self.work, self.dtype, self.request)
-        return _layer_contest(self.name, self.work, self.operation, self.dtype, self.request)
+            return _model_benchmark(self.name, self.work, self.dtype, self.request)
+        return _layer_benchmark(self.name, self.work, self.operation, self.dtype, self.request)
 
     @functools.cached_property
     def row(self) -> Row:
@@ -178,10 +178,10 @@ class Task:
 
     def _what_runs(self) -> Row:
         """The plans of the CUDA kernels, from which the default tables are made."""
-        inputs = self.contest.inputs
+        inputs = self.benchmark.inputs
         shapes = jax.tree.map(lambda s: jax.ShapeDtypeStruct(s.shape, s.dtype), inputs)
         try:
-            found = convolutions_in(self.contest.entrants["jaxconv"].function, *shapes)
+            found = convolutions_in(self.benchmark.runners["jaxconv"].function, *shapes)
             plans = {key_of(c): as_chosen(c, str(self.request.implementation)).plan for c in found}
         except ValueError:  # The row will fail, and say why.
             return {"plans": {}}
@@ -203,7 +203,7 @@ def header_for(request: Request, tasks: Sequence[Task]) -> Row:
         "implementation": request.implementation,
         "jobs": request.jobs,
         "planned_rows": len(tasks),
-        "rivals": sorted({name for task in tasks for name in task.contest.entrants}),
+        "rivals": sorted({name for task in tasks for name in task.benchmark.runners}),
         "bytes_per_second": ceilings.bytes_per_second(),
         "flops_per_second": {dtype: ceilings.flops_per_second(dtype) for dtype in request.dtypes},
     }
@@ -211,7 +211,7 @@ def header_for(request: Request, tasks: Sequence[Task]) -> Row:
 
 def time_tasks(tasks: Sequence[Task], jobs: int) -> Iterator[tuple[str, Row]]:
     rows = {task.name: task.row for task in tasks}
-    for name, results in hold((task.contest for task in tasks), jobs, _EFFORT):
+    for name, results in run_benchmarks((task.benchmark for task in tasks), jobs, _BUDGET):
         yield name, {**rows[name], "results": {n: vars(r) for n, r in results.items()}}
 
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxconv._tuning.contest import Random
+from jaxconv._tuning.benchmark import Random
 
 Conv = Callable[..., jax.Array]
 

@@ -1,4 +1,4 @@
-"""oneDNN as a rival on CPUs, reached through PyTorch with channels-last tensors.
+"""oneDNN as a peer on CPUs, reached through PyTorch with channels-last tensors.
 
 Conversions stay outside the timed call, and so does the part of a padding that PyTorch cannot
 express, so any doubt goes to oneDNN.
@@ -15,11 +15,11 @@ import torch
 
 from jaxconv._system.devices import cores
 from jaxconv._tools.bench.layers import OPERATIONS, Layer
-from jaxconv._tuning.contest import Entrant
+from jaxconv._tuning.benchmark import Runner
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class OneDnn(Entrant):
+class OneDnn(Runner):
     layer: Layer
     operation: str
     dtype: str

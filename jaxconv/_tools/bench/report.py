@@ -14,7 +14,7 @@ from jaxconv._tools.bench import stored
 
 Row = dict[str, Any]
 
-# Each peer, and the entrants of which it is the fastest. "serial" is jaxconv on one thread.
+# Each peer, and the runners of which it is the fastest. "serial" is jaxconv on one thread.
 _PEERS = {"lax": ("lax", "lax_fused", "lax_nhwc"), "oneDNN": ("onednn",), "serial": ("serial",)}
 
 # A mean over all layers would be carried by those that libraries handle badly, so they stand apart.
@@ -96,8 +96,8 @@ class Report:
 
     @property
     def peers(self) -> list[str]:
-        rivals = [*self.header["rivals"], *(name for row in self.rows for name in row["results"])]
-        return [peer for peer, names in _PEERS.items() if names[0] in rivals]
+        runners = [*self.header["rivals"], *(name for row in self.rows for name in row["results"])]
+        return [peer for peer, names in _PEERS.items() if names[0] in runners]
 
     @property
     def dtypes(self) -> list[str]:

@@ -1,6 +1,6 @@
-"""Compiles, checks and times rival ways to compute one result, on the same random data.
+"""Compiles, checks and times several ways to compute one result, on the same random data.
 
-`jaxconv bench` and `autotune` both measure through `hold`.
+`jaxconv bench` and `autotune` both measure through `run_benchmarks`.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ import numpy as np
 
 from jaxconv._system.devices import cores, default_device, on_gpu
 from jaxconv._tuning.isolation import StepError, describe, step
-from jaxconv._tuning.timing import Call, Effort, Timing, time_rivals, time_stream
+from jaxconv._tuning.timing import Call, Timing, TimingBudget, time_interleaved, time_stream
 
 _PERIOD = 1_000_003  # Of the random numbers. Prime, so that no two rows of a tensor are alike.
 _GPU_L2_BYTES = 64 << 20
@@ -26,7 +26,7 @@ _CORE_L2_BYTES = 2 << 20
 _MAX_INPUT_SETS = 64
 _MAX_BATCH = 6  # All of a batch is lost if the run is cut short.
 _COMPILING_SECONDS = 400
-_THOROUGH = Effort()
+_THOROUGH = TimingBudget()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Random:
 
 
 @dataclasses.dataclass(frozen=True)
-class Entrant:
+class Runner:
     """A JAX function. A subclass can stand for another library."""
 
     function: Callable[..., Any]
@@ -66,10 +66,10 @@ class Entrant:
 
 
 @dataclasses.dataclass(frozen=True)
-class Contest:
+class Benchmark:
     name: str
     inputs: tuple[Any, ...]  # Pytrees of Random.
-    entrants: Mapping[str, Entrant]  # The first one is the reference.
+    runners: Mapping[str, Runner]  # The first one is the reference.
     tolerance: float  # Of `difference`.
 
     @property
@@ -84,8 +84,8 @@ class Contest:
 
 
 @dataclasses.dataclass
-class Result:
-    """One entrant's outcome: a time, or else a failure."""
+class Measurement:
+    """One runner's outcome: a time, or else a failure."""
 
     seconds: float | None = None
     failure: str | None = None
@@ -142,138 +142,140 @@ class _Noise:
         return jax.device_put(values if on_gpu() else values.copy())
 
 
-class _Heat:
-    """One contest, on its way from compilation to results."""
+class _Progress:
+    """One benchmark, on its way from compilation to results."""
 
-    def __init__(self, contest: Contest) -> None:
-        self.contest = contest
-        self.results = {name: Result() for name in contest.entrants}
+    def __init__(self, benchmark: Benchmark) -> None:
+        self.benchmark = benchmark
+        self.results = {name: Measurement() for name in benchmark.runners}
         self.calls: dict[str, Call] = {}
         self._shapes = jax.tree.map(
-            lambda s: jax.ShapeDtypeStruct(s.shape, s.dtype), contest.inputs
+            lambda s: jax.ShapeDtypeStruct(s.shape, s.dtype), benchmark.inputs
         )
         self._programs: dict[str, Future[Any]] = {}
         self._compare: Future[Any] | None = None
         self._turns = itertools.count()
 
     def start_compiling(self, threads: ThreadPoolExecutor) -> None:
-        for name, entrant in self.contest.entrants.items():
-            self._programs[name] = submit(threads, entrant.compile, self._shapes)
+        for name, runner in self.benchmark.runners.items():
+            self._programs[name] = submit(threads, runner.compile, self._shapes)
         if len(self._programs) > 1:
             self._compare = submit(threads, self._compile_comparison)
 
     def _compile_comparison(self) -> Any:
-        result = jax.eval_shape(next(iter(self.contest.entrants.values())).function, *self._shapes)
+        result = jax.eval_shape(next(iter(self.benchmark.runners.values())).function, *self._shapes)
         return jax.jit(difference).lower(result, result).compile()
 
     def _program(self, name: str) -> Any:
-        with step(f"compiling {self.contest.name}: {name}", _COMPILING_SECONDS):
+        with step(f"compiling {self.benchmark.name}: {name}", _COMPILING_SECONDS):
             if name in self._programs:
                 return self._programs[name].result()
-            return self.contest.entrants[name].compile(self._shapes)
+            return self.benchmark.runners[name].compile(self._shapes)
 
     def check(self, noise: _Noise) -> None:
-        """Runs every entrant, and fills `calls` with those that agree with the reference."""
-        contest = self.contest
-        sets = [jax.tree.map(noise.draw, contest.inputs) for _ in range(contest.input_sets)]
+        """Runs every runner, and fills `calls` with those that agree with the reference."""
+        benchmark = self.benchmark
+        sets = [jax.tree.map(noise.draw, benchmark.inputs) for _ in range(benchmark.input_sets)]
         jax.block_until_ready(sets)  # Or their transfers could end up in the profile.
         expected: list[Any] = []
-        for index, (name, entrant) in enumerate(contest.entrants.items()):
+        for index, (name, runner) in enumerate(benchmark.runners.items()):
             result = self.results[name]
             if index and not expected:
                 result.failure = "there is no reference to check it against"
                 continue
             try:
                 program = self._program(name)
-                with step(f"{contest.name}: {name}", gpu_seconds=60):
-                    own_sets = [entrant.import_inputs(inputs) for inputs in sets]
+                with step(f"{benchmark.name}: {name}", gpu_seconds=60):
+                    own_sets = [runner.import_inputs(inputs) for inputs in sets]
                     if not index:
                         expected = jax.block_until_ready([program(*own) for own in own_sets[:2]])
                     else:
                         # The inputs alternate, because a kernel that leaves its output unwritten
                         # would otherwise inherit the right answer with its predecessor's buffer.
-                        got = entrant.export_result(program(*own_sets[index % 2]))
+                        got = runner.export_result(program(*own_sets[index % 2]))
                         self._judge(result, got, expected[index % 2])
                         del got
-                if entrant.timed:
+                if runner.timed:
                     self.calls[name] = functools.partial(self._call, program, own_sets)
             except StepError as error:
                 result.failure = describe(error)
 
-    def _judge(self, result: Result, got: Any, want: Any) -> None:
+    def _judge(self, result: Measurement, got: Any, want: Any) -> None:
         found = float((self._compare.result() if self._compare else difference)(got, want))
-        if not found <= self.contest.tolerance:
+        if not found <= self.benchmark.tolerance:
             raise ArithmeticError(f"wrong result: off by {found:.2g} of the largest value")
         result.difference = found
 
-    def note(self, name: str, timing: Timing, effort: Effort) -> None:
-        result, copies = self.results[name], self.contest.entrants[name].copies
+    def note(self, name: str, timing: Timing, budget: TimingBudget) -> None:
+        result, copies = self.results[name], self.benchmark.runners[name].copies
         result.seconds = timing.seconds / copies
         result.best_seconds = timing.best_seconds and timing.best_seconds / copies
         result.clock, result.kernels = timing.clock, timing.kernels
-        if effort.stream_seconds:
-            streamed = time_stream(self.calls[name], timing.seconds, effort)
+        if budget.stream_seconds:
+            streamed = time_stream(self.calls[name], timing.seconds, budget)
             result.sustained_seconds = streamed / copies
 
     def _call(self, program: Callable[..., Any], sets: Sequence[Sequence[Any]]) -> Any:
         return program(*sets[next(self._turns) % len(sets)])
 
 
-def _time(heats: Sequence[_Heat], effort: Effort) -> None:
-    """Times the heats in one go, since the profiler is slow to start, or else one by one."""
+def _time(batch: Sequence[_Progress], budget: TimingBudget) -> None:
+    """Times the batch in one go, since the profiler is slow to start, or else one by one."""
     try:
-        with step(f"timing {[heat.contest.name for heat in heats]}", gpu_seconds=60):
-            timings = time_rivals([list(heat.calls.values()) for heat in heats], effort)
-            for heat, of_heat in zip(heats, timings, strict=True):
-                for name, timing in zip(heat.calls, of_heat, strict=True):
-                    heat.note(name, timing, effort)
+        with step(f"timing {[progress.benchmark.name for progress in batch]}", gpu_seconds=60):
+            timings = time_interleaved(
+                [list(progress.calls.values()) for progress in batch], budget
+            )
+            for progress, own in zip(batch, timings, strict=True):
+                for name, timing in zip(progress.calls, own, strict=True):
+                    progress.note(name, timing, budget)
     except StepError as error:
-        for heat in heats:
-            if len(heats) > 1:
-                _time([heat], effort)
+        for progress in batch:
+            if len(batch) > 1:
+                _time([progress], budget)
                 continue
-            for name in heat.calls:
-                heat.results[name] = Result(failure=f"timing failed: {describe(error)}")
+            for name in progress.calls:
+                progress.results[name] = Measurement(failure=f"timing failed: {describe(error)}")
 
 
-def _batches(contests: Iterable[Contest]) -> Iterator[list[Contest]]:
-    """As many contests at a time as a GPU holds with ease; one at a time on a CPU."""
+def _batches(benchmarks: Iterable[Benchmark]) -> Iterator[list[Benchmark]]:
+    """As many benchmarks at a time as a GPU holds with ease; one at a time on a CPU."""
     room = (default_device().memory_stats() or {}).get("bytes_limit", 0) / 4
-    batch: list[Contest] = []
-    for contest in contests:
-        needed = sum(c.input_bytes * c.input_sets for c in [*batch, contest])
+    batch: list[Benchmark] = []
+    for benchmark in benchmarks:
+        needed = sum(c.input_bytes * c.input_sets for c in [*batch, benchmark])
         if batch and (needed > room or len(batch) == _MAX_BATCH):
             yield batch
             batch = []
-        batch.append(contest)
+        batch.append(benchmark)
     if batch:
         yield batch
 
 
-def _compile(heats: Sequence[_Heat], jobs: int) -> None:
-    """If the compiler dies here, each entrant is compiled in its turn, which finds the culprit."""
-    names = [heat.contest.name for heat in heats]
+def _compile(batch: Sequence[_Progress], jobs: int) -> None:
+    """If the compiler dies here, each runner is compiled in its turn, which finds the culprit."""
+    names = [progress.benchmark.name for progress in batch]
     with contextlib.suppress(StepError), step(f"compiling {names}", _COMPILING_SECONDS):
         threads = ThreadPoolExecutor(jobs)
         try:
-            for heat in heats:
-                heat.start_compiling(threads)
+            for progress in batch:
+                progress.start_compiling(threads)
             threads.shutdown()  # Compiling uses the GPU too, so it ends before any timing starts.
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
 
 
-def hold(
-    contests: Iterable[Contest], jobs: int = 1, effort: Effort = _THOROUGH
-) -> Iterator[tuple[str, dict[str, Result]]]:
-    """Yields each contest's name and results. Compiles in `jobs` threads."""
+def run_benchmarks(
+    benchmarks: Iterable[Benchmark], jobs: int = 1, budget: TimingBudget = _THOROUGH
+) -> Iterator[tuple[str, dict[str, Measurement]]]:
+    """Yields each benchmark's name and results. Compiles in `jobs` threads."""
     noise = _Noise()
-    for batch in _batches(contests):
-        heats = [_Heat(contest) for contest in batch]
-        _compile(heats, jobs)
-        for heat in heats:
-            heat.check(noise)
-        _time(heats, effort)
-        for heat in heats:
-            heat.calls.clear()  # They hold the inputs, in a cycle.
-        yield from ((heat.contest.name, heat.results) for heat in heats)
+    for some in _batches(benchmarks):
+        batch = [_Progress(benchmark) for benchmark in some]
+        _compile(batch, jobs)
+        for progress in batch:
+            progress.check(noise)
+        _time(batch, budget)
+        for progress in batch:
+            progress.calls.clear()  # They hold the inputs, in a cycle.
+        yield from ((progress.benchmark.name, progress.results) for progress in batch)

@@ -1,0 +1,119 @@
+"""One convolution of lax, in terms of our three operations."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core.primitives import conv_general_dilated_p as lax_conv_p
+
+from jaxconv._core.convolution import Convolution
+from jaxconv._core.params import (
+    MAX_RANK,
+    ConvolutionParams,
+    is_symbolic,
+)
+from jaxconv._frontend import api, arguments, explicit_axes
+from jaxconv._lowering import xla
+from jaxconv._lowering.resampling.phases import Resampling
+from jaxconv._primitives import primitive
+from jaxconv._selection.dispatch import Dispatch
+from jaxconv._selection.support import refused
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def in_place_of(
+    original: Callable[..., jax.Array],
+    keywords: tuple[tuple[str, Any], ...],
+    dispatch: Dispatch,
+    lhs: jax.Array,
+    rhs: jax.Array,
+) -> jax.Array:
+    """Replaces `original(lhs, rhs, **keywords)`, which is one convolution of lax."""
+
+    def in_lax(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        with xla.redirection(None):
+            return original(lhs, rhs, **dict(keywords))
+
+    # lax reads the arguments itself, so its defaults, padding and errors are ours.
+    (equation,) = (e for e in jax.make_jaxpr(in_lax)(lhs, rhs).eqns if e.primitive is lax_conv_p)
+    params, result = equation.params, equation.outvars[0].aval
+    if reason := unsupported(rhs.shape, params):
+        if dispatch.implementation in (None, "xla"):
+            return in_lax(lhs, rhs)
+        what = f"{arguments.shown(lhs)} * {arguments.shown(rhs)}"
+        raise refused(dispatch.implementation, what, reason)
+
+    mesh = explicit_axes.explicit_mesh([lhs, rhs])
+    if mesh is None and not result.sharding.mesh.explicit_axes:
+        return _run(params, result.dtype, dispatch, lhs, rhs)
+    lhs_spec, _, out_spec = params["dimension_numbers"]
+    dispatch = explicit_axes.advise(
+        dispatch,
+        [explicit_axes.spec_of(lhs)[axis] for axis in lhs_spec],
+        [result.sharding.spec.partitions[axis] for axis in out_spec],
+    )
+    sharding = jax.sharding.NamedSharding(mesh or result.sharding.mesh, result.sharding.spec)
+    compute = functools.partial(_run, params, result.dtype, dispatch)
+    return explicit_axes.on_auto_axes(compute, (lhs, rhs), sharding)
+
+
+def unsupported(rhs_shape: Sequence[int], params: dict[str, Any]) -> str | None:
+    """Why a convolution of lax has no form that our primitive takes, if it has none."""
+    kernel = [rhs_shape[axis] for axis in params["dimension_numbers"].rhs_spec[2:]]
+    if not 1 <= len(kernel) <= MAX_RANK:
+        return f"the kernels take 1 to {MAX_RANK} spatial axes, not {len(kernel)}"
+    steps = params["lhs_dilation"], params["window_strides"]
+    if is_symbolic((kernel, steps, params["rhs_dilation"])) and all(set(s) != {1} for s in steps):
+        return "the phases of a strided lhs_dilation depend on a symbolic size"
+    return "the kernel has no taps" if 0 in kernel else None
+
+
+def _run(
+    params: dict[str, Any], result_dtype: np.dtype, dispatch: Dispatch, lhs: Any, rhs: Any
+) -> jax.Array:
+    lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
+    x = _transpose(lhs, _channels_last(lhs_spec))
+    w = lax.transpose(rhs, (*rhs_spec[2:], rhs_spec[1], rhs_spec[0]))
+    groups = params["feature_group_count"]
+    if params["batch_group_count"] != 1:
+        groups = params["batch_group_count"]
+        batch, *image, channels = x.shape
+        x = jnp.moveaxis(x.reshape(groups, batch // groups, *image, channels), 0, -2)
+        x = x.reshape(batch // groups, *image, groups * channels)
+
+    strides, upsampling = params["window_strides"], params["lhs_dilation"]
+    forward = ConvolutionParams(
+        w.shape[:-2], strides, params["rhs_dilation"], params["padding"], groups
+    )
+    if set(upsampling) == {1}:
+        convolution = Convolution.of(forward, x.shape, w.shape, x.dtype)
+    elif set(strides) == {1}:
+        spans = zip(forward._window, forward.padding, strict=True)
+        undone = [(window - 1 - low, window - 1 - high) for window, (low, high) in spans]
+        backward = dataclasses.replace(forward, stride=upsampling, padding=tuple(undone))
+        convolution = api.transposed(backward, x.shape, w.shape, x.dtype)
+        w = xla.transposed_weights(w, groups)
+    else:
+        plain = Convolution.of(forward, x.shape, w.shape, x.dtype)
+        convolution = Resampling.upsample(plain, upsampling)
+    precision = arguments.as_precision(params["precision"])
+    y = primitive.apply(
+        convolution.replace(result_dtype=result_dtype, precision=precision), dispatch, x, w
+    )
+    return _transpose(y, np.argsort(_channels_last(out_spec)).tolist())
+
+
+def _channels_last(spec: Sequence[int]) -> tuple[int, ...]:
+    return (spec[0], *spec[2:], spec[1])
+
+
+def _transpose(array: jax.Array, order: Sequence[int]) -> jax.Array:
+    """XLA cancels these between consecutive layers, unless it sees a batch of one inside a vmap."""
+    if order[0] != 0 or array.shape[0] != 1 or list(order) == sorted(order):
+        return lax.transpose(array, order)
+    return lax.transpose(array.squeeze(0), [axis - 1 for axis in order[1:]])[None]

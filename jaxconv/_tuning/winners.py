@@ -1,0 +1,57 @@
+"""Picks the fastest candidate once they are timed, and saves it."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+
+from jaxconv._core.convolution import Convolution
+from jaxconv._selection import cache
+from jaxconv._selection.cache import Tuned
+from jaxconv._system.devices import kind_of
+from jaxconv._tuning.benchmark import Measurement
+from jaxconv._tuning.candidates import XLA, Candidate
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One convolution. The times are None where that side could not run it."""
+
+    convolution: str
+    winner: str  # "xla", "cpu", or a scheme and its split, as in "name/4".
+    jaxconv_microseconds: float | None  # Of our fastest candidate.
+    xla_microseconds: float | None
+
+
+def save_winner(
+    convolution: Convolution, ours: Sequence[Candidate], results: Mapping[str, Measurement]
+) -> Row:
+    """Saves the winner, and warns of those that failed."""
+    _warn_of_failures(convolution, results)
+    best, tuned = fastest(ours, results), cache_entry(ours, results)
+    if tuned:
+        kind = kind_of(ours[0].implementation)
+        cache.store(cache.user_file(kind), kind, {cache.key_of(convolution): tuned})
+    winner = "" if not tuned else best.name if best and not tuned.use_xla else XLA
+    seconds = (results[best.name].seconds if best else None, results[XLA].seconds)
+    return Row(str(convolution), winner, *(s and round(s * 1e6, 1) for s in seconds))
+
+
+def _warn_of_failures(convolution: object, results: Mapping[str, Measurement]) -> None:
+    if failures := [f"{name}: {r.failure}" for name, r in results.items() if r.failure]:
+        message = f"autotune rejected these for {convolution}; `jaxconv check` may tell more:"
+        warnings.warn("\n  ".join([message, *failures]), stacklevel=3)
+
+
+def fastest(ours: Sequence[Candidate], results: Mapping[str, Measurement]) -> Candidate | None:
+    timed = [(s, index) for index, c in enumerate(ours) if (s := results[c.name].seconds)]
+    return ours[min(timed)[1]] if timed else None
+
+
+def cache_entry(ours: Sequence[Candidate], results: Mapping[str, Measurement]) -> Tuned | None:
+    """What to remember. Nothing, if XLA failed: then no result could be checked."""
+    if not (theirs := results[XLA].seconds):
+        return None
+    if not (best := fastest(ours, results)):
+        return Tuned(use_xla=True)
+    use_xla = theirs < (results[best.name].seconds or 0)
+    return Tuned(use_xla, best.plan.get("scheme", ""), best.plan.get("split_k", 0))
