@@ -25,9 +25,12 @@ struct FusedTensor {
   const char* name;
   Role role;
   Shape shape;
+
+  bool is_result() const { return role == Role::kResult; }
 };
 
-// Checking a call and finding its buffers both follow from these rows.
+// Checking a call and finding its buffers both follow from these rows. A call has its arrays in
+// this order, so a new row goes at the end.
 enum Fused { kBias, kResidual };
 inline constexpr std::array kFusedTensors = {
     FusedTensor{"bias", FusedTensor::Role::kOperand, FusedTensor::Shape::kPerChannel},

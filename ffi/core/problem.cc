@@ -1,6 +1,7 @@
 #include "core/problem.h"
 
 #include <algorithm>
+#include <numeric>
 #include <ostream>
 
 #include "core/error.h"
@@ -76,16 +77,7 @@ void check_fused(const FusedTensor& row, const Tensor& tensor, const Tensor& res
   }
 }
 
-template <class Enum>
-struct Named {
-  Enum value;
-  const char* name;
-};
-
-#define ROW(enumerator, name, ...) Named{Dtype::enumerator, name},
-constexpr std::array kDtypes = {JAXCONV_DTYPES(ROW)};
-#undef ROW
-#define ROW(enumerator, name, ...) Named{Activation::enumerator, name},
+#define ROW(enumerator, name, ...) Named<Activation>{Activation::enumerator, name},
 constexpr std::array kActivations = {JAXCONV_ACTIVATIONS(ROW)};
 #undef ROW
 
@@ -114,12 +106,13 @@ int64_t Problem::result_channels() const {
   return operation == Operation::kBackwardData ? input_channels : output_channels;
 }
 
-int64_t Problem::elements(FusedTensor::Shape shape) const {
-  switch (shape) {
+int64_t Problem::fused_bytes(Fused tensor) const {
+  if (!fusion.has(tensor)) return 0;
+  switch (kFusedTensors[tensor].shape) {
     case FusedTensor::Shape::kPerChannel:
-      return result_channels();
+      return result_channels() * size_of(*fusion.dtypes[tensor]);
     case FusedTensor::Shape::kLikeResult:
-      return result_elements();
+      return result_bytes();
   }
   __builtin_unreachable();
 }
@@ -173,6 +166,16 @@ Problem make_problem(const Params& params, const Tensors& tensors,
     if (fused[i]) check_fused(kFusedTensors[i], *fused[i], result);
   }
   return problem;
+}
+
+void fold_width_into_channels(Problem& problem) {
+  Axis& width = problem.axes.back();
+  if (problem.groups != 1 || width.window() != width.kernel) return;
+  const int64_t n =
+      std::gcd(std::gcd(width.stride, width.kernel), std::gcd(width.input, width.padding_low));
+  for (int64_t* size : {&width.stride, &width.kernel, &width.input, &width.padding_low}) *size /= n;
+  width.dilation = 1;
+  problem.input_channels *= n;
 }
 
 const char* name_of(Operation operation) {

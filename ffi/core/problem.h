@@ -58,7 +58,11 @@ struct Problem {
   int64_t rhs_elements() const;
   int64_t result_elements() const;
   int64_t result_channels() const;
-  int64_t elements(FusedTensor::Shape shape) const;
+
+  int64_t lhs_bytes() const { return lhs_elements() * size_of(lhs_dtype); }
+  int64_t rhs_bytes() const { return rhs_elements() * size_of(rhs_dtype); }
+  int64_t result_bytes() const { return result_elements() * size_of(result_dtype); }
+  int64_t fused_bytes(Fused tensor) const;  // Zero if it is absent.
 
   auto operator<=>(const Problem&) const = default;
 
@@ -98,6 +102,20 @@ struct Tensors {
 // Trusts nothing: throws std::invalid_argument unless the parts describe one convolution.
 Problem make_problem(const Params& params, const Tensors& tensors,
                      const Fusion::Epilogue& epilogue);
+
+// The same memory as a problem with fewer, wider pixels. Where the window moves along the width in
+// whole multiples of n pixels, those n are one pixel with n times the channels.
+void fold_width_into_channels(Problem& problem);
+
+template <class Enum>
+struct Named {
+  Enum value;
+  const char* name;
+};
+
+#define JAXCONV_ROW(enumerator, name, bytes) Named<Dtype>{Dtype::enumerator, name},
+inline constexpr std::array kDtypes = {JAXCONV_DTYPES(JAXCONV_ROW)};
+#undef JAXCONV_ROW
 
 const char* name_of(Operation operation);
 const char* name_of(Dtype dtype);

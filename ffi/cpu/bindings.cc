@@ -70,7 +70,7 @@ double fma_peak(std::string_view dtype) {
 }  // namespace
 
 void bind_cpu(nb::module_ module) {
-  module.def("handler", [] { return handler_capsule(jaxconv_cpu); });
+  bind_handlers<Execute>(module, "cpu");
   module.def("plan", describe_plan, "problem"_a, "any_host"_a = false);
   module.def("cap_instruction_set", cap_instruction_set, "cap"_a);
   module.def("kernels", kernel_names);

@@ -46,17 +46,6 @@ bool is_pointwise(const Axis& axis) {
          (axis.stride == 1 || axis.input == 1);
 }
 
-// Where the window moves in whole multiples of n pixels, those n are one pixel with n times the
-// channels. That turns a patch embedding into a wide layer.
-void fold_width_into_channels(Problem& problem) {
-  Axis& width = problem.axes.back();
-  if (problem.groups != 1 || width.dilation != 1) return;
-  const int64_t n =
-      std::gcd(std::gcd(width.stride, width.kernel), std::gcd(width.input, width.padding_low));
-  for (int64_t* size : {&width.stride, &width.kernel, &width.input, &width.padding_low}) *size /= n;
-  problem.input_channels *= n;
-}
-
 // Moves axes of one pixel to the front, and joins the rest if no window spans them.
 void lengthen_rows(Problem& problem) {
   Axes& axes = problem.axes;

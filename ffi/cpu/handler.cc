@@ -3,7 +3,6 @@
 #include <map>
 #include <mutex>
 
-#include "core/call.h"
 #include "cpu/threads.h"
 
 #ifdef __linux__
@@ -72,23 +71,6 @@ void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t byte
 
 std::atomic<int64_t> thread_limit = 0;
 
-void execute(const Call& call, ffi::ThreadPool& xla_pool) {
-  prefer_huge_pages(call.first.result, call.instances * call.problem.result_elements() *
-                                           size_of(call.problem.result_dtype));
-  const int64_t available = std::max<int64_t>(xla_pool.num_threads(), 1), limit = thread_limit;
-  const Plan plan = plan_for(call.problem, limit > 0 ? std::min(available, limit) : available);
-  const Pool pool{plan.threads, [&](auto task) { xla_pool.Schedule(std::move(task)); }};
-  for (int64_t instance = 0; instance < call.instances; ++instance) {
-    plan.isa.variant->convolve(plan, call.buffers(instance), pool);
-  }
-}
-
-ffi::Error execute_handler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
-                           ffi::RemainingRets results, ParamsAttribute params,
-                           OptionsAttribute options) {
-  return catch_errors([&] { execute(decode_call(operands, results, params, options), pool); });
-}
-
 }  // namespace
 
 void configure(const Settings& settings) { Planner::instance().configure(settings); }
@@ -103,7 +85,14 @@ Plan plan_for(const Problem& problem, std::optional<int64_t> threads) {
   return Planner::instance().plan(problem, threads);
 }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxconv_cpu, execute_handler,
-                              bind_call(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()));
+void Execute::run(const Call& call, ffi::ThreadPool xla_pool) {
+  prefer_huge_pages(call.first.result, call.instances * call.problem.result_bytes());
+  const int64_t available = std::max<int64_t>(xla_pool.num_threads(), 1), limit = thread_limit;
+  const Plan plan = plan_for(call.problem, limit > 0 ? std::min(available, limit) : available);
+  const Pool pool{plan.threads, [&](auto task) { xla_pool.Schedule(std::move(task)); }};
+  for (int64_t instance = 0; instance < call.instances; ++instance) {
+    plan.isa.variant->convolve(plan, call.buffers(instance), pool);
+  }
+}
 
 }  // namespace jaxconv::cpu

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "core/handler.h"
 #include "cpu/plan.h"
-#include "xla/ffi/api/c_api.h"
 
 namespace jaxconv::cpu {
 
@@ -25,6 +25,9 @@ void limit_threads(int64_t most);
 // Cached. Without a number of threads, plans for all the cores.
 Plan plan_for(const Problem& problem, std::optional<int64_t> threads = {});
 
-extern "C" XLA_FFI_Error* jaxconv_cpu(XLA_FFI_CallFrame* frame);
+struct Execute : DefaultStage {
+  static auto bind() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
+  static void run(const Call& call, ffi::ThreadPool xla_pool);
+};
 
 }  // namespace jaxconv::cpu

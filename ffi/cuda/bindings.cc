@@ -73,12 +73,7 @@ void bind_cuda(nb::module_ module) {
   module.def("fingerprints", fingerprints);
   module.def("plans", plans, "problem"_a, "device"_a, "scheme"_a = "", "split_k"_a = 0,
              "Every legal plan, the fastest first. Raises ValueError, with reasons, if none is.");
-  module.def("handlers", [] {
-    nb::dict stages;
-    stages["prepare"] = handler_capsule(jaxconv_cuda_prepare);
-    stages["execute"] = handler_capsule(jaxconv_cuda_execute);
-    return stages;
-  });
+  bind_handlers<Prepare, Execute>(module, "cuda");
 }
 
 }  // namespace jaxconv

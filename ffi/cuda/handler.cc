@@ -22,27 +22,19 @@ Buffers with_aligned_workspace(Buffers buffers) {
 // the budget is what is left after the worst case of rounding its address up.
 std::shared_ptr<const Plan> plan_for(const Context& context, const Call& call,
                                      const Buffers& buffers) {
-  const uintptr_t addresses = address(buffers.lhs) | address(buffers.rhs) |
-                              address(buffers.fused[kResidual]) | address(buffers.result);
+  uintptr_t addresses = address(buffers.lhs) | address(buffers.rhs) | address(buffers.result);
+  // What has the result's shape is read or written in the same vectors.
+  for (size_t i = 0; i < kFusedTensors.size(); ++i) {
+    if (kFusedTensors[i].shape == FusedTensor::Shape::kLikeResult)
+      addresses |= address(buffers.fused[i]);
+  }
   const size_t workspace = call.first.workspace_bytes;
   return select_plan({.problem = call.problem,
                       .device = context.device,
                       .alignment = 1 << std::countr_zero(addresses | 16),
                       .workspace_bytes = workspace - std::min(workspace, kWorkspaceAlignment),
-                      .scheme = std::string(call.options.scheme),
-                      .split_k = call.options.split_k});
-}
-
-ffi::Error prepare_handler(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                           ParamsAttribute params, OptionsAttribute options) {
-  return catch_errors(
-      [&] { prepare(system_driver(), decode_call(operands, results, params, options)); });
-}
-
-ffi::Error execute_handler(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                           ParamsAttribute params, OptionsAttribute options) {
-  return catch_errors(
-      [&] { execute(system_driver(), stream, decode_call(operands, results, params, options)); });
+                      .scheme = std::string(call.scheme),
+                      .split_k = call.split_k});
 }
 
 }  // namespace
@@ -69,12 +61,5 @@ void execute(const Driver& driver, CUstream stream, const Call& call) {
     plan_for(context, call, buffers)->launch({context, stream}, buffers);
   }
 }
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxconv_cuda_prepare, prepare_handler,
-                              bind_call(ffi::Ffi::BindPrepare()));
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxconv_cuda_execute, execute_handler,
-                              bind_call(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<CUstream>>()),
-                              {ffi::Traits::kCmdBufferCompatible});
 
 }  // namespace jaxconv::cuda

@@ -1,7 +1,7 @@
 // The two stages of a call on a GPU. The simulator's handler runs the same two.
 #pragma once
 
-#include "core/call.h"
+#include "core/handler.h"
 #include "cuda/runtime/driver.h"
 
 namespace jaxconv::cuda {
@@ -12,7 +12,16 @@ void prepare(const Driver& driver, const Call& call);
 
 void execute(const Driver& driver, CUstream stream, const Call& call);
 
-XLA_FFI_DECLARE_HANDLER_SYMBOL(jaxconv_cuda_prepare);
-XLA_FFI_DECLARE_HANDLER_SYMBOL(jaxconv_cuda_execute);
+struct Prepare : DefaultStage {
+  static constexpr const char* kName = "prepare";
+  static auto bind() { return ffi::Ffi::BindPrepare(); }
+  static void run(const Call& call) { prepare(system_driver(), call); }
+};
+
+struct Execute : DefaultStage {
+  static constexpr std::initializer_list<ffi::Traits> kTraits = {ffi::Traits::kCmdBufferCompatible};
+  static auto bind() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<CUstream>>(); }
+  static void run(const Call& call, CUstream stream) { execute(system_driver(), stream, call); }
+};
 
 }  // namespace jaxconv::cuda

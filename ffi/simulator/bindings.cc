@@ -17,17 +17,20 @@ namespace {
 using namespace nb::literals;
 using namespace simulator;
 
-std::vector<Buffer> buffers_of(ffi::RemainingArgs operands, ffi::RemainingRets results) {
+std::vector<Buffer> buffers_of(const Call& call) {
   std::vector<Buffer> buffers;
-  auto add = [&](std::string name, const ffi::AnyBuffer& buffer, bool writable) {
-    if (!buffer.size_bytes()) return;
-    buffers.push_back({name, uint64_t(buffer.untyped_data()), buffer.size_bytes(), writable});
+  auto add = [&](const char* name, const void* data, int64_t instance_bytes, bool writable) {
+    const uint64_t bytes = call.instances * instance_bytes;
+    if (bytes) buffers.push_back({name, uint64_t(data), bytes, writable});
   };
-  for (size_t i = 0; i < operands.size(); ++i) {
-    add("operand " + std::to_string(i), *operands.get<ffi::AnyBuffer>(i), false);
+  add("lhs", call.first.lhs, call.problem.lhs_bytes(), false);
+  add("rhs", call.first.rhs, call.problem.rhs_bytes(), false);
+  for (size_t i = 0; i < kFusedTensors.size(); ++i) {
+    const FusedTensor& row = kFusedTensors[i];
+    add(row.name, call.first.fused[i], call.problem.fused_bytes(Fused(i)), row.is_result());
   }
-  add("the result", **results.get<ffi::AnyBuffer>(0), true);
-  add("the workspace", **results.get<ffi::AnyBuffer>(1), true);
+  add("the result", call.first.result, call.problem.result_bytes(), true);
+  add("the workspace", call.first.workspace, call.first.workspace_bytes, true);
   return buffers;
 }
 
@@ -42,24 +45,21 @@ void poison_results(const BorrowedBuffers& borrowed) {
   }
 }
 
-ffi::Error simulate(ffi::RemainingArgs operands, ffi::RemainingRets results, ParamsAttribute params,
-                    OptionsAttribute options) {
-  take_fault();
-  const ffi::Error error = catch_errors([&] {
+struct Simulate : DefaultStage {
+  static void run(const Call& call) try {
+    take_fault();
     static const cuda::Driver driver(get_proc_address);
-    const Call call = decode_call(operands, results, params, options);
-    const BorrowedBuffers borrowed(buffers_of(operands, results));
+    const BorrowedBuffers borrowed(buffers_of(call));
     poison_results(borrowed);
     cuda::prepare(driver, call);
     cuda::execute(driver, nullptr, call);
-  });
-  // The host code sees only an error code, as it would from a GPU.
-  const std::string fault = take_fault();
-  if (error.success() || fault.empty()) return error;
-  return ffi::Error::Internal("jaxconv simulator: " + fault);
-}
-
-XLA_FFI_DEFINE_HANDLER(kHandler, simulate, bind_call(ffi::Ffi::Bind()));
+  } catch (const std::exception&) {
+    // The host code sees only an error code, as it would from a GPU.
+    const std::string fault = take_fault();
+    if (fault.empty()) throw;
+    throw ffi::Error::Internal("jaxconv simulator: " + fault);
+  }
+};
 
 CUresult return_at_once(auto...) { return CUDA_SUCCESS; }
 
@@ -106,7 +106,7 @@ nb::dict describe_counters() {
 
 void bind_simulator(nb::module_ module) {
   const Settings defaults;
-  module.def("handler", [] { return handler_capsule(kHandler); });
+  bind_handlers<Simulate>(module, "simulator");
   module.def("device", posed_device);
   module.def(
       "configure",

@@ -1,4 +1,4 @@
-"""Registers the handlers, and emits the custom call that ffi/call.h describes."""
+"""Registers the handlers, and emits the custom call that ffi/core/call_v1.h describes."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -27,13 +27,13 @@ DISABLED_SAFETY_CHECKS = tuple(map(jax.export.DisabledSafetyCheck.custom_call, T
 def register_handlers() -> None:
     """Starts no backend: JAX queues a registration until its platform is first used."""
     devices.cap_instruction_set()
-    handlers: dict[str, tuple[Any, str]] = {"cpu": (_native.cpu.handler(), "cpu")}
+    found = [("cpu", _native.cpu.handlers())]
     if _native.has_cuda:
-        handlers["cuda"] = (_native.cuda.handlers(), "CUDA")
-        handlers["simulator"] = (_native.simulator.handler(), "cpu")
-    for name, (handler, platform) in handlers.items():
-        jax.ffi.register_ffi_target(TARGETS[name], handler, platform=platform)
-        jax.ffi.register_ffi_target_as_batch_partitionable(TARGETS[name])
+        found += [("CUDA", _native.cuda.handlers()), ("cpu", _native.simulator.handlers())]
+    for platform, handlers in found:
+        for target, stages in handlers.items():
+            jax.ffi.register_ffi_target(target, stages, platform=platform)
+            jax.ffi.register_ffi_target_as_batch_partitionable(target)
 
 
 def attributes(instance: Convolution, scheme: str = "", split_k: int = 0) -> dict[str, Any]:

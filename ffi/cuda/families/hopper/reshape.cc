@@ -14,12 +14,7 @@ bool windows_tile(const Axis& axis) {
 }  // namespace
 
 Problem reshaped_for_tma(Problem problem) {
-  // A window's pixels along the width lie side by side: they are the channels of one wide pixel.
-  Axis& width = problem.axes.back();
-  if (problem.groups == 1 && windows_tile(width)) {
-    problem.input_channels *= width.kernel;
-    width = {.input = width.output, .output = width.output};
-  }
+  if (windows_tile(problem.axes.back())) fold_width_into_channels(problem);
   if (problem.operation == Operation::kBackwardData) return problem;
 
   // Along the outermost axis, each window can be an image of its own...
