@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "cpu/patch.h"
+#include "cpu/halo.h"
 #include "cpu/search.h"
 #include "cpu/tile.h"
 
@@ -21,10 +21,10 @@ constexpr double kNewBlock = 600;     // To work out a block's geometry.
 // the cache by then. Charging each pixel of a block this many floats sees to that.
 constexpr int64_t kListedPixel = 128;
 
-double patch_slots(const Axes& axes, const Block& block) {
+double halo_slots(const Axes& axes, const Block& block) {
   double slots = block.images;
   for (int i = 0; i < kMaxRank; ++i) {
-    slots *= PatchAxis(axes[i], block.pixels[i], block.taps[i]).size();
+    slots *= HaloAxis(axes[i], block.pixels[i], block.taps[i]).size();
   }
   return slots;
 }
@@ -53,15 +53,15 @@ int stencil_width(int64_t vectors) {
   return best;
 }
 
-// What the two lanewise drivers have in common.
-struct Strands {
+// What the two lanewise macrokernels have in common.
+struct LanewiseCosts {
   const int lanes;
   const int64_t width;  // Of a group.
   const Block whole, granule;
   const double multiply_add;
   const double turning;  // For each vector of the result.
 
-  explicit Strands(const Plan& plan)
+  explicit LanewiseCosts(const Plan& plan)
       : lanes(plan.isa.variant->lanes),
         width(plan.problem.group_inputs()),
         whole{.pixels = {1, 1, most_pixels(plan.problem)},
@@ -71,10 +71,10 @@ struct Strands {
         granule{.pixels = {1, 1, kTileRows},
                 .taps = whole.taps,
                 .inputs = width,
-                .outputs = std::max(kStrands * lanes, 16)},
+                .outputs = std::max(kDiagonalsAtOnce * lanes, 16)},
         // Each vector is loaded, and converted if it has 16-bit values, for one turn or for two.
         multiply_add(kMultiplyAdd + (plan.problem.lhs_dtype == Dtype::kFloat32 ? 0.5 : 1) /
-                                        std::min<int64_t>(width, kStrands)),
+                                        std::min<int64_t>(width, kDiagonalsAtOnce)),
         turning(width > 1 ? width : 0) {}
 
   double vectors(const Block& block) const { return ceil_div(block.outputs, lanes); }
@@ -97,7 +97,7 @@ struct Strands {
 
 // Blocks a weight gradient, and splits its sum if that gives more threads a task.
 double fit_and_split(Plan& plan, const Machine& machine, Search& search, auto estimate,
-                     auto boxes) {
+                     auto pixel_blocks) {
   const Problem& problem = plan.problem;
   search.fit(estimate);
   const double cycles = estimate(search.block()).cycles();
@@ -108,10 +108,10 @@ double fit_and_split(Plan& plan, const Machine& machine, Search& search, auto es
   const auto best_split = [&](const Block& block) {
     const Estimate unsplit = estimate(block);
     const int64_t most = std::min<int64_t>(
-        {boxes(block), 8 * threads, kMaxWorkspaceBytes / 4 / problem.w_elements()});
+        {pixel_blocks(block), 8 * threads, kMaxWorkspaceBytes / 4 / problem.w_elements()});
     std::pair<double, int64_t> best{unsplit.cycles_on(threads), 1};
     for (int64_t splits = 2; splits <= most; splits += ceil_div(splits, 8)) {
-      const double part = double(ceil_div(boxes(block), splits)) / boxes(block);
+      const double part = double(ceil_div(pixel_blocks(block), splits)) / pixel_blocks(block);
       const Estimate split{unsplit.tasks * splits, unsplit.task_cycles * part};
       const double add_up = 4.0 * splits * problem.w_elements() / threads + machine.wake_cycles / 2;
       best = std::min(best, {split.cycles_on(threads) + add_up, splits});
@@ -138,7 +138,7 @@ double block_direct(Plan& plan, const Machine& machine, int64_t threads) {
   const int64_t inputs = channels.inputs / plan.terms_per_lane();
 
   // The rows of a tile take about half of the first cache. One tap's channels may take more, since
-  // they prefetch better in one piece.
+  // they prefetch better whole.
   const int64_t max_depth = machine.l1_bytes / 2 / (kTileRows * sizeof(float));
   Block whole{.pixels = {1, 1, pixels}, .outputs = channels.outputs};
   whole.inputs = even_block(inputs, 3 * max_depth / 2 + lanes, lanes);
@@ -184,43 +184,43 @@ double block_direct(Plan& plan, const Machine& machine, int64_t threads) {
 }
 
 double block_lanewise(Plan& plan, const Machine& machine) {
-  const Strands strands(plan);
+  const LanewiseCosts costs(plan);
   const double taps = volume(sizes(largest_phase(plan.problem), &Axis::kernel));
   const double phases = count_phases(plan.problem);
 
   const auto estimate = [&](const Block& block) -> Estimate {
-    const double vectors = strands.vectors(block), pixels = block.pixels[2];
-    const double blocks = ceil_div(strands.whole.pixels[2], block.pixels[2]);
-    const double multiply = strands.width * taps * strands.multiply_add + strands.turning;
+    const double vectors = costs.vectors(block), pixels = block.pixels[2];
+    const double blocks = ceil_div(costs.whole.pixels[2], block.pixels[2]);
+    const double multiply = costs.width * taps * costs.multiply_add + costs.turning;
     // A thread packs again only when it moves to other channels.
-    const double pack = std::min(1.0, machine.cores / blocks) * strands.copy_cycles(block);
+    const double pack = std::min(1.0, machine.cores / blocks) * costs.copy_cycles(block);
     return {
-        blocks * ceil_div(strands.whole.outputs, block.outputs),
-        phases * (pixels * (vectors * (multiply + kCopy) + strands.row_cycles(block)) + kNewBlock) +
+        blocks * ceil_div(costs.whole.outputs, block.outputs),
+        phases * (pixels * (vectors * (multiply + kCopy) + costs.row_cycles(block)) + kNewBlock) +
             pack,
-        strands.cache_share(block, machine)};
+        costs.cache_share(block, machine)};
   };
-  Search search(strands.whole, strands.granule);
+  Search search(costs.whole, costs.granule);
   const double cycles = search.fit_and_spread(estimate, machine, machine.cores);
   plan.block = search.block();
   return cycles;
 }
 
 double block_lanewise_gradient(Plan& plan, const Machine& machine) {
-  const Strands strands(plan);
-  const int64_t pixels = strands.whole.pixels[2];
+  const LanewiseCosts costs(plan);
+  const int64_t pixels = costs.whole.pixels[2];
   const double rows = round_up(plan.problem.taps(), kGradientTaps);
-  const auto boxes = [&](const Block& block) { return ceil_div(pixels, block.pixels[2]); };
+  const auto pixel_blocks = [&](const Block& block) { return ceil_div(pixels, block.pixels[2]); };
 
   const auto estimate = [&](const Block& block) -> Estimate {
-    const double multiply = strands.width * rows * strands.multiply_add * 1.2;
-    return {double(ceil_div(strands.whole.outputs, block.outputs)),
-            pixels * (strands.vectors(block) * (multiply + kCopy) + strands.row_cycles(block)) +
-                boxes(block) * kNewBlock + strands.copy_cycles(block),
-            strands.cache_share(block, machine)};
+    const double multiply = costs.width * rows * costs.multiply_add * 1.2;
+    return {double(ceil_div(costs.whole.outputs, block.outputs)),
+            pixels * (costs.vectors(block) * (multiply + kCopy) + costs.row_cycles(block)) +
+                pixel_blocks(block) * kNewBlock + costs.copy_cycles(block),
+            costs.cache_share(block, machine)};
   };
-  Search search(strands.whole, strands.granule);
-  return fit_and_split(plan, machine, search, estimate, boxes);
+  Search search(costs.whole, costs.granule);
+  return fit_and_split(plan, machine, search, estimate, pixel_blocks);
 }
 
 double block_stencil(Plan& plan, const Machine& machine) {
@@ -242,7 +242,7 @@ double block_stencil(Plan& plan, const Machine& machine) {
   const double copies = count_phases(plan.problem) * plan.problem.batch;
 
   const auto estimate = [&](const Block& block) -> Estimate {
-    const double slots = patch_slots(axes, block), pixels = volume(block.pixels);
+    const double slots = halo_slots(axes, block), pixels = volume(block.pixels);
     const double units = ceil_div(block.outputs, channel_lanes);
     const double terms = volume(block.taps) * channels.inputs;
     const double groups = std::min(channels.groups, ceil_div(block.outputs, channels.outputs) + 1);
@@ -262,7 +262,7 @@ double block_stencil(Plan& plan, const Machine& machine) {
   };
 
   Search search(whole, granule);
-  // The order of the taps follows from the patch, and so from the block.
+  // The order of the taps follows from the halo, and so from the block.
   const double cycles = search.fit_and_spread(estimate, machine, machine.cores);
   plan.block = search.block();
   return cycles;
@@ -278,12 +278,12 @@ double block_weight_gradient(Plan& plan, const Machine& machine) {
                     .taps = sizes(problem.axes, &Axis::kernel),
                     .inputs = channels.inputs,
                     .outputs = by_group ? channels.outputs : channels.all_outputs()};
-  const auto boxes = [&](const Block& block) {
+  const auto pixel_blocks = [&](const Block& block) {
     return ceil_div(whole.images, block.images) * count_blocks(whole.pixels, block.pixels);
   };
 
   const auto estimate = [&](const Block& block) -> Estimate {
-    const double slots = patch_slots(problem.axes, block);
+    const double slots = halo_slots(problem.axes, block);
     const double pixels = block.images * volume(block.pixels);
     const double steps = block.pixels[0] * block.pixels[1];
     const double rows = round_up(volume(block.taps) * block.inputs, kTileRows);
@@ -295,7 +295,7 @@ double block_weight_gradient(Plan& plan, const Machine& machine) {
     const double copy_x = by_group ? ceil_div(block.inputs, lanes) * kTranspose
                                    : vectors * block.inputs * spread_cycles(channels, lanes);
     const double copy_dy = vectors * (dot ? kTranspose : kCopy);
-    const double box =
+    const double pixel_block =
         rows * multiply + slots * (copy_x + kNewRow) + pixels * (copy_dy + kNewRow) + kNewBlock;
 
     const double columns = dot ? block.outputs : vectors * lanes;
@@ -305,14 +305,15 @@ double block_weight_gradient(Plan& plan, const Machine& machine) {
     const double share = (operands + rows * (vectors * lanes + 8) / 4) / machine.l2_bytes;
     return {double(by_group ? channels.groups : 1) * count_blocks(whole.taps, block.taps) *
                 ceil_div(whole.inputs, block.inputs) * ceil_div(whole.outputs, block.outputs),
-            boxes(block) * box + rows * (vectors * kCopy + kNewRow), share * sizeof(float)};
+            pixel_blocks(block) * pixel_block + rows * (vectors * kCopy + kNewRow),
+            share * sizeof(float)};
   };
 
   Search search(whole, {.inputs = by_group ? lanes : 1,
                         .outputs = dot        ? kDotColumns
                                    : by_group ? lanes * plan.isa.variant->panel_vectors
                                               : 16});
-  return fit_and_split(plan, machine, search, estimate, boxes);
+  return fit_and_split(plan, machine, search, estimate, pixel_blocks);
 }
 
 }  // namespace jaxconv::cpu

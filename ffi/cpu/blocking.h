@@ -1,5 +1,5 @@
-// Block sizes for each driver. Each function fills in the plan's block and returns an estimate of
-// the cycles that one core would take.
+// Block sizes for each macrokernel. Each function fills in the plan's block and returns an estimate
+// of the cycles that one core would take.
 #pragma once
 
 #include "cpu/plan.h"

@@ -63,7 +63,7 @@ void lengthen_rows(Problem& problem) {
 
 }  // namespace
 
-Box hull(const Box& a, const Box& b) {
+Ranges hull(const Ranges& a, const Ranges& b) {
   if (empty(a) || empty(b)) return empty(a) ? b : a;
   return {hull(a[0], b[0]), hull(a[1], b[1]), hull(a[2], b[2])};
 }
@@ -82,23 +82,23 @@ Range outputs_inside(const Axis& axis, int64_t tap) {
   return inside(tap * axis.dilation - axis.padding_low, axis.stride, axis.output, axis.input);
 }
 
-Grid Grid::dense(const Point& sizes, int64_t elements_per_point) {
-  Grid grid{.image_step = elements_per_point};
+Strides Strides::dense(const Point& sizes, int64_t elements_per_point) {
+  Strides strides{.image_step = elements_per_point};
   for (int i = kMaxRank - 1; i >= 0; --i) {
-    grid.step[i] = grid.image_step;
-    grid.image_step *= sizes[i];
+    strides.step[i] = strides.image_step;
+    strides.image_step *= sizes[i];
   }
-  return grid;
+  return strides;
 }
 
-void list_box(const Grid& grid, const Box& box, Range images, Offsets& offsets) {
-  offsets.resize(volume(sizes(box)) * images.size());
-  const int64_t width = box[2].size(), count = images.size(), step = grid.step[2];
+void list_offsets(const Strides& strides, const Ranges& ranges, Range images, Offsets& offsets) {
+  offsets.resize(volume(sizes(ranges)) * images.size());
+  const int64_t width = ranges[2].size(), count = images.size(), step = strides.step[2];
   int64_t* row = offsets.data();
-  for (int64_t d = box[0].begin; d < box[0].end; ++d) {
-    for (int64_t h = box[1].begin; h < box[1].end; ++h, row += width * count) {
+  for (int64_t d = ranges[0].begin; d < ranges[0].end; ++d) {
+    for (int64_t h = ranges[1].begin; h < ranges[1].end; ++h, row += width * count) {
       for (int64_t n = 0; n < count; ++n) {
-        const int64_t first = grid.at({d, h, box[2].begin}, images.begin + n);
+        const int64_t first = strides.at({d, h, ranges[2].begin}, images.begin + n);
         for (int64_t w = 0; w < width; ++w) row[w * count + n] = first + w * step;
       }
     }
@@ -125,10 +125,10 @@ int64_t count_phases(const Problem& problem) {
 }
 
 Phase make_phase(const Problem& problem, int64_t index) {
-  const Grid x = Grid::dense(sizes(problem.axes, &Axis::input), problem.input_channels);
-  const Grid y = Grid::dense(sizes(problem.axes, &Axis::output), problem.output_channels);
-  const Grid w = Grid::dense(sizes(problem.axes, &Axis::kernel),
-                             problem.group_inputs() * problem.output_channels);
+  const Strides x = Strides::dense(sizes(problem.axes, &Axis::input), problem.input_channels);
+  const Strides y = Strides::dense(sizes(problem.axes, &Axis::output), problem.output_channels);
+  const Strides w = Strides::dense(sizes(problem.axes, &Axis::kernel),
+                                   problem.group_inputs() * problem.output_channels);
   if (problem.operation != Operation::kBackwardData) return {problem.axes, x, w, y};
 
   Phase phase{.source = y, .weights = w, .result = x};

@@ -35,18 +35,25 @@ inline Range share_of(int64_t size, int64_t part, int64_t parts) {
   return {start(part), start(part + 1)};
 }
 
-using Box = std::array<Range, kMaxRank>;
+// A block of pixels or of taps: a range on each axis.
+using Ranges = std::array<Range, kMaxRank>;
 
-inline bool empty(const Box& box) { return box[0].empty() || box[1].empty() || box[2].empty(); }
-inline Point sizes(const Box& box) { return {box[0].size(), box[1].size(), box[2].size()}; }
-inline Point corner(const Box& box) { return {box[0].begin, box[1].begin, box[2].begin}; }
+inline bool empty(const Ranges& ranges) {
+  return ranges[0].empty() || ranges[1].empty() || ranges[2].empty();
+}
+inline Point sizes(const Ranges& ranges) {
+  return {ranges[0].size(), ranges[1].size(), ranges[2].size()};
+}
+inline Point corner(const Ranges& ranges) {
+  return {ranges[0].begin, ranges[1].begin, ranges[2].begin};
+}
 inline int64_t volume(const Point& sizes) { return sizes[0] * sizes[1] * sizes[2]; }
 inline Point sizes(const Axes& axes, int64_t Axis::* size) {
   return {axes[0].*size, axes[1].*size, axes[2].*size};
 }
 
-// The smallest box that holds both.
-Box hull(const Box& a, const Box& b);
+// The smallest block that holds both.
+Ranges hull(const Ranges& a, const Ranges& b);
 
 // The i below `count` for which first + i * step lies in [0, size).
 Range inside(int64_t first, int64_t step, int64_t count, int64_t size);
@@ -55,9 +62,9 @@ Range inside(int64_t first, int64_t step, int64_t count, int64_t size);
 Range taps_inside(const Axis& axis, int64_t output);
 Range outputs_inside(const Axis& axis, int64_t tap);
 
-// From the input of a window's first tap to that of another.
-inline Point distance(const Axes& axes, const Box& window, const Point& tap) {
-  const auto along = [&](int i) { return (tap[i] - window[i].begin) * axes[i].dilation; };
+// From the input of the first valid tap to that of another.
+inline Point distance(const Axes& axes, const Ranges& valid_taps, const Point& tap) {
+  const auto along = [&](int i) { return (tap[i] - valid_taps[i].begin) * axes[i].dilation; };
   return {along(0), along(1), along(2)};
 }
 
@@ -75,10 +82,10 @@ class BlockIndex {
     const int64_t begin = take(ceil_div(size, block)) * block;
     return {begin, std::min(begin + block, size)};
   }
-  Box take(const Point& sizes, const Point& block) {
-    Box box;
-    for (int i = kMaxRank - 1; i >= 0; --i) box[i] = take(sizes[i], block[i]);
-    return box;
+  Ranges take(const Point& sizes, const Point& block) {
+    Ranges ranges;
+    for (int i = kMaxRank - 1; i >= 0; --i) ranges[i] = take(sizes[i], block[i]);
+    return ranges;
   }
 
  private:
@@ -91,12 +98,12 @@ inline int64_t count_blocks(const Point& sizes, const Point& block) {
 }
 
 // Maps a position to an offset in a tensor.
-struct Grid {
+struct Strides {
   int64_t origin = 0;
   int64_t image_step = 0;
   Point step{};
 
-  static Grid dense(const Point& sizes, int64_t elements_per_point);
+  static Strides dense(const Point& sizes, int64_t elements_per_point);
 
   int64_t at(const Point& point, int64_t image = 0) const {
     return origin + image * image_step + point[0] * step[0] + point[1] * step[1] +
@@ -104,8 +111,8 @@ struct Grid {
   }
 };
 
-// Lists the points of a box in row-major order, with the images innermost.
-void list_box(const Grid& grid, const Box& box, Range images, Offsets& offsets);
+// Lists the points of a block in row-major order, with the images innermost.
+void list_offsets(const Strides& strides, const Ranges& ranges, Range images, Offsets& offsets);
 
 // The channels of an operation. `inputs` and `outputs` count those of one group, on the side that
 // is read and the side that is written, so backward-data swaps them.
@@ -128,7 +135,7 @@ struct Channels {
 // stride: those positions meet the same taps, which run over dy in reverse and with stride 1.
 struct Phase {
   Axes axes;  // `kernel` is zero if no tap reaches this phase.
-  Grid source, weights, result;
+  Strides source, weights, result;
 };
 
 int64_t count_phases(const Problem& problem);

@@ -11,7 +11,7 @@ namespace {
 // A stencil holds all the inputs of a group at once.
 constexpr int64_t kMaxStencilInputs = 32;
 
-// The lanewise drivers hold all the taps at once.
+// The lanewise macrokernels hold all the taps at once.
 constexpr int64_t kMaxLanewiseTaps = 256;
 
 // Whether whole groups, with as many inputs as outputs, fill a vector.
@@ -23,16 +23,17 @@ bool has_diagonals(const Problem& problem, int lanes) {
 bool can_run(const Kernel& kernel, const Problem& problem, int lanes) {
   const Channels channels(problem);
   const bool gradient = problem.operation == Operation::kBackwardWeight;
-  switch (kernel.driver) {
-    case Driver::kDirect:
+  switch (kernel.macrokernel) {
+    case Macrokernel::kDirect:
       return !gradient;
-    case Driver::kLanewise:
+    case Macrokernel::kLanewise:
       return !gradient && has_diagonals(problem, lanes);
-    case Driver::kLanewiseGradient:
-      return gradient && has_diagonals(problem, lanes);
-    case Driver::kStencil:
+    case Macrokernel::kLanewiseGradient:
+      // It reads x and dy through one type of cursor.
+      return gradient && problem.lhs_dtype == problem.rhs_dtype && has_diagonals(problem, lanes);
+    case Macrokernel::kStencil:
       return !gradient && channels.inputs <= kMaxStencilInputs;
-    case Driver::kWeightGradient:
+    case Macrokernel::kWeightGradient:
       break;
   }
   return gradient;
@@ -51,9 +52,9 @@ bool worth_trying(const Kernel& kernel, const Problem& problem, int lanes) {
 bool make_pairs(Plan& plan) {
   const Problem& problem = plan.problem;
   if (!plan.isa.pairs || problem.lhs_dtype != Dtype::kBfloat16 ||
-      plan.kernel.lanes != Lanes::kOutputs)
+      problem.rhs_dtype != Dtype::kBfloat16 || plan.kernel.lanes != Lanes::kOutputs)
     return false;
-  if (plan.kernel.driver == Driver::kDirect) return Channels(problem).inputs % 2 == 0;
+  if (plan.kernel.macrokernel == Macrokernel::kDirect) return Channels(problem).inputs % 2 == 0;
 
   if (problem.batch % 2 == 0) {
     plan.partner.images = problem.batch / 2;
@@ -68,16 +69,16 @@ bool make_pairs(Plan& plan) {
 }
 
 double choose_blocks(Plan& plan, const Request& request) {
-  switch (plan.kernel.driver) {
-    case Driver::kDirect:
+  switch (plan.kernel.macrokernel) {
+    case Macrokernel::kDirect:
       return block_direct(plan, request.machine, request.threads);
-    case Driver::kLanewise:
+    case Macrokernel::kLanewise:
       return block_lanewise(plan, request.machine);
-    case Driver::kLanewiseGradient:
+    case Macrokernel::kLanewiseGradient:
       return block_lanewise_gradient(plan, request.machine);
-    case Driver::kStencil:
+    case Macrokernel::kStencil:
       return block_stencil(plan, request.machine);
-    case Driver::kWeightGradient:
+    case Macrokernel::kWeightGradient:
       break;
   }
   return block_weight_gradient(plan, request.machine);
@@ -116,10 +117,10 @@ Plan make_plan(const Request& request) {
   return best;
 }
 
-Extent Plan::summed() const {
-  Extent extent{problem.batch - partner.images};
-  for (int i = 0; i < kMaxRank; ++i) extent.pixels[i] = problem.axes[i].output - partner.pixels[i];
-  return extent;
+PixelCount Plan::summed() const {
+  PixelCount count{problem.batch - partner.images};
+  for (int i = 0; i < kMaxRank; ++i) count.pixels[i] = problem.axes[i].output - partner.pixels[i];
+  return count;
 }
 
 int64_t Plan::count_tasks() const {
@@ -132,10 +133,10 @@ int64_t Plan::count_tasks() const {
            count_blocks(sizes(problem.axes, &Axis::kernel), block.taps) * splits;
   }
   const int64_t pixel_blocks =
-      kernel.driver == Driver::kStencil
+      kernel.macrokernel == Macrokernel::kStencil
           ? problem.batch * count_blocks(sizes(largest_phase(problem), &Axis::output), block.pixels)
           : ceil_div(most_pixels(problem), block.pixels[2]);
-  const int64_t phases = kernel.driver == Driver::kLanewise ? 1 : count_phases(problem);
+  const int64_t phases = kernel.macrokernel == Macrokernel::kLanewise ? 1 : count_phases(problem);
   return output_blocks * pixel_blocks * phases;
 }
 
@@ -144,7 +145,8 @@ int64_t Plan::workspace_bytes() const {
 }
 
 std::string Plan::describe_blocking() const {
-  const int64_t inputs = block.inputs * (pairs && kernel.driver == Driver::kDirect ? 2 : 1);
+  const int64_t inputs =
+      block.inputs * (pairs && kernel.macrokernel == Macrokernel::kDirect ? 2 : 1);
   return concat(block.images > 1 ? concat(block.images, " images, ") : "", describe(block.pixels),
                 " pixels, ", describe(block.taps), " taps, ", inputs, " to ", block.outputs,
                 " channels", pairs ? ", in pairs" : "",

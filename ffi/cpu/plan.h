@@ -8,7 +8,8 @@
 
 namespace jaxconv::cpu {
 
-enum class Driver { kDirect, kLanewise, kStencil, kWeightGradient, kLanewiseGradient };
+// The loops around a microkernel, which find and pack its operands.
+enum class Macrokernel { kDirect, kLanewise, kStencil, kWeightGradient, kLanewiseGradient };
 
 // What the lanes of a vector hold.
 enum class Lanes {
@@ -20,24 +21,24 @@ enum class Lanes {
 
 struct Kernel {
   std::string_view name;
-  Driver driver;
+  Macrokernel macrokernel;
   Lanes lanes;
 };
 
 // The outer products can take any problem of their operations.
 inline constexpr Kernel kKernels[] = {
-    {"direct_outer", Driver::kDirect, Lanes::kOutputs},
-    {"direct_dot", Driver::kDirect, Lanes::kSum},
-    {"lanewise", Driver::kLanewise, Lanes::kChannels},
-    {"stencil_channels", Driver::kStencil, Lanes::kChannels},
-    {"stencil_pixels", Driver::kStencil, Lanes::kPixels},
-    {"gradient_outer", Driver::kWeightGradient, Lanes::kOutputs},
-    {"gradient_dot", Driver::kWeightGradient, Lanes::kSum},
-    {"gradient_channels", Driver::kWeightGradient, Lanes::kChannels},
-    {"gradient_lanewise", Driver::kLanewiseGradient, Lanes::kChannels},
+    {"direct_outer", Macrokernel::kDirect, Lanes::kOutputs},
+    {"direct_dot", Macrokernel::kDirect, Lanes::kSum},
+    {"lanewise", Macrokernel::kLanewise, Lanes::kChannels},
+    {"stencil_channels", Macrokernel::kStencil, Lanes::kChannels},
+    {"stencil_pixels", Macrokernel::kStencil, Lanes::kPixels},
+    {"gradient_outer", Macrokernel::kWeightGradient, Lanes::kOutputs},
+    {"gradient_dot", Macrokernel::kWeightGradient, Lanes::kSum},
+    {"gradient_channels", Macrokernel::kWeightGradient, Lanes::kChannels},
+    {"gradient_lanewise", Macrokernel::kLanewiseGradient, Lanes::kChannels},
 };
 
-// How much of each axis is in the cache at one time. The direct and lanewise drivers count all
+// How much of each axis is in the cache at one time. The direct and lanewise macrokernels count all
 // pixels and all taps along the last axis.
 struct Block {
   int64_t images = 1;
@@ -48,7 +49,7 @@ struct Block {
 };
 
 // A number of images, and of pixels along each axis.
-struct Extent {
+struct PixelCount {
   int64_t images = 0;
   Point pixels{};
 };
@@ -61,7 +62,7 @@ struct Plan {
   bool pairs = false;  // Operands stay bfloat16, two terms of the sum to a lane.
   // With pairs, a weight gradient runs over half of dy, and pairs each pixel with the one this far
   // on.
-  Extent partner;
+  PixelCount partner;
   Block block;
   int stencil_width = 0;  // In vectors.
   int64_t splits = 1;     // Parts of the sum over pixels, in a weight gradient.
@@ -70,7 +71,7 @@ struct Plan {
   // Whether a task takes channels of one group only.
   bool by_group() const { return kernel.lanes == Lanes::kOutputs || kernel.lanes == Lanes::kSum; }
   int terms_per_lane() const { return pairs ? 2 : 1; }
-  Extent summed() const;  // What a weight gradient runs over.
+  PixelCount summed() const;  // What a weight gradient runs over.
   int64_t count_tasks() const;
   int64_t workspace_bytes() const;
 

@@ -1,4 +1,4 @@
-// What the drivers hand to the microkernels.
+// What the macrokernels hand to the microkernels.
 #pragma once
 
 #include <array>
@@ -15,8 +15,8 @@ inline constexpr int kTileRows = 6;
 // The most columns that one dot product takes.
 inline constexpr int kDotColumns = 4;
 
-// The lanewise kernels sum two strands of weights at once.
-inline constexpr int kStrands = 2;
+// The lanewise kernels sum two diagonals of weights at once.
+inline constexpr int kDiagonalsAtOnce = 2;
 
 // In their weight gradient, five taps leave registers for turning dy.
 inline constexpr int kGradientTaps = 5;
@@ -60,7 +60,7 @@ struct Tile {
 struct TileSums {
   float* rows[kTileRows];
   bool add;  // To what an earlier part of the sum left there.
-  // If there is one, these are the last terms: the rows get max(sum + bias, floor).
+  // If there is one, these are the last terms, and the sums go through finish_in_registers.
   const float* bias = nullptr;
   float floor = 0;
 };
@@ -83,7 +83,7 @@ struct Sums {
 // Up to kMaxChain taps whose inputs lie one vector apart, so that neighbouring outputs share loads.
 inline constexpr int kMaxChain = 4;
 
-// Where each chain of taps starts in a patch, by length: [0] has the chains of one tap.
+// Where each chain of taps starts in a halo, by length: [0] has the chains of one tap.
 using Chains = std::array<std::vector<int32_t>, kMaxChain>;
 
 // The most vectors that a stencil computes at once. With a chain's weights and one input, they fit

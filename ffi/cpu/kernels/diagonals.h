@@ -3,7 +3,7 @@
 //
 //   input          a     b     c     d
 //   turn 0       a->A  b->B  c->C  d->D
-//   turn 1       a->B  b->A  c->D  d->C      Each row is a strand: one vector for each tap.
+//   turn 1       a->B  b->A  c->D  d->C      Each row is a diagonal: one vector for each tap.
 //   turn 2       a->C  b->D  c->A  d->B
 //   turn 3       a->D  b->C  c->B  d->A
 //
@@ -30,17 +30,17 @@ class Diagonals {
 
   int turns() const { return turns_; }
 
-  // Floats from one strand to the next. They are ordered by vector of outputs, then turn.
-  int64_t strand_pitch() const { return taps_ * kLanes; }
+  // Floats from one diagonal to the next. They are ordered by vector of outputs, then turn.
+  int64_t pitch() const { return taps_ * kLanes; }
   int64_t floats(int64_t channels) const {
-    return round_up(channels, kStrands * kLanes) * turns_ * taps_;
+    return round_up(channels, kDiagonalsAtOnce * kLanes) * turns_ * taps_;
   }
-  // Where in a strand the tap at this offset of w lies.
+  // Where in a diagonal the tap at this offset of w lies.
   int64_t place_of(int64_t offset) const { return offset / tap_step_ * kLanes; }
 
-  void pack(const Source& w, Range channels, float* strands) const {
+  void pack(const Source& w, Range channels, float* packed) const {
     with_type(w.dtype, [&]<class T>() {
-      each_vector(channels, strands, [&](float* vector, int64_t offset, auto lanes) {
+      each_vector(channels, packed, [&](float* vector, int64_t offset, auto lanes) {
         if (turns_ == 1) return store(vector, w.read<T>(offset));
         T elements[kLanes] = {};
         const T* const from = static_cast<const T*>(w.data) + offset;
@@ -51,8 +51,8 @@ class Diagonals {
   }
 
   template <class T>
-  void unpack(float* strands, Range channels, T* dw) const {
-    each_vector(channels, strands, [&](float* vector, int64_t offset, auto lanes) {
+  void unpack(float* packed, Range channels, T* dw) const {
+    each_vector(channels, packed, [&](float* vector, int64_t offset, auto lanes) {
       if (turns_ == 1 && lanes.size() == kLanes) return store(dw + offset, load(vector));
       T elements[kLanes];
       store(elements, load(vector));

@@ -57,7 +57,7 @@ class Direct {
       chunk_.reset();
       phase_ = make_phase(plan_.problem, phase);
       // Tiles count a pair as one element.
-      phase_.source = Grid::dense(sizes(phase_.axes, &Axis::input), channels_.groups * inputs_);
+      phase_.source = Strides::dense(sizes(phase_.axes, &Axis::input), channels_.groups * inputs_);
       taps_ = volume(sizes(phase_.axes, &Axis::kernel));
       epilogue_.select(outputs + group * channels_.outputs);
       in_place_ = epilogue_.fits_microkernel(dot_ ? 1 : kLanes);
@@ -91,7 +91,7 @@ class Direct {
 
   void convolve(Range pixels, Sums buffer, bool last) {
     const Tile tile = tiles_.make(pixels);
-    const bool finish = last && !in_place_;
+    const bool write = last && !in_place_;
     if (tile.steps.empty() && buffer.add && !last) return;
     const auto results = pixels_.results(pixels);
     TileSums sums = buffer.tile();
@@ -99,7 +99,7 @@ class Direct {
     Queue ahead =
         look_ahead(pixels_.tile_after(pixels), /*first_write=*/in_place_ ? !buffer.add : last);
 
-    const int64_t width = finish ? kStripWidth : outputs_.size();
+    const int64_t width = write ? kStripWidth : outputs_.size();
     for (int64_t first = 0; first < outputs_.size(); first += width) {
       const Range strip{first, std::min(first + width, outputs_.size())};
       if (dot_) {
@@ -107,7 +107,7 @@ class Direct {
       } else {
         outer_product(tile, weights_.panels(), strip, plan_.pairs, sums, ahead);
       }
-      if (finish) epilogue_.write_pixels(buffer.at(0, first), results, strip);
+      if (write) epilogue_.write_pixels(buffer.at(0, first), results, strip);
     }
   }
 

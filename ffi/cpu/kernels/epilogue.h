@@ -1,61 +1,27 @@
-// Turns float32 sums into the result: round(activation(sum + bias + residual)).
+// Turns float32 sums into the result, for every forward and backward-data kernel.
 #pragma once
 
 #include "cpu/kernels/elements.h"
+#include "cpu/kernels/epilogue_steps.h"
 #include "cpu/kernels/prefetch.h"
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 
-// Within two units in the last place; infinite above 88, and never zero.
-JAXCONV_INLINE Vector exponential(Vector x) {
-  const Vector clamped = x < -87.0f ? splat(-87) : x;
-  // x = n ln 2 + r. Adding kRounder leaves n in the low bits.
-  constexpr float kRounder = 0x1.8p23f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
-  const Vector rounded = clamped * 1.44269504f + kRounder;
-  const Vector n = rounded - kRounder;
-  const Vector r = clamped - n * kLn2High - n * kLn2Low;
-  Vector series = splat(1.0f / 5040);
-  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    series = series * r + term;
-  }
-  return x > 88.0f ? splat(INFINITY) : Vector(Bits(series) + (Bits(rounded) << 23));
-}
-
-// SiLU is x times the logistic function of x. GELU's (1 + tanh u) / 2 is that function of 2u.
-JAXCONV_INLINE Vector smooth_activation(bool silu, Vector x) {
-  constexpr float kTwiceRootOfTwoOverPi = 1.59576912f;
-  const Vector gate = silu ? x : kTwiceRootOfTwoOverPi * x * (1.0f + 0.044715f * x * x);
-  return x / (1.0f + exponential(-gate));
-}
-
-inline bool is_smooth(Activation activation) {
-  return activation == Activation::kSilu || activation == Activation::kGelu;
-}
-
-// The other activations only raise a value to this.
-inline float floor_of(Activation activation) {
-  return activation == Activation::kRelu ? 0 : -INFINITY;
-}
-
-// Calls body(activate), so that its loops need not ask which activation they have.
-JAXCONV_INLINE void with_activation(Activation activation, auto&& body) {
-  if (is_smooth(activation)) {
-    return body([=](Vector x) { return smooth_activation(activation == Activation::kSilu, x); });
-  }
-  body([floor = splat(floor_of(activation))](Vector x) { return at_least(x, floor); });
-}
-
 class Epilogue {
  public:
   Epilogue(const Plan& plan, const Buffers& buffers)
-      : result_(buffers.result),
-        residual_{buffers.fused[kResidual], plan.problem.result_dtype,
-                  plan.problem.result_elements()},
-        bias_source_{buffers.fused[kBias],
-                     plan.problem.fusion.dtypes[kBias].value_or(Dtype::kFloat32),
-                     plan.bias_channels},
-        activation_(plan.problem.fusion.epilogue.activation),
-        bias_(scratch(Buffer::kBias, plan.block.outputs)) {}
+      : result_(buffers.result), bias_(scratch(Buffer::kBias, plan.block.outputs)) {
+    const Problem& problem = plan.problem;
+    const auto [bias, residual] = buffers.fused;
+    const auto [activation] = problem.fusion.epilogue;
+    bias_source_ = {bias, problem.fusion.dtypes[kBias].value_or(Dtype::kFloat32),
+                    plan.bias_channels};
+    residual_ = {residual, problem.result_dtype, problem.result_elements()};
+    activation_ = activation;
+    fuses_ = problem.fusion != Fusion{};
+    // Microkernels store only floats.
+    if (problem.result_dtype == Dtype::kFloat32) floor_ = floor_in_registers(problem.fusion);
+  }
 
   // The channels of the result that the next sums belong to.
   void select(Range channels) {
@@ -103,16 +69,13 @@ class Epilogue {
   }
 
   // Whether a microkernel that stores `width` columns at a time can do all this by itself.
-  bool fits_microkernel(int width) const {
-    return residual_.dtype == Dtype::kFloat32 && !residual_.data && !is_smooth(activation_) &&
-           channels_.size() % width == 0;
-  }
+  bool fits_microkernel(int width) const { return floor_ && channels_.size() % width == 0; }
 
   // Then this points the first rows of a tile at the result.
   void aim(TileSums& sums, std::span<const int64_t> pixels, bool last_terms) const {
-    if (last_terms && (bias_source_.data || activation_ != Activation::kNone)) {
+    if (last_terms && fuses_) {
       sums.bias = bias_;
-      sums.floor = floor_of(activation_);
+      sums.floor = *floor_;
     }
     float* const first = static_cast<float*>(result_) + channels_.begin;
     JAXCONV_UNROLL
@@ -144,20 +107,22 @@ class Epilogue {
 
     int64_t i = 0;
     for (; stride == 1 && i + kLanes <= count; i += kLanes) {
-      Vector value = load(sums + i) + bias(i);
-      if (residual) value += load(residual + i);
-      store(to + i, activate(value));
+      const auto read_residual = [&] { return load(residual + i); };
+      store(to + i, finish(load(sums + i), bias(i), residual, read_residual, activate));
     }
     for (; i < count; i += kLanes) {
-      write_some<T>(load(sums + i) + bias(i), offset + i * stride,
+      write_some<T>(load(sums + i), bias(i), offset + i * stride,
                     std::min<int64_t>(count - i, kLanes), stride);
     }
   }
 
   template <class T>
-  [[gnu::noinline]] void write_some(Vector value, int64_t offset, int count, int64_t stride) const {
-    if (residual_.data) value += residual_.read_some<T>(offset, count, stride);
-    with_activation(activation_, [&](auto activate) { value = activate(value); });
+  [[gnu::noinline]] void write_some(Vector value, Vector bias, int64_t offset, int count,
+                                    int64_t stride) const {
+    const auto read_residual = [&] { return residual_.read_some<T>(offset, count, stride); };
+    with_activation(activation_, [&](auto activate) {
+      value = finish(value, bias, residual_.data, read_residual, activate);
+    });
     store_some(static_cast<T*>(result_) + offset, value, count, stride);
   }
 
@@ -167,6 +132,8 @@ class Epilogue {
   Activation activation_;
   float* bias_;  // Of the selected channels; zeros if there is none.
   Range channels_;
+  bool fuses_;
+  std::optional<float> floor_;  // If a microkernel can do it all.
 };
 
 }  // namespace jaxconv::cpu::JAXCONV_ISA

@@ -3,10 +3,10 @@
 //
 //   source --six pixels, in place--+
 //                                  +--lane by lane--> sums --epilogue--> result
-//   w ------strands----------------+
+//   w ------diagonals--------------+
 //
 //   x ------five taps, in place----+
-//                                  +--lane by lane--> strands ---------> dw
+//                                  +--lane by lane--> diagonals -------> dw
 //   dy -----in place---------------+
 #pragma once
 
@@ -17,20 +17,21 @@ namespace jaxconv::cpu::JAXCONV_ISA {
 
 // Whether the vectors that cover some channels of a pixel pass the end of the tensor.
 inline bool overruns(const Source& tensor, int64_t pixel, Range channels) {
-  return pixel + channels.begin + round_up(channels.size(), kStrands * kLanes) > tensor.size;
+  return pixel + channels.begin + round_up(channels.size(), kDiagonalsAtOnce * kLanes) >
+         tensor.size;
 }
 
-// The taps of a window: where each reads the source, and where it lies in the strands.
+// The valid taps of some pixels: where each reads the source, and where it lies in the diagonals.
 class Taps {
  public:
   Taps(const Source& source, const Diagonals& diagonals) : source_(source), diagonals_(diagonals) {}
 
-  // Calls body(some pixels) for up to `most` at a time that have one window, with its taps here.
+  // Calls body(some pixels) for up to `most` at a time of one run, with its valid taps here.
   void for_each_batch(const Phase& phase, const PixelList& pixels, Range channels, int64_t most,
                       auto body) {
     for (Range same{0, 0}; same.end < pixels.size();) {
-      same = {same.end, pixels.end_of_window(same.end)};
-      select(phase, pixels.window(same.begin), channels);
+      same = {same.end, pixels.end_of_run(same.end)};
+      select(phase, pixels.valid_taps(same.begin), channels);
       for (int64_t i = same.begin; i < same.end; i += most) {
         body(Range{i, std::min(i + most, same.end)});
       }
@@ -39,28 +40,28 @@ class Taps {
 
   std::span<const Step> steps() const { return steps_; }
 
-  bool overrun(int64_t window) const {
-    return !steps_.empty() && overruns(source_, window + steps_.back().row, channels_);
+  bool overrun(int64_t first_input) const {
+    return !steps_.empty() && overruns(source_, first_input + steps_.back().row, channels_);
   }
 
-  // What windows like this one will read for the first time.
+  // What pixels with these taps will read for the first time.
   void list_lines(std::span<const int64_t> sources, Lines& lines) const {
     for (Range elements : unseen_) lines.add(source_.data, source_.dtype, sources, elements);
   }
 
  private:
-  void select(const Phase& phase, const Box& window, Range channels) {
+  void select(const Phase& phase, const Ranges& valid_taps, Range channels) {
     channels_ = channels;
     steps_.clear();
     unseen_.clear();
     const auto& [depth, height, width] = phase.axes;
-    for (int64_t d = window[0].begin; d < window[0].end; ++d) {
-      for (int64_t h = window[1].begin; h < window[1].end; ++h) {
-        for (int64_t w = window[2].begin; w < window[2].end; ++w) {
-          const int64_t row = phase.source.at(distance(phase.axes, window, {d, h, w}));
+    for (int64_t d = valid_taps[0].begin; d < valid_taps[0].end; ++d) {
+      for (int64_t h = valid_taps[1].begin; h < valid_taps[1].end; ++h) {
+        for (int64_t w = valid_taps[2].begin; w < valid_taps[2].end; ++w) {
+          const int64_t row = phase.source.at(distance(phase.axes, valid_taps, {d, h, w}));
           steps_.push_back({row, int32_t(diagonals_.place_of(phase.weights.at({d, h, w}))), 1});
           // The others have been read for the pixel above, or for the one before.
-          if (h + height.stride >= window[1].end && w + width.stride >= window[2].end) {
+          if (h + height.stride >= valid_taps[1].end && w + width.stride >= valid_taps[2].end) {
             add_unseen(channels + row);
           }
         }
@@ -91,8 +92,8 @@ class Lanewise {
         w_{buffers.rhs, plan.problem.rhs_dtype, plan.problem.rhs_elements()},
         epilogue_(plan, buffers),
         diagonals_(plan.problem),
-        strands_(scratch(Buffer::kPacked, diagonals_.floats(plan.block.outputs))),
-        pitch_(spread_pitch(round_up(plan.block.outputs, kStrands * kLanes))),
+        packed_(scratch(Buffer::kPacked, diagonals_.floats(plan.block.outputs))),
+        pitch_(spread_pitch(round_up(plan.block.outputs, kDiagonalsAtOnce * kLanes))),
         buffer_{scratch(Buffer::kSums, kTileRows * pitch_), pitch_, false},
         taps_(source_, diagonals_) {}
 
@@ -113,9 +114,10 @@ class Lanewise {
   void select(Range channels) {
     if (channels == channels_) return;
     channels_ = channels;
-    diagonals_.pack(w_, channels, strands_);
+    diagonals_.pack(w_, channels, packed_);
     epilogue_.select(channels);
-    in_place_ = epilogue_.fits_microkernel(diagonals_.turns() == 1 ? kStrands * kLanes : kLanes);
+    in_place_ =
+        epilogue_.fits_microkernel(diagonals_.turns() == 1 ? kDiagonalsAtOnce * kLanes : kLanes);
   }
 
   Queue look_ahead(Range next) {
@@ -128,7 +130,7 @@ class Lanewise {
     return lines_.all();
   }
 
-  // The pixels have the selected window.
+  // The pixels have the selected taps.
   void convolve(Range pixels) {
     const auto sources = pixels_.sources(pixels), results = pixels_.results(pixels);
     TileSums sums = buffer_.tile();
@@ -139,7 +141,7 @@ class Lanewise {
       for (int64_t first = 0; first < channels_.size(); first += width) {
         const Range strip{first, std::min(first + width, channels_.size())};
         ahead = lanewise_product(C(source_) + channels_.begin, sources, taps_.steps(), diagonals_,
-                                 strands_, strip, sums, ahead);
+                                 packed_, strip, sums, ahead);
         if (!in_place_) epilogue_.write_pixels(buffer_.at(0, first), results, strip);
       }
     });
@@ -150,7 +152,7 @@ class Lanewise {
   const Source source_, w_;
   Epilogue epilogue_;
   const Diagonals diagonals_;
-  float* const strands_;
+  float* const packed_;
   const int64_t pitch_;
   const Sums buffer_;
 
@@ -176,7 +178,7 @@ class LanewiseGradient {
         // Wide pixels share few sets of the first cache, so it holds fewer of them.
         batch_(plan.problem.input_channels * size_of(x_.dtype) < 1024 ? 12 : 6),
         diagonals_(plan.problem),
-        strands_(scratch(Buffer::kSums, diagonals_.floats(plan.block.outputs))),
+        packed_(scratch(Buffer::kSums, diagonals_.floats(plan.block.outputs))),
         taps_(x_, diagonals_) {}
 
   void run(int64_t task) {
@@ -186,13 +188,13 @@ class LanewiseGradient {
     const int64_t split = index.take(plan_.splits);
     const Range mine = share_of(problem.output_pixels(), split, plan_.splits);
 
-    std::fill_n(strands_, diagonals_.floats(channels_.size()), 0.0f);
+    std::fill_n(packed_, diagonals_.floats(channels_.size()), 0.0f);
     for (int64_t first = mine.begin; first < mine.end; first += plan_.block.pixels[2]) {
       pixels_.fill(phase_, problem.batch, intersect(mine, Range{0, plan_.block.pixels[2]} + first));
       taps_.for_each_batch(phase_, pixels_, channels_, batch_, [&](Range batch) { add(batch); });
     }
     with_type(problem.result_dtype, [&]<class T>() {
-      diagonals_.unpack(strands_, channels_,
+      diagonals_.unpack(packed_, channels_,
                         static_cast<T*>(result_) + split * problem.w_elements());
     });
   }
@@ -206,14 +208,14 @@ class LanewiseGradient {
     return lines_.all();
   }
 
-  // The pixels have the selected window.
+  // The pixels have the selected taps.
   void add(Range pixels) {
     const Queue ahead = look_ahead({pixels.end, std::min(pixels.end + batch_, pixels_.size())});
     const auto x = pixels_.sources(pixels), dy = pixels_.results(pixels);
     const bool overrun = taps_.overrun(x.back()) || overruns(dy_, dy.back(), channels_);
     with_cursor(x_.dtype, overrun, [&]<class C>() {
       lanewise_gradient(C(x_) + channels_.begin, C(dy_) + channels_.begin,
-                        {x.data(), dy.data(), pixels.size()}, taps_.steps(), diagonals_, strands_,
+                        {x.data(), dy.data(), pixels.size()}, taps_.steps(), diagonals_, packed_,
                         channels_.size(), ahead);
     });
   }
@@ -224,7 +226,7 @@ class LanewiseGradient {
   void* const result_;
   const int64_t batch_;  // Pixels that are summed in registers.
   const Diagonals diagonals_;
-  float* const strands_;
+  float* const packed_;
 
   // The task at hand.
   Range channels_;

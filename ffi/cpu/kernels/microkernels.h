@@ -2,8 +2,8 @@
 // to its last, and knows nothing of convolution.
 #pragma once
 
+#include "cpu/kernels/epilogue_steps.h"
 #include "cpu/kernels/prefetch.h"
-#include "cpu/kernels/simd.h"
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 
@@ -25,21 +25,21 @@ struct Panels {
 template <int kVectors>
 JAXCONV_INLINE void deposit(const TileSums& sums, int64_t column,
                             const Vector (&block)[kTileRows][kVectors], bool add, bool last) {
-  const auto store_all = [&](auto finish) __attribute__((always_inline)) {
+  const auto store_all = [&](auto complete) __attribute__((always_inline)) {
     JAXCONV_UNROLL
     for (int r = 0; r < kTileRows; ++r) {
       float* const to = sums.rows[r] + column;
       JAXCONV_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const int i = v * kLanes;
-        store(to + i, finish(add ? block[r][v] + load(to + i) : block[r][v], i));
+        store(to + i, complete(add ? block[r][v] + load(to + i) : block[r][v], i));
       }
     }
   };
   if (!last || !sums.bias) return store_all([](Vector sum, int) { return sum; });
   const float* const bias = sums.bias + column;
-  const Vector floor = splat(sums.floor);
-  store_all([=](Vector sum, int i) { return at_least(sum + load(bias + i), floor); });
+  const AtLeast activate{sums.floor};
+  store_all([=](Vector sum, int i) { return finish_in_registers(sum, load(bias + i), activate); });
 }
 
 template <int kVectors>
@@ -161,7 +161,7 @@ template <int kColumns>
       JAXCONV_UNROLL
       for (int c = 0; c < kColumns; ++c) {
         const float sum = sum_of_lanes(block[r][c]) + (sums.add ? row[c] : 0);
-        row[c] = sums.bias ? at_least(sum + sums.bias[column + c], sums.floor) : sum;
+        row[c] = sums.bias ? finish_in_registers(sum, sums.bias[column + c], {sums.floor}) : sum;
       }
     }
   }
@@ -187,13 +187,13 @@ JAXCONV_INLINE void dot_product(const Tile& tile, Panels panels, Range columns,
   return ahead;
 }
 
-// Slides all chains of kLength or more taps over the patch. Each input is loaded once for all the
+// Slides all chains of kLength or more taps over the halo. Each input is loaded once for all the
 // taps of a chain.
 template <int kWidth, int kLength = 1>
-JAXCONV_INLINE void slide(const float* patch, const Chains& chains, const float* weights,
+JAXCONV_INLINE void slide(const float* halo, const Chains& chains, const float* weights,
                           Vector (&block)[kWidth]) {
   for (int32_t start : chains[kLength - 1]) {
-    const float* inputs = patch + start;
+    const float* inputs = halo + start;
     Vector taps[kLength];
     JAXCONV_UNROLL
     for (int t = 0; t < kLength; ++t, weights += kLanes) taps[t] = in_register(load(weights));
@@ -206,17 +206,17 @@ JAXCONV_INLINE void slide(const float* patch, const Chains& chains, const float*
       }
     }
   }
-  if constexpr (kLength < kMaxChain) slide<kWidth, kLength + 1>(patch, chains, weights, block);
+  if constexpr (kLength < kMaxChain) slide<kWidth, kLength + 1>(halo, chains, weights, block);
 }
 
-// sums[i] = sum over taps of patch[start of the tap + i] * weights[tap], for `count` vectors i,
+// sums[i] = sum over taps of halo[start of the tap + i] * weights[tap], for `count` vectors i,
 // rounded up to a multiple of kWidth. The weights are in the order of the chains.
 template <int kWidth>
-[[gnu::noinline]] void stencil(const float* patch, const Chains& chains, const float* weights,
+[[gnu::noinline]] void stencil(const float* halo, const Chains& chains, const float* weights,
                                int64_t count, Sums sums) {
   for (int64_t first = 0; first < count; first += kWidth) {
     Vector block[kWidth] = {};
-    slide(patch + first * kLanes, chains, weights, block);
+    slide(halo + first * kLanes, chains, weights, block);
     JAXCONV_UNROLL
     for (int i = 0; i < kWidth; ++i) {
       float* const to = sums.at(first + i, 0).data;

@@ -1,4 +1,4 @@
-// Copies pieces of tensors into a thread's buffers, as floats and in the order that a microkernel
+// Copies parts of tensors into a thread's buffers, as floats and in the order that a microkernel
 // reads them.
 #pragma once
 

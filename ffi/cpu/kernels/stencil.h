@@ -1,11 +1,11 @@
 // Forward and backward-data for layers whose groups are too narrow to fill a vector:
 //
-//   source --patch, one plane for each input--+
+//   source --halo, one plane for each input---+
 //                                             +--stencil--> sums --epilogue--> result
 //   w ------one vector for each tap-----------+
 //
 // A unit is what one pass of the stencil computes: a vector of channels, with one pixel to a
-// vector, or one channel, with a pixel in each lane. A task is a box of pixels and a block of
+// vector, or one channel, with a pixel in each lane. A task is a block of pixels and a block of
 // units, in one phase and one image.
 #pragma once
 
@@ -32,14 +32,14 @@ class Stencil {
 
   void run(int64_t task) {
     if (!start(task)) return;
-    if (!by_pixel_) list_box(phase_.result, pixels_, {image_, image_ + 1}, results_);
+    if (!by_pixel_) list_offsets(phase_.result, pixels_, {image_, image_ + 1}, results_);
     const Point kernel = sizes(phase_.axes, &Axis::kernel);
     bool started = false;
     for (int64_t i = 0; i < count_blocks(kernel, plan_.block.taps); ++i) {
-      const Box taps = BlockIndex(i).take(kernel, plan_.block.taps);
+      const Ranges taps = BlockIndex(i).take(kernel, plan_.block.taps);
       if (only_padding(taps)) continue;
       select(taps);
-      pack_patch();
+      pack_halo();
       multiply(/*add=*/std::exchange(started, true));
     }
     if (!started) std::fill_n(sums_, sums_size_, 0.0f);
@@ -68,7 +68,7 @@ class Stencil {
 
   int64_t count_units() const { return ceil_div(outputs_.size(), unit_); }
 
-  bool only_padding(const Box& taps) const {
+  bool only_padding(const Ranges& taps) const {
     for (int i = 0; i < kMaxRank; ++i) {
       const Axis& axis = phase_.axes[i];
       const int64_t first = pixels_[i].begin * axis.stride + taps[i].begin * axis.dilation;
@@ -79,11 +79,11 @@ class Stencil {
   }
 
   // Weights that fit in one block stay packed from task to task.
-  void select(const Box& taps) {
+  void select(const Ranges& taps) {
     if (taps_ == taps) return;
     taps_ = taps;
-    patch_.shape(phase_.axes, plan_.block.pixels, sizes(taps));
-    plane_pitch_ = spread_pitch(patch_.size() * unit_);
+    halo_.shape(phase_.axes, plan_.block.pixels, sizes(taps));
+    plane_pitch_ = spread_pitch(halo_.size() * unit_);
     link_chains(taps);
 
     weights_pitch_ = offsets_.size() * kLanes;
@@ -99,15 +99,15 @@ class Stencil {
   }
 
   // Fills chains_, and lists in offsets_ where the weights of their taps lie in w.
-  void link_chains(const Box& taps) {
+  void link_chains(const Ranges& taps) {
     for (auto& starts : chains_) starts.clear();
     offsets_.clear();
-    for (const Chain& chain : patch_.chains(taps[2].size(), kLanes / unit_)) {
+    for (const Chain& chain : halo_.chains(taps[2].size(), kLanes / unit_)) {
       for (int64_t input = 0; input < channels_.inputs; ++input) {
         for (int64_t d = 0; d < taps[0].size(); ++d) {
           for (int64_t h = 0; h < taps[1].size(); ++h) {
             chains_[chain.length - 1].push_back(input * plane_pitch_ +
-                                                patch_.tap_slot({d, h, chain.taps[0]}) * unit_);
+                                                halo_.tap_slot({d, h, chain.taps[0]}) * unit_);
             for (int64_t w : std::span(chain.taps).first(chain.length)) {
               const Point tap{taps[0].begin + d, taps[1].begin + h, taps[2].begin + w};
               offsets_.push_back(phase_.weights.at(tap) + channels_.weight(0, input, 0));
@@ -126,8 +126,8 @@ class Stencil {
     return set * channels_.inputs;
   }
 
-  void pack_patch() {
-    patch_.list(phase_.source, corner(pixels_), corner(*taps_), image_, offsets_);
+  void pack_halo() {
+    halo_.list(phase_.source, corner(pixels_), corner(*taps_), image_, offsets_);
     const int64_t planes = first_plane(count_units() - 1) + channels_.inputs;
     planes_ = scratch(Buffer::kSource, planes * plane_pitch_);
     if (by_pixel_) {
@@ -138,7 +138,8 @@ class Stencil {
     }
   }
 
-  // The sums of one unit along one row of the box. What the result has side by side, so have they.
+  // The sums of one unit along one row of the block. What the result has side by side, so have
+  // they.
   Sums sums_of(int64_t unit, int64_t d, int64_t h, bool add = false) const {
     const Point& block = plan_.block.pixels;
     const int64_t pixel = (d * block[1] + h) * block[2];
@@ -155,7 +156,7 @@ class Stencil {
           for (int64_t h = 0; h < pixels_[1].size(); ++h) {
             if (!by_pixel_ && unit * kLanes % 16 == 0)
               epilogue_.prefetch(results_of(d, h), {unit * kLanes, unit * kLanes + 1});
-            stencil<kWidth>(planes + patch_.pixel_slot({d, h, 0}) * unit_, chains_,
+            stencil<kWidth>(planes + halo_.pixel_slot({d, h, 0}) * unit_, chains_,
                             weights_ + unit * weights_pitch_, vectors, sums_of(unit, d, h, add));
           }
         }
@@ -189,7 +190,7 @@ class Stencil {
   const Plan& plan_;
   const Channels channels_;
   const bool by_pixel_;
-  const int unit_;  // Channels in a unit, and floats in a slot of the patch.
+  const int unit_;  // Channels in a unit, and floats in a slot of the halo.
   const Point most_pixels_;
   const Source source_, w_;
   Epilogue epilogue_;
@@ -199,13 +200,13 @@ class Stencil {
   // The task at hand.
   int64_t phase_index_ = 0, image_ = 0;
   Range outputs_;
-  Box pixels_;
+  Ranges pixels_;
   Phase phase_;
 
-  // The packed weights, and the patch that they are applied to.
-  std::optional<Box> taps_;
+  // The packed weights, and the halo that they are applied to.
+  std::optional<Ranges> taps_;
   Chains chains_;
-  Patch patch_;
+  Halo halo_;
   GroupPacker groups_;
   float *weights_, *planes_;
   int64_t weights_pitch_, plane_pitch_;

@@ -17,11 +17,11 @@
 #include <utility>
 #include <vector>
 
-#include "cpu/patch.h"
+#include "cpu/halo.h"
+#include "cpu/pixel_list.h"
 #include "cpu/plan.h"
 #include "cpu/threads.h"
 #include "cpu/tile.h"
-#include "cpu/windows.h"
 
 #if defined(JAXCONV_VARIANT_AVX512)
 #define JAXCONV_ISA avx512

@@ -1,4 +1,4 @@
-// The direct driver's left operand: six pixels of the source, under one chunk of the sum.
+// The direct macrokernel's left operand: six pixels of the source, under one chunk of the sum.
 #pragma once
 
 #include "cpu/kernels/microkernels.h"
@@ -23,8 +23,8 @@ class Tiles {
   void select(const Chunk& chunk, int64_t first_input) {
     chunk_ = chunk;
     first_input_ = first_input;
-    window_.reset();
-    lines_window_.reset();
+    listed_taps_.reset();
+    lines_taps_.reset();
     listed_run_ = -1;
   }
 
@@ -42,21 +42,22 @@ class Tiles {
  private:
   int64_t source_of(int64_t pixel) const { return pixels_.source(pixel) + first_input_; }
 
-  std::span<const Step> steps_of(const Box& window) {
-    if (window_ != window) list_steps(phase_, chunk_, window_.emplace(window), steps_);
+  std::span<const Step> steps_of(const Ranges& valid_taps) {
+    if (listed_taps_ != valid_taps)
+      list_steps(phase_, chunk_, listed_taps_.emplace(valid_taps), steps_);
     return steps_.list();
   }
 
   [[gnu::noinline]] void start_run(int64_t pixel) {
-    listed_run_ = pixels_.window_number(pixel);
-    steps_of(pixels_.window(pixel));
-    if (lines_window_ != window_) plan_lines();
+    listed_run_ = pixels_.run_of(pixel);
+    steps_of(pixels_.valid_taps(pixel));
+    if (lines_taps_ != listed_taps_) plan_lines();
   }
 
   [[gnu::always_inline]] bool can_read_in_place(Range pixels) {
     const int64_t last = pixels.end - 1;
-    if (pixels_.window_number(last) != listed_run_) start_run(last);
-    if (source_.dtype != Dtype::kFloat32 || !pixels_.same_window(pixels.begin, last)) return false;
+    if (pixels_.run_of(last) != listed_run_) start_run(last);
+    if (source_.dtype != Dtype::kFloat32 || !pixels_.same_taps(pixels.begin, last)) return false;
     // A dot product loads whole vectors, even at the end of a step.
     const auto steps = steps_.list();
     return !dot_ || steps.empty() ||
@@ -77,10 +78,11 @@ class Tiles {
 
   // As floats, with zeros for the taps that only some of the pixels have.
   [[gnu::noinline]] Tile copy(Range pixels) {
-    const bool mixed = !pixels_.same_window(pixels.begin, pixels.end - 1);
+    const bool mixed = !pixels_.same_taps(pixels.begin, pixels.end - 1);
     if (mixed) listed_run_ = -1;
-    Box all = pixels_.window(pixels.begin);
-    for (int64_t i = pixels.begin; mixed && i < pixels.end; ++i) all = hull(all, pixels_.window(i));
+    Ranges all = pixels_.valid_taps(pixels.begin);
+    for (int64_t i = pixels.begin; mixed && i < pixels.end; ++i)
+      all = hull(all, pixels_.valid_taps(i));
     copied_steps_.clear();
     for (const Step& step : steps_of(all)) copied_steps_.add(step.packed, step.packed, step.length);
 
@@ -89,11 +91,11 @@ class Tiles {
       float* row = copies_ + std::min<int64_t>(r, pixels.size() - 1) * pitch_;
       tile.rows[r] = row;
       if (r >= pixels.size() || tile.steps.empty()) continue;
-      const Box& window = pixels_.window(pixels.begin + r);
-      if (mixed && window != all) {
+      const Ranges& valid_taps = pixels_.valid_taps(pixels.begin + r);
+      if (mixed && valid_taps != all) {
         for (const Step& step : tile.steps) std::fill_n(row + step.row, step.length, 0.0f);
       }
-      pack_steps(source_, source_of(pixels.begin + r), mixed ? steps_of(window) : steps_.list(),
+      pack_steps(source_, source_of(pixels.begin + r), mixed ? steps_of(valid_taps) : steps_.list(),
                  row);
     }
     return tile;
@@ -101,7 +103,7 @@ class Tiles {
 
   // The last steps come first: they reach rows of the source that are not yet in the cache.
   void plan_lines() {
-    lines_window_ = window_;
+    lines_taps_ = listed_taps_;
     lines_.clear();
     const Axis& width = phase_.axes[2];
     const int64_t advance = std::min(width.stride, width.input) * phase_.source.step[2];
@@ -130,12 +132,12 @@ class Tiles {
   Chunk chunk_;
   int64_t first_input_ = 0;
 
-  std::optional<Box> window_;  // Whose steps are listed.
+  std::optional<Ranges> listed_taps_;  // Whose steps are listed.
   Steps steps_, copied_steps_;
 
-  int listed_run_;  // Of the pixels, if its window is that one.
+  int listed_run_;  // Of the pixels, if its valid_taps is that one.
 
-  std::optional<Box> lines_window_;
+  std::optional<Ranges> lines_taps_;
   Lines lines_;  // Counted from a tile's first pixel.
 };
 

@@ -39,16 +39,16 @@ void run_weight_gradient(Plan plan, const Buffers& buffers, const Pool& pool) {
 }
 
 void convolve(const Plan& plan, const Buffers& buffers, const Pool& pool) {
-  switch (plan.kernel.driver) {
-    case Driver::kDirect:
+  switch (plan.kernel.macrokernel) {
+    case Macrokernel::kDirect:
       return run<Direct>(plan, buffers, pool);
-    case Driver::kLanewise:
+    case Macrokernel::kLanewise:
       return run<Lanewise>(plan, buffers, pool);
-    case Driver::kStencil:
+    case Macrokernel::kStencil:
       return run<Stencil>(plan, buffers, pool);
-    case Driver::kWeightGradient:
+    case Macrokernel::kWeightGradient:
       return run_weight_gradient<WeightGradient>(plan, buffers, pool);
-    case Driver::kLanewiseGradient:
+    case Macrokernel::kLanewiseGradient:
       return run_weight_gradient<LanewiseGradient>(plan, buffers, pool);
   }
 }

@@ -1,11 +1,11 @@
 // Backward-weight, a sum over pixels. A row of the product is one input channel under one tap:
 //
-//   x ---patch, one plane for each input--> Tile   --+
+//   x ---halo, one plane for each input---> Tile   --+
 //                                                    +--outer, dot or lane product--> sums --> dw
-//   dy --the same box of pixels, packed---> Panels --+
+//   dy --the same block of pixels, packed--> Panels --+
 //
-// Every tap reads the same patch, from a different start. A task is a block of dw, summed over all
-// the boxes of pixels or over one split of them.
+// Every tap reads the same halo, from a different start. A task is a block of dw, summed over all
+// the blocks of pixels or over one split of them.
 #pragma once
 
 #include "cpu/kernels/epilogue.h"
@@ -31,14 +31,15 @@ class WeightGradient {
     const int64_t split = start(task);
     const Block& block = plan_.block;
     const auto [images, pixels] = plan_.summed();
-    const int64_t boxes = count_blocks(pixels, block.pixels) * ceil_div(images, block.images);
+    const int64_t pixel_blocks =
+        count_blocks(pixels, block.pixels) * ceil_div(images, block.images);
     const int64_t pitch = round_up(outputs_.size(), kLanes);
     Sums sums{scratch(Buffer::kSums, round_up(count_rows(), kTileRows) * pitch), pitch, false};
 
-    const Range mine = share_of(boxes, split, plan_.splits);
+    const Range mine = share_of(pixel_blocks, split, plan_.splits);
     locate(mine.begin, next_);
     for (int64_t i = mine.begin; i < mine.end; ++i) {
-      std::swap(box_, next_);
+      std::swap(current_, next_);
       pack_x();
       pack_dy();
       next_lines_.clear();
@@ -51,10 +52,10 @@ class WeightGradient {
 
  private:
   // Some pixels of dy, and the rows of x and dy that they multiply.
-  struct PixelBox {
+  struct PixelBlock {
     Range images;
-    Box pixels;
-    Patch patch;
+    Ranges pixels;
+    Halo halo;
     Offsets x, dy, x_partners, dy_partners;
   };
 
@@ -80,23 +81,23 @@ class WeightGradient {
 
   int64_t first_input() const { return group_ * channels_.inputs + inputs_.begin; }
 
-  void locate(int64_t number, PixelBox& box) const {
+  void locate(int64_t number, PixelBlock& part) const {
     BlockIndex index(number);
-    box.pixels = index.take(plan_.summed().pixels, plan_.block.pixels);
-    box.images = index.take(plan_.summed().images, plan_.block.images);
-    box.patch.shape(phase_.axes, sizes(box.pixels), sizes(taps_), box.images.size());
-    const auto list = [&](const Extent& shift, Offsets& x, Offsets& dy) {
+    part.pixels = index.take(plan_.summed().pixels, plan_.block.pixels);
+    part.images = index.take(plan_.summed().images, plan_.block.images);
+    part.halo.shape(phase_.axes, sizes(part.pixels), sizes(taps_), part.images.size());
+    const auto list = [&](const PixelCount& shift, Offsets& x, Offsets& dy) {
       const auto& [d, h, w] = shift.pixels;
-      const Box pixels{box.pixels[0] + d, box.pixels[1] + h, box.pixels[2] + w};
-      const Range images = box.images + shift.images;
-      box.patch.list(phase_.source, corner(pixels), corner(taps_), images.begin, x);
-      list_box(phase_.result, pixels, images, dy);
+      const Ranges pixels{part.pixels[0] + d, part.pixels[1] + h, part.pixels[2] + w};
+      const Range images = part.images + shift.images;
+      part.halo.list(phase_.source, corner(pixels), corner(taps_), images.begin, x);
+      list_offsets(phase_.result, pixels, images, dy);
     };
-    list({}, box.x, box.dy);
-    if (plan_.pairs) list(plan_.partner, box.x_partners, box.dy_partners);
+    list({}, part.x, part.dy);
+    if (plan_.pairs) list(plan_.partner, part.x_partners, part.dy_partners);
   }
 
-  // The microkernels fetch the next box while they multiply this one.
+  // The microkernels fetch the next block while they multiply this one.
   void look_ahead(int64_t number) {
     locate(number, next_);
     const Range inputs =
@@ -110,19 +111,19 @@ class WeightGradient {
   }
 
   void pack_x() {
-    plane_pitch_ = spread_pitch(box_.patch.size() * slot_);
+    plane_pitch_ = spread_pitch(current_.halo.size() * slot_);
     if (plan_.by_group()) {
       planes_ = scratch(Buffer::kSource, inputs_.size() * plane_pitch_);
-      pack_transposed({x_, box_.x, first_input(), box_.x_partners}, inputs_.size(), planes_,
+      pack_transposed({x_, current_.x, first_input(), current_.x_partners}, inputs_.size(), planes_,
                       plane_pitch_);
     } else {
       planes_ = scratch(Buffer::kSource, count_vectors() * inputs_.size() * plane_pitch_);
-      groups_.pack(x_, box_.x, planes_, plane_pitch_);
+      groups_.pack(x_, current_.x, planes_, plane_pitch_);
     }
   }
 
   void pack_dy() {
-    const Rows rows{dy_, box_.dy, outputs_.begin, box_.dy_partners};
+    const Rows rows{dy_, current_.dy, outputs_.begin, current_.dy_partners};
     const int width = plan_.kernel.lanes == Lanes::kOutputs ? kPanelWidth : slot_;
     const int64_t pitch = spread_pitch(rows.size() * width);
     float* panels = scratch(Buffer::kPacked, ceil_div(outputs_.size(), width) * pitch);
@@ -140,43 +141,43 @@ class WeightGradient {
   void locate_taps() {
     places_.clear();
     const auto reach = [&](int axis, int64_t tap) {
-      if (plan_.partner.pixels[axis] > 0) return box_.pixels[axis];
+      if (plan_.partner.pixels[axis] > 0) return current_.pixels[axis];
       return intersect(outputs_inside(phase_.axes[axis], taps_[axis].begin + tap),
-                       box_.pixels[axis]);
+                       current_.pixels[axis]);
     };
     for (int64_t d = 0; d < taps_[0].size(); ++d) {
       for (int64_t h = 0; h < taps_[1].size(); ++h) {
         for (int64_t w = 0; w < taps_[2].size(); ++w) {
           places_.push_back(
-              {box_.patch.tap_slot({d, h, w}) * slot_, {reach(0, d), reach(1, h), reach(2, w)}});
+              {current_.halo.tap_slot({d, h, w}) * slot_, {reach(0, d), reach(1, h), reach(2, w)}});
         }
       }
     }
   }
 
   // One step for each row of the pixels.
-  void list_steps(const Box& pixels) {
+  void list_steps(const Ranges& pixels) {
     steps_.clear();
     if (empty(pixels)) return;
-    const Grid packed = Grid::dense(sizes(box_.pixels), box_.images.size());
-    const Point origin = corner(box_.pixels);
+    const Strides packed = Strides::dense(sizes(current_.pixels), current_.images.size());
+    const Point origin = corner(current_.pixels);
     for (int64_t d = pixels[0].begin; d < pixels[0].end; ++d) {
       for (int64_t h = pixels[1].begin; h < pixels[1].end; ++h) {
         const Point first{d - origin[0], h - origin[1], pixels[2].begin - origin[2]};
-        steps_.add(box_.patch.pixel_slot(first) * slot_, packed.at(first) * slot_,
-                   pixels[2].size() * box_.images.size() * slot_);
+        steps_.add(current_.halo.pixel_slot(first) * slot_, packed.at(first) * slot_,
+                   pixels[2].size() * current_.images.size() * slot_);
       }
     }
   }
 
   void multiply(Sums sums) {
     locate_taps();
-    std::optional<Box> listed;
+    std::optional<Ranges> listed;
     const int64_t tiles = ceil_div(count_rows(), kTileRows);
     int64_t tap = 0, input = 0;
     for (int64_t first = 0; first < count_rows(); first += kTileRows) {
       Tile tile;
-      Box reach = places_[tap].reach;
+      Ranges reach = places_[tap].reach;
       for (int r = 0; r < kTileRows; ++r) {
         tile.rows[r] = planes_ + input * plane_pitch_ + places_[tap].start;
         if (input == 0 && r > 0) reach = hull(reach, places_[tap].reach);
@@ -207,17 +208,17 @@ class WeightGradient {
 
   void write(Sums sums, int64_t split) {
     // The inputs of a tap take the place of the images of a pixel.
-    Grid dw = phase_.weights;
+    Strides dw = phase_.weights;
     dw.origin = split * plan_.problem.w_elements();
     dw.image_step = channels_.input_step;
-    list_box(dw, taps_, inputs_, offsets_);
+    list_offsets(dw, taps_, inputs_, offsets_);
     epilogue_.select(outputs_);
     epilogue_.write_pixels(sums, offsets_, {0, outputs_.size()});
   }
 
   struct Place {
     int64_t start;
-    Box reach;
+    Ranges reach;
   };
 
   const Plan& plan_;
@@ -230,11 +231,11 @@ class WeightGradient {
   // The task at hand.
   int64_t group_ = 0;
   Range inputs_, outputs_;
-  Box taps_;
+  Ranges taps_;
   GroupPacker groups_;
 
-  // The box at hand.
-  PixelBox box_, next_;
+  // The block at hand.
+  PixelBlock current_, next_;
   Lines next_lines_;
   float* planes_;
   int64_t plane_pitch_;

@@ -1,4 +1,4 @@
-// The direct driver's right operand: one chunk of w, as panels of output channels.
+// The direct macrokernel's right operand: one chunk of w, as panels of output channels.
 #pragma once
 
 #include "cpu/kernels/microkernels.h"

@@ -1,26 +1,25 @@
-#include "cpu/patch.h"
+#include "cpu/halo.h"
 
 #include <numeric>
 #include <utility>
 
 namespace jaxconv::cpu {
 
-PatchAxis::PatchAxis(const Axis& axis, int64_t outputs, int64_t taps) : axis_(axis) {
+HaloAxis::HaloAxis(const Axis& axis, int64_t outputs, int64_t taps) : axis_(axis) {
   const int64_t common = std::gcd(axis.stride, axis.dilation);
   period_ = axis.stride / common;
   shift_ = std::min(axis.dilation / common, outputs);
-  strips_ = std::min(period_, taps);
-  strip_ = outputs + (ceil_div(taps, period_) - 1) * shift_;
-  unbroken_ = shift_ < outputs ? strip_ : outputs;
+  segments_ = std::min(period_, taps);
+  segment_size_ = outputs + (ceil_div(taps, period_) - 1) * shift_;
+  unbroken_ = shift_ < outputs ? segment_size_ : outputs;
 }
 
-void PatchAxis::list(int64_t first_output, int64_t first_tap, int64_t step,
-                     Offsets& offsets) const {
+void HaloAxis::list(int64_t first_output, int64_t first_tap, int64_t step, Offsets& offsets) const {
   offsets.assign(size(), kOutside);
   int64_t* slots = offsets.data();
-  for (int64_t strip = 0; strip < strips_; ++strip) {
-    for (int64_t piece = 0; piece * unbroken_ < strip_; ++piece, slots += unbroken_) {
-      const int64_t tap = first_tap + strip + piece * period_;
+  for (int64_t segment = 0; segment < segments_; ++segment) {
+    for (int64_t run = 0; run * unbroken_ < segment_size_; ++run, slots += unbroken_) {
+      const int64_t tap = first_tap + segment + run * period_;
       const int64_t first = first_output * axis_.stride + tap * axis_.dilation - axis_.padding_low;
       const Range real = inside(first, axis_.stride, unbroken_, axis_.input);
       for (int64_t i = real.begin; i < real.end; ++i) slots[i] = (first + i * axis_.stride) * step;
@@ -28,13 +27,13 @@ void PatchAxis::list(int64_t first_output, int64_t first_tap, int64_t step,
   }
 }
 
-void Patch::shape(const Axes& axes, const Point& outputs, const Point& taps, int64_t images) {
-  for (int i = 0; i < kMaxRank; ++i) axes_[i] = PatchAxis(axes[i], outputs[i], taps[i]);
-  slots_ = Grid::dense({axes_[0].size(), axes_[1].size(), axes_[2].size()}, images);
+void Halo::shape(const Axes& axes, const Point& outputs, const Point& taps, int64_t images) {
+  for (int i = 0; i < kMaxRank; ++i) axes_[i] = HaloAxis(axes[i], outputs[i], taps[i]);
+  slots_ = Strides::dense({axes_[0].size(), axes_[1].size(), axes_[2].size()}, images);
 }
 
-std::vector<Chain> Patch::chains(int64_t taps, int64_t distance) const {
-  const PatchAxis& row = axes_[2];
+std::vector<Chain> Halo::chains(int64_t taps, int64_t distance) const {
+  const HaloAxis& row = axes_[2];
   std::vector<int64_t> tap_in_slot(row.size(), -1);
   for (int64_t tap = 0; tap < taps; ++tap) tap_in_slot[row.slot(tap)] = tap;
 
@@ -52,8 +51,8 @@ std::vector<Chain> Patch::chains(int64_t taps, int64_t distance) const {
   return chains;
 }
 
-void Patch::list(const Grid& source, const Point& first_output, const Point& first_tap,
-                 int64_t first_image, Offsets& offsets) {
+void Halo::list(const Strides& source, const Point& first_output, const Point& first_tap,
+                int64_t first_image, Offsets& offsets) {
   for (int i = 0; i < kMaxRank; ++i) {
     axes_[i].list(first_output[i], first_tap[i], source.step[i], along_[i]);
   }

@@ -1,4 +1,4 @@
-// How the direct driver avoids padding: it sorts pixels by the taps that they really have.
+// How the direct macrokernel avoids padding: it sorts pixels by the taps that they really have.
 #pragma once
 
 #include "cpu/geometry.h"
@@ -6,22 +6,22 @@
 
 namespace jaxconv::cpu {
 
-// Some pixels of a phase. Those with the same window, the box of taps that fall inside the source,
-// are next to each other.
+// Some pixels of a phase. A pixel's valid taps are those that read the source and not its padding.
+// Pixels with the same valid taps are next to each other, and make a run.
 class PixelList {
  public:
   // `pixels` counts through the images, then depth, height and width. It may go past their end.
   void fill(const Phase& phase, int64_t images, Range pixels);
 
   int64_t size() const { return results_.size(); }
-  // Windows are numbered in the order of the list.
-  int window_number(int64_t pixel) const { return window_numbers_[pixel]; }
-  const Box& window(int64_t pixel) const { return runs_[window_number(pixel)].window; }
-  bool same_window(int64_t a, int64_t b) const { return window_number(a) == window_number(b); }
-  int64_t end_of_window(int64_t pixel) const { return runs_[window_number(pixel)].end; }
+  // Runs are numbered in the order of the list.
+  int run_of(int64_t pixel) const { return run_of_pixel_[pixel]; }
+  const Ranges& valid_taps(int64_t pixel) const { return runs_[run_of(pixel)].valid_taps; }
+  bool same_taps(int64_t a, int64_t b) const { return run_of(a) == run_of(b); }
+  int64_t end_of_run(int64_t pixel) const { return runs_[run_of(pixel)].end; }
   Range tile_after(Range tile) const { return {tile.end, std::min(tile.end + kTileRows, size())}; }
 
-  // Where the first tap of each window reads, and where the result goes.
+  // Where each pixel's first valid tap reads, and where the result goes.
   int64_t source(int64_t pixel) const { return sources_[pixel]; }
   std::span<const int64_t> sources(Range pixels) const {
     return std::span(sources_).subspan(pixels.begin, pixels.size());
@@ -39,7 +39,7 @@ class PixelList {
   };
 
   struct Run {
-    Box window;
+    Ranges valid_taps;
     int64_t end;
   };
 
@@ -48,7 +48,7 @@ class PixelList {
 
   std::vector<Row> rows_;
   std::vector<Run> runs_;
-  std::vector<int> window_numbers_;
+  std::vector<int> run_of_pixel_;
   Offsets sources_, results_;
 };
 
@@ -60,8 +60,8 @@ struct Chunk {
   bool operator==(const Chunk&) const = default;
 };
 
-// The steps that cover a window's share of a chunk, counted from the window's first tap.
-void list_steps(const Phase& phase, const Chunk& chunk, const Box& window, Steps& steps);
+// The steps that cover the valid taps' share of a chunk, counted from the first of them.
+void list_steps(const Phase& phase, const Chunk& chunk, const Ranges& valid_taps, Steps& steps);
 
 // Where each tap of a chunk starts in w.
 void list_taps(const Phase& phase, const Chunk& chunk, Offsets& offsets);

@@ -1,4 +1,4 @@
-#include "cpu/windows.h"
+#include "cpu/pixel_list.h"
 
 #include <tuple>
 
@@ -36,7 +36,7 @@ void PixelList::fill(const Phase& phase, int64_t images, Range pixels) {
   });
 
   runs_.clear();
-  window_numbers_.resize(pixels.size());
+  run_of_pixel_.resize(pixels.size());
   sources_.resize(pixels.size());
   results_.resize(pixels.size());
   for (auto first = rows_.begin(), end = first; first != rows_.end(); first = end) {
@@ -56,7 +56,7 @@ void PixelList::add_row(const Phase& phase, int64_t row, Range columns) {
                    phase.source.at(first, image), columns});
 }
 
-// The rows have the same taps in depth and height, so each stretch of columns has one window.
+// The rows have the same taps in depth and height, so each stretch of columns is one run.
 void PixelList::add_runs(const Phase& phase, std::span<const Row> rows) {
   const Axis& width = phase.axes[2];
   Range all = rows[0].columns;
@@ -80,27 +80,27 @@ void PixelList::add_runs(const Phase& phase, std::span<const Row> rows) {
       }
     }
     if (end == begin) continue;
-    Box window{rows[0].depth_taps, rows[0].height_taps, taps};
-    if (empty(window)) window = {};
-    if (runs_.empty() || runs_.back().window != window) runs_.push_back({window});
+    Ranges valid_taps{rows[0].depth_taps, rows[0].height_taps, taps};
+    if (empty(valid_taps)) valid_taps = {};
+    if (runs_.empty() || runs_.back().valid_taps != valid_taps) runs_.push_back({valid_taps});
     runs_.back().end = end;
-    std::fill(&window_numbers_[begin], window_numbers_.data() + end, runs_.size() - 1);
+    std::fill(&run_of_pixel_[begin], run_of_pixel_.data() + end, runs_.size() - 1);
   }
 }
 
-void list_steps(const Phase& phase, const Chunk& chunk, const Box& window, Steps& steps) {
+void list_steps(const Phase& phase, const Chunk& chunk, const Ranges& valid_taps, Steps& steps) {
   const auto& [depth, height, width] = phase.axes;
   const int64_t inputs = chunk.inputs.size();
   // Taps along a row make one step if they read adjacent memory, as they do in a stem.
   const bool adjacent = width.dilation == 1 && phase.source.step[2] == inputs;
   steps.clear();
-  for (int64_t d = window[0].begin; d < window[0].end; ++d) {
-    for (int64_t h = window[1].begin; h < window[1].end; ++h) {
+  for (int64_t d = valid_taps[0].begin; d < valid_taps[0].end; ++d) {
+    for (int64_t h = valid_taps[1].begin; h < valid_taps[1].end; ++h) {
       const int64_t row = (d * height.kernel + h) * width.kernel;
-      const Range taps = intersect(window[2], {chunk.taps.begin - row, chunk.taps.end - row});
+      const Range taps = intersect(valid_taps[2], {chunk.taps.begin - row, chunk.taps.end - row});
       const int64_t together = adjacent ? taps.size() : 1;
       for (int64_t w = taps.begin; w < taps.end; w += together) {
-        steps.add(phase.source.at(distance(phase.axes, window, {d, h, w})) + chunk.inputs.begin,
+        steps.add(phase.source.at(distance(phase.axes, valid_taps, {d, h, w})) + chunk.inputs.begin,
                   (row + w - chunk.taps.begin) * inputs, together * inputs);
       }
     }
@@ -110,7 +110,7 @@ void list_steps(const Phase& phase, const Chunk& chunk, const Box& window, Steps
 void list_taps(const Phase& phase, const Chunk& chunk, Offsets& offsets) {
   offsets.clear();
   for (int64_t tap = chunk.taps.begin; tap < chunk.taps.end; ++tap) {
-    const Box at = BlockIndex(tap).take(sizes(phase.axes, &Axis::kernel), {1, 1, 1});
+    const Ranges at = BlockIndex(tap).take(sizes(phase.axes, &Axis::kernel), {1, 1, 1});
     offsets.push_back(phase.weights.at(corner(at)));
   }
 }

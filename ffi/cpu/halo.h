@@ -1,4 +1,4 @@
-// The piece of the source that a box of outputs reads through a box of taps, padding included.
+// The part of the source that a block of outputs reads through a block of taps, padding included.
 #pragma once
 
 #include "cpu/geometry.h"
@@ -11,15 +11,15 @@ namespace jaxconv::cpu {
 //
 //   position  0 2 4 6 8 | 1 3 5 7 9      tap 0 starts in slot 0, tap 2 in 1, tap 1 in 5
 //
-// Taps share a strip where their inputs overlap, and the gaps that a large dilation leaves are cut
-// out, so the size is at most about outputs * taps.
-class PatchAxis {
+// Taps share a segment where their inputs overlap, and the gaps that a large dilation leaves are
+// cut out, so the size is at most about outputs * taps.
+class HaloAxis {
  public:
-  PatchAxis() = default;
-  PatchAxis(const Axis& axis, int64_t outputs, int64_t taps);
+  HaloAxis() = default;
+  HaloAxis(const Axis& axis, int64_t outputs, int64_t taps);
 
-  int64_t size() const { return strips_ * strip_; }
-  int64_t slot(int64_t tap) const { return tap % period_ * strip_ + tap / period_ * shift_; }
+  int64_t size() const { return segments_ * segment_size_; }
+  int64_t slot(int64_t tap) const { return tap % period_ * segment_size_ + tap / period_ * shift_; }
 
   // Each slot's position times `step`, or kOutside.
   void list(int64_t first_output, int64_t first_tap, int64_t step, Offsets& offsets) const;
@@ -29,9 +29,9 @@ class PatchAxis {
 
  private:
   Axis axis_;
-  int64_t period_;  // Taps this far apart share a strip,
+  int64_t period_;  // Taps this far apart share a segment,
   int64_t shift_;   // in which they start this many slots apart.
-  int64_t strips_, strip_;
+  int64_t segments_, segment_size_;
   int64_t unbroken_;  // So many slots in a row are one stride apart.
 };
 
@@ -40,7 +40,7 @@ struct Chain {
   std::array<int64_t, kMaxChain> taps;
 };
 
-class Patch {
+class Halo {
  public:
   void shape(const Axes& axes, const Point& outputs, const Point& taps, int64_t images = 1);
 
@@ -55,12 +55,12 @@ class Patch {
   std::vector<Chain> chains(int64_t taps, int64_t distance) const;
 
   // Where each slot lies in the source. The images are innermost.
-  void list(const Grid& source, const Point& first_output, const Point& first_tap,
+  void list(const Strides& source, const Point& first_output, const Point& first_tap,
             int64_t first_image, Offsets& offsets);
 
  private:
-  std::array<PatchAxis, kMaxRank> axes_;
-  Grid slots_;
+  std::array<HaloAxis, kMaxRank> axes_;
+  Strides slots_;
   std::array<Offsets, kMaxRank> along_;
 };
 
