@@ -1,4 +1,5 @@
-// The part of the source that a block of outputs reads through a block of taps, padding included.
+// A halo tile: the part of the source that a block of outputs reads through a block of taps,
+// padding included.
 #pragma once
 
 #include "cpu/geometry.h"

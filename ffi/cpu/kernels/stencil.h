@@ -138,8 +138,7 @@ class Stencil {
     }
   }
 
-  // The sums of one unit along one row of the block. What the result has side by side, so have
-  // they.
+  // The sums of one unit along one row of the block. Laid out like the result.
   Sums sums_of(int64_t unit, int64_t d, int64_t h, bool add = false) const {
     const Point& block = plan_.block.pixels;
     const int64_t pixel = (d * block[1] + h) * block[2];

@@ -1,8 +1,8 @@
 // Backward-weight, a sum over pixels. A row of the product is one input channel under one tap:
 //
-//   x ---halo, one plane for each input---> Tile   --+
-//                                                    +--outer, dot or lane product--> sums --> dw
-//   dy --the same block of pixels, packed--> Panels --+
+//   x ---halo, one plane for each input--> Tile   --+
+//                                                   +--outer, dot or lane product--> sums --> dw
+//   dy --the same pixels, packed---------> Panels --+
 //
 // Every tap reads the same halo, from a different start. A task is a block of dw, summed over all
 // the blocks of pixels or over one split of them.
