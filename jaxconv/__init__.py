@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import sys
 from typing import TYPE_CHECKING, Any
 
 # Python started in a checkout finds this folder first, and the extension is in the installed one.
@@ -63,6 +64,10 @@ else:
     def __dir__() -> list[str]:
         return sorted({*globals(), *_LAZY})
 
+
+# Pickles made by the first release look for the public names in these modules.
+_FORMER = "_api _drop_in _explain _hosts _params _patch _primitive _schemes _tuning.autotune"
+sys.modules.update({f"jaxconv.{name}": sys.modules[__name__] for name in _FORMER.split()})
 
 # Now, so that an exported program can be loaded without a call of ours.
 _custom_call.register_handlers()

@@ -30,7 +30,7 @@ class Conv(flax.linen.Conv):
     """`flax.linen.Conv` on jaxconv's kernels, with the bias and an activation fused in.
 
     Attributes:
-        activation: "relu", "silu", "gelu" or None.
+        activation: As in `jaxconv.conv`.
         implementation: As in `jaxconv.conv`.
     """
 

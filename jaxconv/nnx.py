@@ -40,7 +40,7 @@ class Conv(_WithOurOptions, flax.nnx.Conv):
     It takes Flax's arguments, and by keyword:
 
     Args:
-        activation: "relu", "silu", "gelu" or None.
+        activation: As in `jaxconv.conv`.
         implementation: As in `jaxconv.conv`.
     """
 

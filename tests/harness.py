@@ -19,7 +19,8 @@ from jaxconv import (
     explain,
 )
 from jaxconv._core.convolution import Convolution
-from jaxconv._lowering.custom_call import TARGETS
+from jaxconv._core.fusion import Fusion
+from jaxconv._core.versions import targets
 from jaxconv._primitives.primitive import run
 from jaxconv._tools.reference import error_bound, reference
 from jaxconv._tools.trials import example, trials
@@ -41,7 +42,12 @@ def layer(x, kernel, outputs, dtype="float32", **geometry):
 
 
 def variant(convolution, operation, dtype):
-    return convolution.replace(dtype=jnp.dtype(dtype)).with_operation(operation)
+    return convolution.with_operand_dtype(jnp.dtype(dtype)).with_operation(operation)
+
+
+def fusing(convolution, **steps):
+    """With these fields of its Fusion changed."""
+    return convolution.replace(fusion=dataclasses.replace(convolution.fusion, **steps))
 
 
 def number_of(*names):
@@ -54,9 +60,9 @@ def with_some_epilogue(convolution, number):
     options = [
         {},
         {"result_dtype": FLOAT32},
-        {"bias_dtype": FLOAT32, "activation": "relu"},
-        {"bias_dtype": convolution.dtype, "residual": True},
-        {"residual": True, "result_dtype": FLOAT32},
+        {"fusion": Fusion(bias_dtype=FLOAT32, activation="relu")},
+        {"fusion": Fusion(bias_dtype=convolution.lhs_dtype, residual=True)},
+        {"fusion": Fusion(residual=True), "result_dtype": FLOAT32},
     ]
     if convolution.operation == Operation.BACKWARD_WEIGHT:
         del options[2:]
@@ -90,9 +96,8 @@ def poisoned(array):
 
 def custom_calls(lowered):
     """The implementation of each of our calls in a lowered program, and "xla" for lax's."""
-    names = {target: name for name, target in TARGETS.items()}
     found = re.findall(r"custom_call @(jaxconv\w+)|stablehlo\.convolution", lowered.as_text())
-    return [names.get(target, "xla") for target in found]
+    return [targets().get(target, "xla") for target in found]
 
 
 @functools.cache

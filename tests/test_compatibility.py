@@ -5,6 +5,7 @@ import inspect
 import json
 import os
 import pathlib
+import pickle
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 from harness import integers
 from programs.export_fixture import program
+from programs.pickle_fixture import values
 
 import jaxconv
 
@@ -83,6 +85,13 @@ def test_a_program_exported_by_the_first_release_still_runs(implementation):
         want = jax.jit(lambda *arrays: program(*arrays, "xla"))(*arrays)
     for got, wanted in zip(loaded.call(*arrays), want, strict=True):
         np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-5)
+
+
+def test_what_the_first_release_pickled_still_loads():
+    loaded, current = pickle.loads((DATA / "values-v1.pickle").read_bytes()), values()
+    assert len(loaded) == 10
+    assert loaded == {name: current[name] for name in loaded}
+    assert pickle.loads(pickle.dumps(current)) == current
 
 
 def test_importing_is_silent_and_starts_nothing():

@@ -14,6 +14,7 @@ from harness import (
     custom_calls,
     every_dtype,
     every_operation,
+    fusing,
     integer_operands,
     layer,
     number_of,
@@ -24,6 +25,7 @@ from harness import (
 )
 
 from jaxconv import Operation, _native
+from jaxconv._core.fusion import Fusion
 from jaxconv._primitives.primitive import run
 from jaxconv._tools.reference import error_bound, reference
 
@@ -115,7 +117,7 @@ def test_the_layers_above_make_the_planner_choose_every_kernel():
 @pytest.mark.parametrize("activation", ["silu", "gelu"])
 def test_smooth_activations_are_within_the_bound(activation, dtype):
     convolution = variant(LAYERS["ragged_depthwise"], Operation.BACKWARD_DATA, dtype)
-    convolution = convolution.replace(bias_dtype=FLOAT32, residual=True, activation=activation)
+    convolution = fusing(convolution, bias_dtype=FLOAT32, residual=True, activation=activation)
     operands = random_operands(convolution)
     want, bound = reference(convolution, *operands), error_bound(convolution, *operands)
     for got, plan in every_way(convolution, operands):
@@ -131,7 +133,7 @@ def identity(count, dtype, **fields):
 def test_activations_follow_jax_over_the_whole_range(activation):
     sizes = [*np.linspace(0, 120, 961), *np.logspace(-30, 38, 69), np.inf, np.nan]
     x = np.array([sizes, np.negative(sizes)], np.float32).reshape(1, -1, 1)
-    convolution, one = identity(x.size, "float32", activation=activation)
+    convolution, one = identity(x.size, "float32", fusion=Fusion(activation=activation))
     want = np.asarray(getattr(jax.nn, activation)(x))
     for got, plan in every_way(convolution, [x, one]):
         # JAX forms 1 + tanh in GELU, which cancels to an absolute error for negative x.
@@ -171,7 +173,7 @@ def test_results_round_to_the_nearest_and_ties_to_even(dtype):
     neighbours = [np.nextafter(ties, np.float32(side)) for side in (-np.inf, np.inf)]
     bias = np.concatenate([ties, *neighbours, beyond, nan_with_low_bits])
 
-    convolution = layer((1, 1, 1), 1, len(bias), dtype).replace(bias_dtype=FLOAT32)
+    convolution = fusing(layer((1, 1, 1), 1, len(bias), dtype), bias_dtype=FLOAT32)
     x, w = (np.zeros(operand.shape, operand.dtype) for operand in convolution.operands[:2])
     program = compiled(convolution)
     for isa in _native.cpu.instruction_sets():

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import compute, layer
+from harness import compute, fusing, layer
 
 from jaxconv._tools.reference import error_bound, reference
 
@@ -101,7 +101,7 @@ def test_a_pretrained_layer_on_its_real_activations_in_the_simulator(simulator):
     weights = variables["params"][tested]
     operands = [*(np.asarray(a, jnp.bfloat16) for a in (x, weights["kernel"])), weights["bias"]]
     convolution = layer(x.shape, 3, 64, "bfloat16", padding=1)
-    convolution = convolution.replace(bias_dtype=np.dtype("float32"), activation="relu")
+    convolution = fusing(convolution, bias_dtype=np.dtype("float32"), activation="relu")
 
     got = compute(convolution, operands, "simulator").astype(np.float64)
     error = np.abs(got - reference(convolution, *operands))

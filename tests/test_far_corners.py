@@ -10,7 +10,7 @@ import mmap
 
 import numpy as np
 import pytest
-from harness import assert_same, integer_operands, layer, run_only, variant
+from harness import assert_same, fusing, integer_operands, layer, run_only, variant
 
 from jaxconv import Operation, TilingScheme
 from jaxconv._core.schemes import families
@@ -181,7 +181,7 @@ def test_the_far_corner_is_right(simulator, name, operation):
         multiprocessors=1 << 26, last_blocks=1 if operation == BACKWARD_WEIGHT else 8
     )
     _, _, forward, grow = CASES[name]
-    small = fused(variant(forward, operation, "bfloat16")).replace(activation=None)
+    small = fusing(fused(variant(forward, operation, "bfloat16")), activation=None)
     huge, operands = grow(small), integer_operands(small)
     if name == "correlate_wide_x":  # The sums that this spoils are made again, element by element.
         operands[0][-1, -1, -1, -1] = np.inf

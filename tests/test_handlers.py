@@ -10,15 +10,15 @@ import sys
 import jax
 import numpy as np
 import pytest
-from harness import FLOAT32, assert_same, integer_operands, layer, needs_cuda_build
+from harness import FLOAT32, assert_same, fusing, integer_operands, layer, needs_cuda_build
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxconv import Operation, _native
-from jaxconv._lowering.custom_call import TARGETS, attributes
+from jaxconv._core.versions import V1, target_name
 from jaxconv._tools.reference import reference
 
-GOOD = layer((2, 6, 7, 8), 3, 16, padding=1).replace(bias_dtype=FLOAT32, residual=True)
+GOOD = fusing(layer((2, 6, 7, 8), 3, 16, padding=1), bias_dtype=FLOAT32, residual=True)
 
 
 @dataclasses.dataclass(eq=False)
@@ -34,10 +34,11 @@ class Call:
     def of(convolution):
         operands = [operand[None] for operand in integer_operands(convolution)]
         result = np.zeros((1, *convolution.result.shape), convolution.result_dtype)
-        return Call(operands, [result, np.empty((1, 0), np.uint8)], **attributes(convolution))
+        return Call(operands, [result, np.empty((1, 0), np.uint8)], **V1().attributes(convolution))
 
     def run(self, implementation):
-        f = jax.jit(lambda *arrays: call_p.bind(*arrays, call=self, name=TARGETS[implementation]))
+        name = target_name(implementation, V1())
+        f = jax.jit(lambda *arrays: call_p.bind(*arrays, call=self, name=name))
         return np.asarray(f(*self.operands)[0][0])
 
 

@@ -14,6 +14,7 @@ from harness import (
     check_exact,
     counters_and_plan,
     every_operation,
+    fusing,
     layer,
     needs_cuda_build,
     number_of,
@@ -64,7 +65,7 @@ def test_the_bias_repeats_where_pixels_are_folded_into_channels(implementation):
     scheme = im2col_scheme(Operation.BACKWARD_DATA)
     for split_k in (1, None):
         tiling = dataclasses.replace(scheme, split_k=split_k)
-        check_exact(convolution.replace(bias_dtype=FLOAT32), implementation, tiling)
+        check_exact(fusing(convolution, bias_dtype=FLOAT32), implementation, tiling)
 
 
 SERIES = {

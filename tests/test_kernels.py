@@ -9,6 +9,7 @@ from harness import (
     check_exact,
     every_dtype,
     every_operation,
+    fusing,
     layer,
     number_of,
     variant,
@@ -76,7 +77,8 @@ def test_random_data_is_within_the_error_bound(implementation, name, operation, 
 def test_the_epilogue_runs_in_float32_before_rounding(implementation, name, operation, activation):
     # The bound allows for one rounding to 16 bits, not for two.
     dtype = DTYPES[number_of(name, int(operation), activation) % 3]
-    convolution = variant(GEOMETRIES[name], operation, dtype).replace(
+    convolution = fusing(
+        variant(GEOMETRIES[name], operation, dtype),
         bias_dtype=jnp.dtype(dtype) if activation == "silu" else FLOAT32,
         residual=True,
         activation=activation,

@@ -9,6 +9,7 @@ from harness import (
     check_exact,
     compute,
     every_operation,
+    fusing,
     integers,
     layer,
     number_of,
@@ -43,7 +44,7 @@ def test_nan_and_inf_stay_in_their_window_image_and_group(implementation, kind, 
     # The reference multiplies nothing that is outside a window, so equality shows any leak.
     convolution = in_some_dtype(KINDS[kind], operation)
     if operation != Operation.BACKWARD_WEIGHT:
-        convolution = convolution.replace(activation="relu")
+        convolution = fusing(convolution, activation="relu")
     check_exact(convolution, implementation, poison=True)
 
 

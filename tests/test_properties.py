@@ -15,6 +15,7 @@ from harness import (
     FLOAT32,
     assert_same,
     check_drop_in,
+    fusing,
     integer_operands,
     layer,
     number_of,
@@ -83,11 +84,11 @@ def forward_convolutions(draw, most_products):
 
 @st.composite
 def with_epilogue(draw, convolution, activations):
-    result_dtype = draw(st.sampled_from([convolution.dtype, FLOAT32]))
+    result_dtype = draw(st.sampled_from([convolution.lhs_dtype, FLOAT32]))
     if convolution.operation == Operation.BACKWARD_WEIGHT:
         return convolution.replace(result_dtype=result_dtype)
-    return convolution.replace(
-        result_dtype=result_dtype,
+    return fusing(
+        convolution.replace(result_dtype=result_dtype),
         bias_dtype=draw(st.sampled_from([None, *map(jnp.dtype, DTYPES)])),
         residual=draw(st.booleans()),
         activation=draw(st.sampled_from(activations)),

@@ -10,6 +10,7 @@ from harness import (
     FLOAT32,
     assert_same,
     every_operation,
+    fusing,
     integer_operands,
     integers,
     layer,
@@ -18,7 +19,7 @@ from harness import (
 )
 
 import jaxconv
-from jaxconv._core.convolution import TENSORS
+from jaxconv._core.tensors import TENSORS
 from jaxconv._primitives.primitive import run
 from jaxconv._tools.reference import reference
 from jaxconv._tools.tracing import convolutions_in
@@ -100,7 +101,7 @@ def test_results_that_only_xla_gives_keep_their_cotangents_range(dtype, result_d
 def test_bfloat16_has_the_range_so_its_gradients_stay_narrow(operation):
     convolution = variant(LAYERS["1d"], operation, "bfloat16").replace(result_dtype=FLOAT32)
     f = jax.grad(lambda *both: run(convolution, *both).sum(), (0, 1))
-    assert [c.dtype.name for c in convolutions_in(f, *convolution.operands)] == ["bfloat16"] * 3
+    assert [c.lhs_dtype.name for c in convolutions_in(f, *convolution.operands)] == ["bfloat16"] * 3
 
 
 @pytest.mark.parametrize("activation", [None, "silu"])
@@ -112,7 +113,7 @@ def test_a_float16_result_has_float16_gradients_however_it_is_finished(activatio
     x, w = (integers(shape, "float16") for shape in ((2, 1, 7, 8), (3, 8, 8)))
     bias = integers((8,) if bias_axis is None else (2, 8), "float16")
     f = jax.grad(lambda *args: jax.vmap(conv, (0, None, bias_axis))(*args).sum(), (0, 1))
-    assert [c.dtype.name for c in convolutions_in(f, x, w, bias)] == ["float16"] * 3
+    assert [c.lhs_dtype.name for c in convolutions_in(f, x, w, bias)] == ["float16"] * 3
 
 
 @smooth
@@ -149,7 +150,7 @@ def test_differentiation_does_not_change_an_activated_value(
     implementation, dtype, activation, name
 ):
     convolution = variant(LAYERS[name], jaxconv.Operation.FORWARD, dtype)
-    convolution = convolution.replace(bias_dtype=FLOAT32, residual=True, activation=activation)
+    convolution = fusing(convolution, bias_dtype=FLOAT32, residual=True, activation=activation)
     x, w, bias, residual = integer_operands(convolution)
     # No narrow type holds these sums, and far below zero their last digits count.
     operands = (x / 4).astype(x.dtype), w, bias / 3 - 3, residual

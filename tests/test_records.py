@@ -10,7 +10,7 @@ from gpu_run.fold import derived_files
 from gpu_run.journal import Entry
 from gpu_run.keys import convolution_of
 from gpu_run.records import Records
-from harness import layer, needs_cuda_build
+from harness import fusing, layer, needs_cuda_build
 
 import jaxconv
 from jaxconv._primitives.primitive import run
@@ -95,7 +95,7 @@ def test_the_cost_model_is_near_every_timed_row():
 def test_a_key_says_all_of_its_convolution():
     every = [one.convolution(o) for one in shipped_layers(True)[::4] for o in OPERATIONS]
     plain = layer((2, 8, 16), 3, 8, "float16", padding=((-1, 2),))
-    fused = plain.replace(bias_dtype=plain.dtype, residual=True, activation="gelu")
+    fused = fusing(plain, bias_dtype=plain.lhs_dtype, residual=True, activation="gelu")
     for convolution in (*every, fused):
         assert convolution_of(key_of(convolution)) == convolution
 

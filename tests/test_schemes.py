@@ -12,6 +12,7 @@ from harness import (
     check_example,
     compute,
     every_operation,
+    fusing,
     integer_operands,
     layer,
     number_of,
@@ -199,7 +200,7 @@ def test_a_long_sum_with_few_tiles_is_split(implementation, operation):
 def test_each_family_is_close_on_random_data(implementation, scheme, operation, dtype):
     convolution = accepted(implementation, scheme, operation, dtype)[-1]
     if operation != Operation.BACKWARD_WEIGHT:
-        convolution = convolution.replace(activation="gelu")
+        convolution = fusing(convolution, activation="gelu")
     check_close(convolution, implementation, scheme)
 
 

@@ -11,6 +11,7 @@ from harness import (
     assert_same,
     assert_same_trees,
     every_operation,
+    fusing,
     integer_operands,
     integers,
     layer,
@@ -176,7 +177,7 @@ def test_vmap_on_any_axis_is_one_call(axes, groups, operation):
 )
 def test_vmap_over_the_epilogue_is_one_call(axes, operation):
     convolution = layer((2, 7, 4), 3, 6, "bfloat16", groups=2).with_operation(operation)
-    check_vmap(convolution.replace(bias_dtype=X.dtype, residual=True, activation="relu"), axes)
+    check_vmap(fusing(convolution, bias_dtype=X.dtype, residual=True, activation="relu"), axes)
 
 
 @every_operation

@@ -43,7 +43,7 @@ def busy_trial(found, scheme, operation, dtype):
         (convolution, candidate)
         for convolution, candidate in found
         if (candidate.plan["scheme"], convolution.operation) == (scheme.name, operation)
-        and dtype in (None, convolution.dtype.name)
+        and dtype in (None, convolution.lhs_dtype.name)
         and is_busy(convolution, candidate.plan)
     ]
     assert matching, f"no fused trial gives {scheme.name} several tiles in {operation.name} {dtype}"

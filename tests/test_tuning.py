@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import pytest
-from harness import custom_calls, layer, variant
+from harness import custom_calls, fusing, layer, variant
 
 import jaxconv
 from jaxconv import Operation, TilingScheme, _native
@@ -69,7 +69,7 @@ def rig_the_clock(monkeypatch, *seconds):
 
 def test_the_first_format_still_loads(folder):
     shutil.copy(pathlib.Path(__file__).parent / "data/tuning-v1.json", folder / "cpu.json")
-    fused = PLAIN.replace(bias_dtype=PLAIN.dtype, residual=True, activation="silu")
+    fused = fusing(PLAIN, bias_dtype=PLAIN.lhs_dtype, residual=True, activation="silu")
     strided = layer((2, 8, 8, 16), 3, 32, stride=2, padding=((0, 1), (0, 1)))
     assert lookup(PLAIN) == Tuned(use_xla=False)
     assert choice(fused).implementation == "xla"
@@ -79,7 +79,7 @@ def test_the_first_format_still_loads(folder):
 
 def test_an_epilogue_borrows_the_bare_layers_tiling_but_not_its_defeat():
     def measured():
-        return look_up(PLAIN.replace(activation="gelu"), tables("cuda", "GPU", False))
+        return look_up(fusing(PLAIN, activation="gelu"), tables("cuda", "GPU", False))
 
     scheme = TilingScheme.compiled()[0].name
     remember(PLAIN, Tuned(False, scheme, 2), "GPU")

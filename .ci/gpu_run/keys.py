@@ -4,8 +4,10 @@ import re
 
 import numpy as np
 
-from jaxconv._core.convolution import ACTIVATIONS, TENSORS, Convolution
+from jaxconv._core.convolution import Convolution
+from jaxconv._core.fusion import Fusion
 from jaxconv._core.params import ConvolutionParams, Operation
+from jaxconv._core.tensors import TENSORS
 
 
 def _sizes(text: str) -> tuple[int, ...]:
@@ -20,15 +22,14 @@ def convolution_of(key: str) -> Convolution:
     given = {name: _sizes(value) for name, value in re.findall(r"(\w+)=(\S+)", key)}
     padding = tuple(zip(given["padding_low"], given["padding_high"], strict=True))
     geometry = (given["stride"], given["dilation"], padding, given["groups"][0])
-    dtype, _, result_dtype = (np.dtype(name) for name, _ in tensors)
+    lhs, rhs, result = (np.dtype(name) for name, _ in tensors)
     return Convolution(
         params=ConvolutionParams(shapes["w"][:-2], *geometry, operation=operation),
         x_shape=shapes["x"],
         w_shape=shapes["w"],
         y_shape=shapes["y"],
-        dtype=dtype,
-        result_dtype=result_dtype,
-        bias_dtype=dtype if "bias" in words else None,
-        residual="residual" in words,
-        activation=words[-1] if words[-1] in ACTIVATIONS else None,
+        lhs_dtype=lhs,
+        rhs_dtype=rhs,
+        result_dtype=result,
+        fusion=Fusion.of_words(words, lhs),
     )

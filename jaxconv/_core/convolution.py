@@ -1,46 +1,26 @@
 """Everything that is known about one call before its data is: the primitive's parameter."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
 from jaxconv import _native
+from jaxconv._core.fusion import Fusion
 from jaxconv._core.params import ConvolutionParams, Operation, Sizes
-
-T = TypeVar("T")
-
-# In the order of the native enumeration, whose numbers exported programs store.
-ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
-    None: lambda x: x,
-    "relu": jax.nn.relu,
-    "silu": jax.nn.silu,
-    "gelu": jax.nn.gelu,
-}
-
-# Which tensors of the forward convolution are an operation's lhs, rhs and result.
-TENSORS = {
-    Operation.FORWARD: ("x", "w", "y"),
-    Operation.BACKWARD_DATA: ("y", "w", "x"),
-    Operation.BACKWARD_WEIGHT: ("x", "y", "w"),
-}
+from jaxconv._core.tensors import TENSORS, Tensor
 
 DEFAULT_PRECISION = (lax.Precision.DEFAULT, lax.Precision.DEFAULT)
-
-
-def describe(shape: Sequence[int], dtype: DTypeLike) -> str:
-    return f"{np.dtype(dtype).name}[{','.join(map(str, shape))}]"
+UNFUSED = Fusion()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Convolution:
-    """One operation on tensors of known shapes: `activation(lhs * rhs + bias + residual)`.
+    """One operation on tensors of known shapes, with what is fused into it.
 
     Shapes are named after the forward convolution, whatever the operation:
         x  (batch, *input, input channels)
@@ -52,13 +32,12 @@ class Convolution:
     x_shape: Sizes
     w_shape: Sizes
     y_shape: Sizes
-    dtype: np.dtype  # Of lhs and rhs.
-    result_dtype: np.dtype  # And of the residual.
-    bias_dtype: np.dtype | None = None
-    residual: bool = False
-    activation: str | None = None
+    lhs_dtype: np.dtype
+    rhs_dtype: np.dtype
+    result_dtype: np.dtype
+    fusion: Fusion = UNFUSED
     precision: tuple[lax.Precision, lax.Precision] = DEFAULT_PRECISION
-    # The result is wider than the operands only until JAX has finished the epilogue.
+    # The result is wider than the operands only until JAX has finished the fused steps.
     rounded_later: bool = False
 
     @staticmethod
@@ -69,19 +48,19 @@ class Convolution:
         dtype: DTypeLike,
         **fields: Any,
     ) -> "Convolution":
-        """Works out y's shape. The result has the operands' type unless `fields` say otherwise."""
+        """Works out y's shape. All three have `dtype`, unless `fields` say otherwise."""
         axes = zip(x_shape[1:-1], params.padding, params._window, params.stride, strict=True)
         output = [
             jax.core.max_dim(0, (size + low + high - window) // stride + 1)
             for size, (low, high), window, stride in axes
         ]
+        fields = dict.fromkeys(("lhs_dtype", "rhs_dtype", "result_dtype"), np.dtype(dtype)) | fields
         return Convolution(
             params=params,
             x_shape=tuple(x_shape),
             w_shape=tuple(w_shape),
             y_shape=(x_shape[0], *output, w_shape[-1]),
-            dtype=np.dtype(dtype),
-            **{"result_dtype": np.dtype(dtype), **fields},
+            **fields,
         )
 
     @property
@@ -93,15 +72,29 @@ class Convolution:
         return {"x": self.x_shape, "w": self.w_shape, "y": self.y_shape}
 
     @property
+    def dtypes(self) -> tuple[np.dtype, np.dtype, np.dtype]:
+        return self.lhs_dtype, self.rhs_dtype, self.result_dtype
+
+    @property
+    def main_tensors(self) -> list[Tensor]:
+        """lhs, rhs and result."""
+        axes, shapes = tuple(range(len(self.x_shape))), self.shapes
+        named = zip(TENSORS[self.operation], self.dtypes, strict=True)
+        return [Tensor(name, axes, shapes[name], dtype) for name, dtype in named]
+
+    @property
+    def operand_tensors(self) -> list[Tensor]:
+        """lhs and rhs, then those of the fused steps."""
+        return self.fusion.operands(*self.main_tensors)
+
+    @property
+    def result_tensors(self) -> list[Tensor]:
+        """The result, then those of the fused steps."""
+        return self.fusion.results(self.main_tensors[2])
+
+    @property
     def operands(self) -> tuple[jax.ShapeDtypeStruct, ...]:
-        """lhs and rhs, then bias and residual if there are any."""
-        result = self.result
-        found = [
-            jax.ShapeDtypeStruct(self.shapes[t], self.dtype) for t in TENSORS[self.operation][:2]
-        ]
-        if self.bias_dtype is not None:
-            found.append(jax.ShapeDtypeStruct(result.shape[-1:], self.bias_dtype))
-        return (*found, result) if self.residual else tuple(found)
+        return tuple(tensor.struct for tensor in self.operand_tensors)
 
     @property
     def result(self) -> jax.ShapeDtypeStruct:
@@ -112,35 +105,34 @@ class Convolution:
         """Whether nothing is multiplied."""
         return any(0 in shape for shape in self.shapes.values())
 
-    @property
-    def has_smooth_activation(self) -> bool:
-        """Whether it matters that the sums are rounded after the activation, not before."""
-        return self.activation not in (None, "relu")
-
-    def unpack(self, operands: Sequence[T]) -> tuple[T, T, T | None, T | None]:
-        """lhs, rhs, bias and residual, with None for what is absent."""
-        bias = None if self.bias_dtype is None else operands[2]
-        return operands[0], operands[1], bias, operands[-1] if self.residual else None
-
     def replace(self, **changes: Any) -> "Convolution":
         return dataclasses.replace(self, **changes)
 
-    def without_epilogue(self) -> "Convolution":
-        return self.replace(bias_dtype=None, residual=False, activation=None)
+    def unfused(self) -> "Convolution":
+        return self.replace(fusion=UNFUSED)
 
-    def unrounded(self) -> "Convolution":
-        """The sums and the bias, for a caller that does the rest with `finish`."""
-        wide = widened(self.result_dtype)
-        rounded_later = self.rounded_later or self.dtype == self.result_dtype != wide
+    def with_fusion(self, fusion: Fusion, result_dtype: np.dtype) -> "Convolution":
+        """For a caller that does the other steps in JAX, and rounds a wider result itself."""
+        is_widened = self.lhs_dtype == self.result_dtype != result_dtype
         return self.replace(
-            result_dtype=wide, residual=False, activation=None, rounded_later=rounded_later
+            fusion=fusion, result_dtype=result_dtype, rounded_later=self.rounded_later or is_widened
         )
 
+    def with_operand_dtype(self, dtype: np.dtype) -> "Convolution":
+        return self.replace(lhs_dtype=dtype, rhs_dtype=dtype)
+
     def with_operation(self, operation: Operation) -> "Convolution":
-        """The transpose that computes another of the tensors, in the operands' type."""
-        params = dataclasses.replace(self.params, operation=operation)
-        bare = self.without_epilogue()
-        return bare.replace(params=params, result_dtype=self.dtype, rounded_later=False)
+        """The transpose that computes another tensor. What was the result gets lhs's type."""
+        rhs = TENSORS[self.operation][1]
+        dtypes = [self.rhs_dtype if name == rhs else self.lhs_dtype for name in TENSORS[operation]]
+        return self.replace(
+            params=dataclasses.replace(self.params, operation=operation),
+            lhs_dtype=dtypes[0],
+            rhs_dtype=dtypes[1],
+            result_dtype=dtypes[2],
+            fusion=UNFUSED,
+            rounded_later=False,
+        )
 
     def with_shapes(self, shapes: dict[str, Sizes]) -> "Convolution":
         """The same geometry for another batch or other channels, which may change the groups."""
@@ -149,20 +141,6 @@ class Convolution:
             params=dataclasses.replace(self.params, groups=groups),
             **{f"{tensor}_shape": tuple(shape) for tensor, shape in shapes.items()},
         )
-
-    def finish(
-        self, sums: jax.Array, bias: jax.Array | None, residual: jax.Array | None
-    ) -> jax.Array:
-        """The epilogue, in JAX."""
-        if bias is None and residual is None and not self.has_smooth_activation:
-            return ACTIVATIONS[self.activation](sums).astype(self.result_dtype)
-        total = sums.astype(widened(self.result_dtype))
-        if bias is not None:
-            total += lax.broadcast(bias.astype(total.dtype), total.shape[:-1])
-        if residual is not None:
-            total += residual.astype(total.dtype)
-        activate = _gelu if self.activation == "gelu" else ACTIVATIONS[self.activation]
-        return activate(total).astype(self.result_dtype)
 
     def geometry(self) -> dict[str, Any]:
         """The params as native code takes them."""
@@ -177,24 +155,15 @@ class Convolution:
             "groups": self.params.groups,
         }
 
-    def problem_arguments(self) -> dict[str, Any]:
-        lhs, rhs, bias, _ = self.unpack([(t.dtype.name, t.shape) for t in self.operands])
-        return {
-            **self.geometry(),
-            "lhs": lhs,
-            "rhs": rhs,
-            "result": (self.result_dtype.name, self.result.shape),
-            "bias": bias,
-            "residual": self.residual,
-            "activation": self.activation,
-        }
-
     def problem(self) -> _native.Problem:
-        return _native.Problem(**self.problem_arguments())
+        operands = [(tensor.dtype.name, tensor.shape) for tensor in self.operand_tensors]
+        result = (self.result_dtype.name, self.result.shape)
+        return _native.Problem(
+            **self.geometry(), **self.fusion.problem_arguments(operands), result=result
+        )
 
     def signature(self) -> str:
-        lhs, rhs, result = (describe(t.shape, t.dtype) for t in (*self.operands[:2], self.result))
-        return f"{lhs} * {rhs} -> {result}"
+        return "{} * {} -> {}".format(*self.main_tensors)
 
     def options(self) -> str:
         """What differs from a plain, unpadded convolution."""
@@ -204,19 +173,7 @@ class Convolution:
             for name in ("stride", "dilation", "padding", "groups")
             if getattr(self.params, name) != getattr(plain, name)
         ]
-        words += ["bias" * (self.bias_dtype is not None), "residual" * self.residual]
-        return " ".join(filter(None, [*words, self.activation]))
+        return " ".join([*words, *self.fusion.words()])
 
     def __repr__(self) -> str:
         return f"{self.operation.name.lower()} {self.signature()} {self.options()}".rstrip()
-
-
-def _gelu(x: jax.Array) -> jax.Array:
-    """In the kernels' form. The 1 + tanh of `jax.nn.gelu` cancels to nothing below -5."""
-    return x * jax.nn.sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
-
-
-def widened(dtype: np.dtype) -> np.dtype:
-    """The type in which results of `dtype` are summed."""
-    narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
-    return np.dtype(np.float32) if narrow else dtype

@@ -47,7 +47,7 @@ def conv(
         groups: Into how many independent parts the channels fall; C for a depthwise layer.
         bias: `(K,)`, of x's dtype or float32.
         residual: An array of the result's shape and dtype.
-        activation: "relu", "silu" or "gelu", as `jax.nn` defines them.
+        activation: Its name in `jax.nn`, such as "relu", "silu" or "gelu".
         precision: As in lax. On a GPU, float32 is multiplied as tf32 unless this is "highest".
         preferred_element_type: The result's dtype, if not x's.
         params: Replaces stride, padding, dilation and groups.
@@ -73,9 +73,9 @@ def conv(
     _check_cropping(params, padded, x)
 
     bare = Convolution.of(params, x.shape, w.shape, x.dtype)
-    epilogue = (bias, residual, activation)
+    fused = {"bias": bias, "residual": residual, "activation": activation}
     dispatch = Dispatch.parse(implementation, tiling)
-    return _call(bare, dispatch, x, w, *epilogue, precision, preferred_element_type)
+    return _call(bare, dispatch, x, w, precision, preferred_element_type, fused)
 
 
 def conv_transpose(
@@ -125,9 +125,9 @@ def conv_transpose(
     _check_cropping(params, _upsampled(grown, x.shape), x)
 
     bare = transposed(grown, x.shape, w.shape, x.dtype)
-    epilogue = (bias, residual, activation)
+    fused = {"bias": bias, "residual": residual, "activation": activation}
     dispatch = Dispatch.parse(implementation, tiling)
-    return _call(bare, dispatch, x, w, *epilogue, precision, preferred_element_type)
+    return _call(bare, dispatch, x, w, precision, preferred_element_type, fused)
 
 
 def transposed(
@@ -141,7 +141,8 @@ def transposed(
         x_shape=(x_shape[0], *image, outputs),
         w_shape=(*params.kernel_size, outputs // params.groups, channels),
         y_shape=tuple(x_shape),
-        dtype=dtype,
+        lhs_dtype=dtype,
+        rhs_dtype=dtype,
         result_dtype=dtype,
     )
 
@@ -188,32 +189,28 @@ def _call(
     dispatch: Dispatch,
     x: Any,
     w: Any,
-    bias: Any,
-    residual: Any,
-    activation: Any,
     precision: Any,
     preferred_element_type: Any,
+    fused: dict[str, Any],
 ) -> jax.Array:
-    bias = None if bias is None else arguments.as_array("bias", bias)
-    residual = None if residual is None else arguments.as_array("residual", residual)
     bare = bare.replace(
         precision=arguments.as_precision(precision),
-        result_dtype=arguments.as_result_dtype(preferred_element_type, bare.dtype),
+        result_dtype=arguments.as_result_dtype(preferred_element_type, bare.lhs_dtype),
     )
-    convolution = arguments.with_epilogue(bare, bias, residual, activation)
-    addends = [addend for addend in (bias, residual) if addend is not None]
-    return _convolve(convolution, dispatch, x, w, *addends)
+    fusion, operands = arguments.as_fusion(bare, **fused)
+    return _convolve(bare.replace(fusion=fusion), dispatch, x, w, *operands)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _convolve(convolution: Convolution, dispatch: Dispatch, *operands: jax.Array) -> jax.Array:
-    def compute(dispatch: Dispatch, x: jax.Array, w: jax.Array, *addends: jax.Array) -> jax.Array:
+    def compute(dispatch: Dispatch, x: jax.Array, w: jax.Array, *fused: jax.Array) -> jax.Array:
         if convolution.operation == Operation.BACKWARD_DATA:
             w = xla.transposed_weights(w, convolution.params.groups)
-        return primitive.apply(convolution, dispatch, x, w, *addends)
+        [result] = primitive.apply(convolution, dispatch, x, w, *fused)
+        return result
 
     # Unlike the drop-in's, these results are never weakly typed.
-    operands = (operands[0].astype(convolution.dtype), *operands[1:])
+    operands = (operands[0].astype(convolution.lhs_dtype), *operands[1:])
     mesh = explicit_axes.explicit_mesh(operands)
     if mesh is None:
         return compute(dispatch, *operands)

@@ -14,7 +14,7 @@ import jax
 from jaxconv._lowering import xla
 from jaxconv._selection.dispatch import Dispatch
 
-# Rerunner, because the garbage collector may end a generator's block at any moment.
+# Reentrant, because the garbage collector may end a generator's block at any moment.
 _lock = threading.RLock()
 _local = threading.local()
 

@@ -7,12 +7,7 @@ import jax
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv._core.params import (
-    as_integer,
-    as_sizes,
-    entries,
-    is_sequence,
-)
+from jaxconv._core.params import as_integer, as_sizes, entries, is_sequence
 from jaxconv._frontend import arguments
 from jaxconv._frontend.from_lax import in_place_of
 from jaxconv._frontend.patch import patch

@@ -14,9 +14,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core.primitives import conv_general_dilated_p as lax_conv_p
 
-from jaxconv._core.convolution import ACTIVATIONS
+from jaxconv._core.fusion import ACTIVATIONS
 from jaxconv._frontend import drop_in, from_lax, patch
 from jaxconv._frontend.api import conv, conv_transpose
+from jaxconv._frontend.arguments import check_activation
 from jaxconv._lowering.replaced import is_laxs
 
 try:
@@ -39,12 +40,8 @@ def call(
         inherited: The `__call__` of its base class, bound.
         flaxs: That as a plain function, or None if it is not Flax's own.
     """
-    if layer.activation not in tuple(ACTIVATIONS):
-        raise ValueError(
-            f"activation is {layer.activation!r}. Use one of {tuple(ACTIVATIONS)}, or apply it to "
-            "the layer's result."
-        )
-    activate = ACTIVATIONS[layer.activation]
+    check_activation(layer.activation, "apply it to the layer's result")
+    activate = ACTIVATIONS[layer.activation].function
     unfused = inherited if flaxs is None else functools.partial(flaxs, layer)
     path = [lax.conv_transpose, lax.conv_general_dilated] if transposed else _path_of_conv(layer)
     if path is None or patch.has_foreign_bind():

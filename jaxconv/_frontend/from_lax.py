@@ -12,11 +12,7 @@ from jax import lax
 from jax.extend.core.primitives import conv_general_dilated_p as lax_conv_p
 
 from jaxconv._core.convolution import Convolution
-from jaxconv._core.params import (
-    MAX_RANK,
-    ConvolutionParams,
-    is_symbolic,
-)
+from jaxconv._core.params import MAX_RANK, ConvolutionParams, is_symbolic
 from jaxconv._frontend import api, arguments, explicit_axes
 from jaxconv._lowering import xla
 from jaxconv._lowering.resampling.phases import Resampling
@@ -102,7 +98,7 @@ def _run(
         plain = Convolution.of(forward, x.shape, w.shape, x.dtype)
         convolution = Resampling.upsample(plain, upsampling)
     precision = arguments.as_precision(params["precision"])
-    y = primitive.apply(
+    [y] = primitive.apply(
         convolution.replace(result_dtype=result_dtype, precision=precision), dispatch, x, w
     )
     return _transpose(y, np.argsort(_channels_last(out_spec)).tolist())

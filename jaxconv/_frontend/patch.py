@@ -15,7 +15,7 @@ from jaxconv._selection.dispatch import Dispatch
 
 Bind = Callable[..., jax.Array]
 
-# Rerunner, because the garbage collector may end a generator's block at any moment.
+# Reentrant, because the garbage collector may end a generator's block at any moment.
 _lock = threading.RLock()
 _users = 0
 _found_bind: Bind | None = None

@@ -1,4 +1,4 @@
-"""Registers the handlers, and emits the custom call that ffi/core/call_v1.h describes."""
+"""Registers the handlers, and emits the custom call in one of its versions."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -9,19 +9,14 @@ import numpy as np
 from jax.interpreters import mlir
 
 from jaxconv import _native
-from jaxconv._core.convolution import ACTIVATIONS, Convolution
+from jaxconv._core.convolution import Convolution
+from jaxconv._core.versions import oldest_version_for, target_name, targets
 from jaxconv._system import devices
 
 if TYPE_CHECKING:
     from jaxconv._selection.planning import Choice
 
-TARGETS = {
-    "cpu": "jaxconv_cpu_v1",
-    "cuda": "jaxconv_cuda_v1",
-    "simulator": "jaxconv_simulator_v1",
-}
-
-DISABLED_SAFETY_CHECKS = tuple(map(jax.export.DisabledSafetyCheck.custom_call, TARGETS.values()))
+DISABLED_SAFETY_CHECKS = tuple(map(jax.export.DisabledSafetyCheck.custom_call, targets()))
 
 
 def register_handlers() -> None:
@@ -36,42 +31,31 @@ def register_handlers() -> None:
             jax.ffi.register_ffi_target_as_batch_partitionable(target)
 
 
-def attributes(instance: Convolution, scheme: str = "", split_k: int = 0) -> dict[str, Any]:
-    return {
-        "params": {name: np.int64(value) for name, value in instance.geometry().items()},
-        "options": {
-            "has_bias": np.int64(instance.bias_dtype is not None),
-            "has_residual": np.int64(instance.residual),
-            "activation": np.int64(list(ACTIVATIONS).index(instance.activation)),
-            "scheme": scheme,
-            "split_k": np.int64(split_k),
-        },
-    }
-
-
 def emit(
     ctx: mlir.LoweringRuleContext,
     instance: Convolution,
     count: int,
     choice: "Choice",
     operands: Sequence[mlir.ir.Value],
-) -> tuple[Any, jax.core.ShapedArray]:
-    """Runs `count` instances, which the operands hold along their first axis."""
-    workspace = jax.ShapeDtypeStruct((choice.workspace_bytes,), np.uint8)
+) -> tuple[list[Any], list[jax.core.ShapedArray]]:
+    """Runs `count` instances, which the operands and results hold along their first axis."""
+    version = oldest_version_for(instance)
+    assert version, "selection leaves such a convolution to XLA"
     avals_in, avals_out = (
         [jax.core.ShapedArray((count, *tensor.shape), tensor.dtype) for tensor in tensors]
-        for tensors in (instance.operands, (instance.result, workspace))
+        for tensors in (instance.operand_tensors, instance.result_tensors)
     )
+    avals_out.append(jax.core.ShapedArray((count, choice.workspace_bytes), np.dtype(np.uint8)))
     rule = jax.ffi.ffi_lowering(
-        TARGETS[choice.implementation],
+        target_name(choice.implementation, version),
         extra_attributes=_partitioning(avals_in, avals_out) if count > 1 else {},
     )
-    result, _ = rule(
+    *results, _ = rule(
         ctx.replace(avals_in=avals_in, avals_out=avals_out),
         *operands,
-        **attributes(instance, choice.scheme, choice.split_k),
+        **version.attributes(instance, choice.scheme, choice.split_k),
     )
-    return result, avals_out[0]
+    return results, avals_out[:-1]
 
 
 def _partitioning(

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxconv._core.convolution import TENSORS, Convolution, widened
-from jaxconv._core.params import Operation, is_symbolic
+from jaxconv._core.convolution import Convolution
+from jaxconv._core.params import is_symbolic
+from jaxconv._core.tensors import Tensor, widened
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,32 +41,33 @@ class Instances:
         else:
             shapes |= {t: (shapes[t][0] // self.count, *shapes[t][1:]) for t in "xy"}
         one = self.whole.with_shapes(shapes)
-        return one.replace(result_dtype=widened(one.result_dtype)) if self._are_summed else one
+        if self._is_summed(one.main_tensors[2]):
+            return one.replace(result_dtype=widened(one.result_dtype))
+        return one
 
-    @property
-    def _are_summed(self) -> bool:
-        to_weights = self.whole.operation == Operation.BACKWARD_WEIGHT
-        return to_weights and self.count > 1 and not self.by_groups
+    def _is_summed(self, result: Tensor) -> bool:
+        return self.count > 1 and not self.by_groups and not result.has_batch
 
     def split(self, *operands: jax.Array) -> list[jax.Array]:
         """Gives each operand a leading instance axis."""
-        lhs, rhs, result = TENSORS[self.whole.operation]
-        tensors = [lhs, rhs] + ["bias"] * (self.whole.bias_dtype is not None)
-        tensors += [result] * self.whole.residual
-        return list(map(self._split, tensors, operands))
+        return list(map(self._split, self.whole.operand_tensors, operands))
 
-    def _split(self, tensor: str, array: jax.Array) -> jax.Array:
+    def _split(self, tensor: Tensor, array: jax.Array) -> jax.Array:
         if self.count == 1:
             return lax.reshape(array, (1, *array.shape))
         if self.by_groups:
             return jnp.moveaxis(array.reshape(*array.shape[:-1], self.count, -1), -2, 0)
-        if tensor in ("x", "y"):
+        if tensor.has_batch:
             return array.reshape(self.count, -1, *array.shape[1:])
         return lax.broadcast(array, (self.count,))
 
-    def merge(self, results: jax.Array) -> jax.Array:
-        if self._are_summed:
-            return results.sum(0).astype(self.whole.result_dtype)
+    def merge(self, *results: jax.Array) -> list[jax.Array]:
+        """Takes the instance axis off each result."""
+        return list(map(self._merge, self.whole.result_tensors, results))
+
+    def _merge(self, tensor: Tensor, array: jax.Array) -> jax.Array:
+        if self._is_summed(tensor):
+            return array.sum(0).astype(tensor.dtype)
         if self.by_groups and self.count > 1:
-            results = jnp.moveaxis(results, 0, -2)
-        return results.reshape(self.whole.result.shape)
+            array = jnp.moveaxis(array, 0, -2)
+        return array.reshape(tensor.shape)

@@ -52,10 +52,10 @@ def lower(
             convolution = precision.at_needed_precision(convolution)
         in_lax = functools.partial(xla.convolve, convolution, platform)
         with xla.redirection(None):
-            return _inline(ctx, lambda *arrays: [in_lax(*arrays)], ctx.avals_in, operands)
-    stacked = _inline(ctx, instances.split, ctx.avals_in, operands)
-    results, aval = custom_call.emit(ctx, instances.one, instances.count, choice, stacked)
-    return _inline(ctx, lambda array: [instances.merge(array)], [aval], [results])
+            return inline(ctx, in_lax, ctx.avals_in, operands)
+    stacked = inline(ctx, instances.split, ctx.avals_in, operands)
+    results, avals = custom_call.emit(ctx, instances.one, instances.count, choice, stacked)
+    return inline(ctx, instances.merge, avals, results)
 
 
 def _device_counts(axis_context: Any) -> tuple[int, int]:
@@ -68,7 +68,7 @@ def _device_counts(axis_context: Any) -> tuple[int, int]:
     return devices, devices
 
 
-def _inline(
+def inline(
     ctx: mlir.LoweringRuleContext,
     function: Callable[..., Sequence[jax.Array]],
     avals: Sequence[Any],

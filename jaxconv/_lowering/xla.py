@@ -1,5 +1,6 @@
 """The three operations in lax, for what our kernels do not run."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxconv._core.convolution import Convolution, widened
+from jaxconv._core.convolution import Convolution
 from jaxconv._core.params import Operation, is_symbolic
+from jaxconv._core.tensors import widened
 from jaxconv._lowering.replaced import unseen_convolution
 
 # While this holds a Dispatch, patch() sends lax's convolutions to us. It is part of jit's cache
@@ -17,10 +19,18 @@ from jaxconv._lowering.replaced import unseen_convolution
 redirection = jax.make_user_context(None)
 
 
-def convolve(convolution: Convolution, platform: str | None, *operands: jax.Array) -> jax.Array:
-    lhs, rhs, bias, residual = convolution.unpack(operands)
+def convolve(
+    convolution: Convolution, platform: str | None, *operands: jax.Array
+) -> list[jax.Array]:
+    multiply = functools.partial(_multiply, convolution, platform)
+    return convolution.fusion.apply(multiply, convolution.result_dtype, *operands)
+
+
+def _multiply(
+    convolution: Convolution, platform: str | None, lhs: jax.Array, rhs: jax.Array
+) -> jax.Array:
     if convolution.is_empty:
-        return convolution.finish(jnp.zeros_like(convolution.result), bias, residual)
+        return jnp.zeros_like(convolution.result)
     arguments = _lax_arguments(convolution)
     if convolution.operation == Operation.BACKWARD_DATA:
         rhs = lax.rev(_groups_to_inputs(rhs, convolution.params.groups), range(rhs.ndim - 2))
@@ -28,21 +38,20 @@ def convolve(convolution: Convolution, platform: str | None, *operands: jax.Arra
     pads = jax.tree.leaves(arguments["padding"])
     if is_symbolic(pads) or (platform == "cpu" and min(pads) < 0):
         lhs, arguments = _padded_beforehand(lhs, arguments)
-    sums = unseen_convolution(
+    return unseen_convolution(
         lhs,
         rhs,
         **arguments,
         precision=convolution.precision,
         preferred_element_type=_dtype_of_sums(convolution),
     )
-    return convolution.finish(sums, bias, residual)
 
 
 def _dtype_of_sums(convolution: Convolution) -> np.dtype:
     """XLA widens the operands too for a wide result, so it gets one only where the range needs it:
     SiLU and GELU turn a float16 sum that overflows into NaN."""
-    dtype = convolution.dtype if convolution.rounded_later else convolution.result_dtype
-    may_be_activated = convolution.has_smooth_activation or convolution.rounded_later
+    dtype = convolution.lhs_dtype if convolution.rounded_later else convolution.result_dtype
+    may_be_activated = convolution.fusion.is_smooth or convolution.rounded_later
     return widened(dtype) if dtype == np.float16 and may_be_activated else dtype
 
 

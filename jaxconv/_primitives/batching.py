@@ -9,13 +9,15 @@ Which one depends on the tensors that are mapped, the result among them:
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxconv._core.convolution import TENSORS, Convolution
+from jaxconv._core.convolution import UNFUSED, Convolution
+from jaxconv._core.tensors import Tensor, widened
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,41 +66,54 @@ def _folds(convolution: Convolution, mapped: set[str], lhs_axis: int | None) -> 
     return dict.fromkeys("xwy", _Fold(channels))
 
 
+def _fold_of(tensor: Tensor, folds: dict[str, _Fold]) -> _Fold | None:
+    """None if the tensor has no axis that could take the mapped one."""
+    fold = folds.get(tensor.like)
+    if fold is None or fold.axis not in tensor.axes:
+        return None
+    return dataclasses.replace(fold, axis=tensor.axes.index(fold.axis))
+
+
 def batch(
-    bind: Callable[..., jax.Array],
+    bind: Callable[..., list[jax.Array]],
     convolution: Convolution,
     size: int,
     operands: Sequence[jax.Array],
     axes: Sequence[int | None],
-) -> tuple[jax.Array, int | None]:
-    """`bind(convolution, *operands)` over the mapped `axes`, with the result's mapped axis."""
+) -> tuple[list[jax.Array], list[int | None]]:
+    """`bind(convolution, *operands)` over the mapped `axes`, with the results' mapped axes."""
+    results = convolution.result_tensors
     if all(axis is None for axis in axes):
-        return bind(convolution, *operands), None
+        return bind(convolution, *operands), [None] * len(results)
     if size == 0:
-        return jnp.zeros((0, *convolution.result.shape), convolution.result_dtype), 0
-    *factors, result = TENSORS[convolution.operation]
-    _, _, bias, residual = convolution.unpack(operands)
-    _, _, bias_axis, residual_axis = convolution.unpack(axes)
-    mapped = {tensor for tensor, axis in zip(factors, axes, strict=False) if axis is not None}
+        return [jnp.zeros((0, *t.shape), t.dtype) for t in results], [0] * len(results)
+    tensors = convolution.operand_tensors
+    varying = [tensor for tensor, axis in zip(tensors, axes, strict=True) if axis is not None]
+    factors = {t.like for t, axis in zip(tensors[:2], axes[:2], strict=True) if axis is not None}
+    folds = _folds(convolution, factors | {results[0].like}, axes[0]) if factors else {}
+    if not all(_fold_of(tensor, folds) for tensor in (*varying, *results)):
+        apart = functools.partial(_with_steps_apart, bind, convolution)
+        return jax.vmap(apart, tuple(axes))(*operands), [0] * len(results)
 
-    # The kernels have one bias for the whole batch, and one residual for each sum.
-    if not mapped or (bias_axis is not None and "w" not in mapped):
-        bare = convolution.unrounded().without_epilogue()
-        sums, axis = batch(bind, bare, size, operands[:2], axes[:2])
-        finish = jax.vmap(convolution.finish, (axis, bias_axis, residual_axis))
-        return finish(sums, bias, residual), 0
-
-    folds = _folds(convolution, mapped | {result}, axes[0])
     folded = [
-        folds[tensor].apply(array, axis, size) if tensor in mapped else array
-        for tensor, array, axis in zip(factors, operands, axes, strict=False)
+        fold.apply(array, axis, size) if (fold := _fold_of(tensor, folds)) else array
+        for tensor, array, axis in zip(tensors, operands, axes, strict=True)
     ]
-    if bias is not None:
-        by_channel = _Fold(0, folds[result].outer)
-        folded.append(by_channel.apply(bias, bias_axis, size) if "w" in mapped else bias)
-    if residual is not None:
-        folded.append(folds[result].apply(residual, residual_axis, size))
     shapes = convolution.shapes
-    shapes |= {tensor: fold.shape(shapes[tensor], size) for tensor, fold in folds.items()}
+    shapes |= {name: fold.shape(shapes[name], size) for name, fold in folds.items()}
     together = bind(convolution.with_shapes(shapes), *folded)
-    return folds[result].undo(together, convolution.result.shape, size)
+    undone = [
+        fold.undo(array, tensor.shape, size)
+        for tensor, array in zip(results, together, strict=True)
+        if (fold := _fold_of(tensor, folds))
+    ]
+    return [array for array, _ in undone], [axis for _, axis in undone]
+
+
+def _with_steps_apart(
+    bind: Callable[..., list[jax.Array]], convolution: Convolution, *operands: jax.Array
+) -> list[jax.Array]:
+    """The fused steps in JAX, which can map any of their tensors."""
+    dtype = convolution.result_dtype
+    bare = convolution.with_fusion(UNFUSED, widened(dtype))
+    return convolution.fusion.apply(lambda *factors: bind(bare, *factors)[0], dtype, *operands)

@@ -13,14 +13,16 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jaxconv._core.convolution import DEFAULT_PRECISION, TENSORS, Convolution, widened
+from jaxconv._core.convolution import DEFAULT_PRECISION, Convolution
+from jaxconv._core.fusion import Fusion
 from jaxconv._core.schemes import TilingScheme
+from jaxconv._core.tensors import TENSORS, Tensor, widened
 from jaxconv._lowering import lower
 from jaxconv._lowering.resampling import operations as resampling
 from jaxconv._lowering.resampling.phases import Resampling
 from jaxconv._primitives.batching import batch
 from jaxconv._selection.dispatch import Dispatch
-from jaxconv._selection.support import KERNEL_DTYPES, refusal, refused
+from jaxconv._selection.support import KERNEL_TYPES, refusal, refused
 
 conv_p = Primitive("jaxconv")
 # It shares every rule but the lowering, where it becomes calls of conv_p.
@@ -33,11 +35,12 @@ def run(
     implementation: str | None = None,
     tiling: TilingScheme | None = None,
 ) -> jax.Array:
-    """Runs any of the three operations on `convolution.operands`."""
-    return apply(convolution, Dispatch.parse(implementation, tiling), *operands)
+    """Runs any of the three operations, if it has one result, on `convolution.operands`."""
+    [result] = apply(convolution, Dispatch.parse(implementation, tiling), *operands)
+    return result
 
 
-def apply(convolution: Convolution, dispatch: Dispatch, *operands: jax.Array) -> jax.Array:
+def apply(convolution: Convolution, dispatch: Dispatch, *operands: jax.Array) -> list[jax.Array]:
     name = dispatch.implementation
     if name not in (None, "xla") and (reason := refusal(convolution, name)):
         raise refused(name, convolution, reason)
@@ -58,7 +61,7 @@ def calls_of_resampling(equation: JaxprEqn) -> list[JaxprEqn]:
     ]
 
 
-def _bind(dispatch: Dispatch, convolution: Convolution, *operands: jax.Array) -> jax.Array:
+def _bind(dispatch: Dispatch, convolution: Convolution, *operands: jax.Array) -> list[jax.Array]:
     primitive = resampling_p if isinstance(convolution, Resampling) else conv_p
     return primitive.bind(*operands, convolution=convolution, dispatch=dispatch)
 
@@ -76,11 +79,11 @@ def _varying_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
 
 
 def _abstract_eval(*avals: Any, convolution: Convolution, dispatch: Dispatch) -> Any:
-    expected = [(operand.shape, operand.dtype) for operand in convolution.operands]
+    expected = [(operand.shape, operand.dtype) for operand in convolution.operand_tensors]
     if [(aval.shape, aval.dtype) for aval in avals] != expected:
         raise TypeError(f"{convolution} cannot take {', '.join(map(str, avals))}")
-    result, weak_type = convolution.result, all(aval.weak_type for aval in avals)
-    return avals[0].update(shape=result.shape, dtype=result.dtype, weak_type=weak_type)
+    like = functools.partial(avals[0].update, weak_type=all(aval.weak_type for aval in avals))
+    return [like(shape=result.shape, dtype=result.dtype) for result in convolution.result_tensors]
 
 
 def _jvp(
@@ -89,66 +92,44 @@ def _jvp(
     *,
     convolution: Convolution,
     dispatch: Dispatch,
-) -> tuple[jax.Array, Any]:
-    # The derivative needs the activation's input, which a fused call would not keep.
-    affine = convolution.replace(activation=None)
-    if convolution.has_smooth_activation and widened(affine.result_dtype) != affine.result_dtype:
-        affine = convolution.unrounded()
-    sums = _bind(dispatch, affine, *primals[: len(affine.operands)])
-    if convolution.residual and not affine.residual:
-        sums += primals[-1].astype(sums.dtype)
-    lhs, rhs = primals[:2]
-    d_lhs, d_rhs, d_bias, d_residual = convolution.unpack(
-        [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
-    )
+) -> tuple[list[jax.Array], list[Any]]:
+    def convolve(fusion: Fusion, dtype: np.dtype, *operands: jax.Array) -> list[jax.Array]:
+        return _bind(dispatch, convolution.with_fusion(fusion, dtype), *operands)
 
-    bilinear = functools.partial(_bind, dispatch, affine.without_epilogue())
-    terms = [] if d_residual is None else [d_residual.astype(sums.dtype)]
-    if d_lhs is not None:
-        terms.append(bilinear(d_lhs, rhs))
-    if d_rhs is not None:
-        terms.append(bilinear(lhs, d_rhs))
-    if d_bias is not None:
-        # Widened first, so that the transpose sums in float32.
-        spread = lax.broadcast(d_bias.astype(widened(sums.dtype)), sums.shape[:-1])
-        terms.append(spread.astype(sums.dtype))
-
-    activate = functools.partial(convolution.finish, bias=None, residual=None)
-    if not terms or not jnp.issubdtype(sums.dtype, jnp.inexact):
-        result = activate(sums) if convolution.activation else sums
-        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
-    d_sums = functools.reduce(lax.add, terms)
-    return jax.jvp(activate, (sums,), (d_sums,)) if convolution.activation else (sums, d_sums)
+    given = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
+    results, found = convolution.fusion.jvp(convolve, convolution.result_dtype, primals, given)
+    return results, [
+        ad.Zero(jax.typeof(result).to_tangent_aval()) if tangent is None else tangent
+        for result, tangent in zip(results, found, strict=True)
+    ]
 
 
 def _transpose(
-    cotangent: Any, *operands: Any, convolution: Convolution, dispatch: Dispatch
+    cotangents: Sequence[Any], *operands: Any, convolution: Convolution, dispatch: Dispatch
 ) -> list[jax.Array | None]:
     linear = [ad.is_undefined_primal(operand) for operand in operands]
-    if convolution.activation or all(linear[:2]):
+    if not convolution.fusion.is_linear or all(linear[:2]):
         raise TypeError(f"{convolution} is not linear, so it has no transpose. Use jax.vjp.")
-    if isinstance(cotangent, ad.Zero):
+    if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
         return [None] * len(operands)
 
-    *factors, result = TENSORS[convolution.operation]
-    known = {**dict(zip(factors, operands, strict=False)), result: cotangent}
     product = _product_with_cotangent(convolution, dispatch.implementation)
     # A tiling is chosen for one operation's matrices, not for its transposes'.
     dispatch = dataclasses.replace(dispatch, tiling=None)
 
-    def pull_back(tensor: str) -> jax.Array:
-        operation = next(o for o, tensors in TENSORS.items() if tensors[2] == tensor)
-        arrays = (_cast(known[name], product.dtype) for name in TENSORS[operation][:2])
-        return _cast(_bind(dispatch, product.with_operation(operation), *arrays), convolution.dtype)
+    def pull_back(cotangent: jax.Array, factor: Tensor) -> jax.Array:
+        known = dict(zip(TENSORS[convolution.operation], (*operands[:2], cotangent), strict=True))
+        operation = next(o for o, tensors in TENSORS.items() if tensors[2] == factor.like)
+        transposed = product.with_operation(operation)
+        arrays = (_cast(known[tensor.like], tensor.dtype) for tensor in transposed.operand_tensors)
+        return _cast(_bind(dispatch, transposed, *arrays)[0], factor.dtype)
 
-    found = [pull_back(t) if wanted else None for t, wanted in zip(factors, linear, strict=False)]
-    if convolution.bias_dtype is not None:
-        pixels = tuple(range(cotangent.ndim - 1))
-        total = cotangent.sum(pixels, widened(cotangent.dtype)) if linear[2] else None
-        found.append(None if total is None else total.astype(convolution.bias_dtype))
-    if convolution.residual:
-        found.append(cotangent if linear[-1] else None)
-    return found
+    def to_factors(cotangent: jax.Array) -> list[jax.Array | None]:
+        factors = zip(convolution.main_tensors[:2], linear[:2], strict=True)
+        return [pull_back(cotangent, factor) if wanted else None for factor, wanted in factors]
+
+    dense = list(map(ad.instantiate_zeros, cotangents))
+    return convolution.fusion.transpose(to_factors, dense, linear)
 
 
 def _cast(array: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -158,14 +139,14 @@ def _cast(array: jax.Array, dtype: np.dtype) -> jax.Array:
 
 def _product_with_cotangent(convolution: Convolution, implementation: str | None) -> Convolution:
     """The convolution with the operand type and the precision that its transposes take."""
-    dtype, result_dtype = convolution.dtype, convolution.result_dtype
-    if dtype == result_dtype or convolution.rounded_later:
+    lhs, rhs, result = convolution.dtypes
+    if lhs == rhs == result or convolution.rounded_later:
         return convolution
-    if implementation == "xla" or dtype.name not in KERNEL_DTYPES:
-        return convolution.replace(dtype=result_dtype)  # As lax does.
-    if dtype == jnp.bfloat16 and widened(result_dtype) == jnp.float32:
+    if implementation == "xla" or (lhs.name, rhs.name) not in KERNEL_TYPES:
+        return convolution.with_operand_dtype(result)  # As lax does.
+    if lhs == rhs == jnp.bfloat16 and widened(result) == jnp.float32:
         return convolution  # It has float32's range, at twice the speed.
-    wide = convolution.replace(dtype=widened(result_dtype))
+    wide = convolution.with_operand_dtype(widened(result))
     if implementation in ("cuda", "simulator"):
         # Kernels that were named for float16 must run its gradients too. tf32 has as many digits.
         return wide.replace(precision=DEFAULT_PRECISION)
@@ -179,7 +160,7 @@ def _batch(
     *,
     convolution: Convolution,
     dispatch: Dispatch,
-) -> tuple[jax.Array, int | None]:
+) -> tuple[list[jax.Array], list[int | None]]:
     bind = functools.partial(_bind, dispatch)
     return batch(bind, convolution, axis_data.size, operands, axes)
 
@@ -187,11 +168,12 @@ def _batch(
 def _lower_resampling(
     ctx: mlir.LoweringRuleContext, *operands: Any, convolution: Resampling, dispatch: Dispatch
 ) -> Sequence[Any]:
-    compute = functools.partial(resampling.compute, functools.partial(_bind, dispatch), convolution)
-    return lower._inline(ctx, lambda *arrays: [compute(*arrays)], ctx.avals_in, operands)
+    compute = functools.partial(resampling.compute, lambda *a: _bind(dispatch, *a)[0], convolution)
+    return lower.inline(ctx, lambda *arrays: [compute(*arrays)], ctx.avals_in, operands)
 
 
 for _primitive in (conv_p, resampling_p):
+    _primitive.multiple_results = True
     _primitive.def_impl(functools.partial(xla.apply_primitive, _primitive))
     _primitive.def_abstract_eval(_abstract_eval)
     ad.primitive_jvps[_primitive] = _jvp

@@ -10,7 +10,6 @@ import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from jaxconv._core.convolution import Convolution
 from jaxconv._core.schemes import TilingScheme
@@ -20,9 +19,6 @@ from jaxconv._system.files import read_json, replace_file
 FORMAT = "jaxconv tuning"
 VERSION = 1
 DEFAULT_TABLES = Path(__file__).with_name("tables")
-
-# Keys are stored, so these spellings of the native enumerators are fixed.
-_OPERATIONS = ("forward", "backward_data", "backward_weight")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,24 +31,14 @@ class Tuned:
 
 
 def key_of(convolution: Convolution) -> str:
-    problem = convolution.problem_arguments()
-
-    def sizes(values: Any) -> str:
-        return ",".join(str(int(value)) for value in values)
-
-    parts = [_OPERATIONS[problem["operation"]]]
-    parts += [f"{problem[t][0]}[{sizes(problem[t][1])}]" for t in ("lhs", "rhs", "result")]
+    """Keys are stored, so their spelling is fixed."""
+    geometry = convolution.geometry()
+    parts = [convolution.operation.name.lower(), *map(str, convolution.main_tensors)]
     parts += [
-        f"{name}={sizes(problem[name])}"
+        f"{name}={','.join(map(str, geometry[name]))}"
         for name in ("stride", "dilation", "padding_low", "padding_high")
     ]
-    parts.append(f"groups={problem['groups']}")
-    epilogue = (
-        "bias" * bool(problem.get("bias")),
-        "residual" * bool(problem.get("residual")),
-        problem["activation"],
-    )
-    return " ".join([*parts, *filter(None, epilogue)])
+    return " ".join([*parts, f"groups={geometry['groups']}", *convolution.fusion.words()])
 
 
 def file_name(device_kind: str) -> str:

@@ -42,10 +42,11 @@ def choose(convolution: Convolution, dispatch: Dispatch, target: Target) -> Choi
 def unproven(convolution: Convolution, kernel: str, architecture: int) -> str | None:
     """Why `None` leaves to XLA what this CUDA kernel could run, until it is measured faster."""
     is_dense = convolution.params.groups == 1
+    is_float32 = precision.multiplies_float32(convolution)
     to_weights = convolution.operation == Operation.BACKWARD_WEIGHT
     if architecture != HOPPER:
         case = f"on sm_{architecture}"
-    elif is_dense and to_weights and kernel == "portable" and convolution.dtype.name == "float32":
+    elif is_dense and to_weights and kernel == "portable" and is_float32:
         case = "for a dense float32 weight gradient"
     elif is_dense and precision.filters_signals(convolution):
         case = "for one channel of float32"

@@ -35,7 +35,7 @@ def tables(
 
 
 def look_up(convolution: Convolution, sources: Iterator[tuple[str, Entries]]) -> Measured:
-    own, bare = (cache.key_of(c) for c in (convolution, convolution.without_epilogue()))
+    own, bare = (cache.key_of(c) for c in (convolution, convolution.unfused()))
     for kind, entries in sources:
         if tuned := entries.get(own):
             winner = "xla" if tuned.use_xla else "jaxconv"

@@ -91,5 +91,5 @@ def with_static_shapes(convolution: Convolution) -> Convolution:
     axes = zip(convolution.x_shape[1:-1], params._window, params.padding, strict=True)
     image = [guess(size, max(0, window - sum(pads))) for size, window, pads in axes]
     x_shape = (guess(convolution.x_shape[0]), *image, inputs * params.groups)
-    static = Convolution.of(params, x_shape, (*kernel, inputs, outputs), convolution.dtype)
+    static = Convolution.of(params, x_shape, (*kernel, inputs, outputs), convolution.lhs_dtype)
     return convolution.with_shapes(static.shapes)

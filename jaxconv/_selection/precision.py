@@ -10,9 +10,13 @@ from jaxconv._core.schemes import families
 from jaxconv._system import settings
 
 
+def multiplies_float32(convolution: Convolution) -> bool:
+    return "float32" in (convolution.lhs_dtype.name, convolution.rhs_dtype.name)
+
+
 def tf32_ban(convolution: Convolution) -> str | None:
     """How the user has ruled out tf32, if so."""
-    if convolution.dtype.name != "float32":
+    if not multiplies_float32(convolution):
         return None
     if lax.Precision.HIGHEST in convolution.precision:
         cause = "the precision is above tf32"
@@ -26,7 +30,7 @@ def tf32_ban(convolution: Convolution) -> str | None:
 def filters_signals(convolution: Convolution) -> bool:
     """float32 with one channel in and out of each group. Tensor cores gain nothing there."""
     one_to_one = convolution.w_shape[-2:] == (1, convolution.params.groups)
-    return one_to_one and convolution.dtype.name == "float32"
+    return one_to_one and multiplies_float32(convolution)
 
 
 def needs_float32(convolution: Convolution) -> bool:

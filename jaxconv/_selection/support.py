@@ -5,9 +5,17 @@ import jax
 from jaxconv import _native
 from jaxconv._core.convolution import Convolution
 from jaxconv._core.params import is_symbolic
+from jaxconv._core.versions import oldest_version_for
 from jaxconv._selection import precision
 
-KERNEL_DTYPES = ("bfloat16", "float16", "float32")
+# The types of lhs and rhs that the kernels multiply, and those of the results that they give.
+KERNEL_TYPES = {
+    ("bfloat16", "bfloat16"): ("bfloat16", "float32"),
+    ("float16", "float16"): ("float16", "float32"),
+    ("float32", "float32"): ("float32",),
+}
+# Those that all three tensors may have at once.
+KERNEL_DTYPES = tuple(lhs for (lhs, rhs), gives in KERNEL_TYPES.items() if lhs == rhs in gives)
 MAX_SIZE = 2**31 - 1
 NO_CUDA = "this build of jaxconv has no CUDA kernels: {}"
 
@@ -25,13 +33,17 @@ def refused(implementation: str, what: object, reason: str) -> ValueError:
 
 def refusal(convolution: Convolution, implementation: str) -> str | None:
     """Why an implementation cannot run a convolution on any device, or None if it may."""
-    dtype, result_dtype = convolution.dtype.name, convolution.result_dtype.name
+    lhs, rhs, result = (dtype.name for dtype in convolution.dtypes)
     if implementation != "cpu" and not _native.has_cuda:
         return NO_CUDA.format(_native.why_no_cuda)
-    if dtype not in KERNEL_DTYPES:
-        return f"the kernels take {', '.join(KERNEL_DTYPES)}, not {dtype}"
-    if result_dtype not in (dtype, "float32"):
-        return f"the kernels turn {dtype} into itself or float32, not {result_dtype}"
+    if (lhs, rhs) not in KERNEL_TYPES:
+        taken = ", ".join(_factors(*pair) for pair in KERNEL_TYPES)
+        return f"the kernels take {taken}, not {_factors(lhs, rhs)}"
+    if result not in KERNEL_TYPES[lhs, rhs]:
+        given = " or ".join(KERNEL_TYPES[lhs, rhs])
+        return f"the kernels turn {_factors(lhs, rhs)} into {given}, not {result}"
+    if oldest_version_for(convolution) is None:
+        return f"the kernels cannot fuse {' '.join(convolution.fusion.words())}"
     is_depthwise = convolution.w_shape[-2] == 1  # Those kernels keep float32.
     if implementation != "cpu" and not is_depthwise and (ban := precision.tf32_ban(convolution)):
         return ban
@@ -41,3 +53,7 @@ def refusal(convolution: Convolution, implementation: str) -> str | None:
         if any(abs(size) > MAX_SIZE for size in jax.tree.leaves(value)):
             return f"{name} is {value}, but the limit is 2^31 - 1"
     return None
+
+
+def _factors(lhs: str, rhs: str) -> str:
+    return lhs if lhs == rhs else f"{lhs} * {rhs}"

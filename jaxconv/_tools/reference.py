@@ -6,43 +6,41 @@ from typing import Any
 
 import numpy as np
 
-from jaxconv._core.convolution import TENSORS, Convolution
+from jaxconv._core.convolution import Convolution
+from jaxconv._core.fusion import ACTIVATIONS
 from jaxconv._core.params import Operation
-
-_ACTIVATIONS = {
-    None: lambda x: x,
-    "relu": lambda x: np.maximum(x, 0),
-    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
-    "gelu": lambda x: x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2,
-}
+from jaxconv._core.tensors import TENSORS
+from jaxconv._selection.precision import multiplies_float32
 
 
 def reference(convolution: Convolution, *operands: Any) -> np.ndarray:
     """The result before it is rounded. Padding is skipped, not multiplied."""
-    arrays = [np.asarray(operand).astype(np.float64) for operand in operands]
-    lhs, rhs, bias, residual = convolution.unpack(arrays)
-    result = np.zeros(convolution.result.shape)
-    with np.errstate(invalid="ignore", over="ignore"):
+
+    def multiply(lhs: np.ndarray, rhs: np.ndarray) -> np.ndarray:
+        sums = np.zeros(convolution.result.shape)
         if not convolution.is_empty:
-            tensors = dict(zip(TENSORS[convolution.operation], (lhs, rhs, result), strict=True))
+            tensors = dict(zip(TENSORS[convolution.operation], (lhs, rhs, sums), strict=True))
             _accumulate(convolution, **tensors)
-        for addend in (bias, residual):
-            result += 0 if addend is None else addend
-        return _ACTIVATIONS[convolution.activation](result)
+        return sums
+
+    arrays = [np.asarray(operand).astype(np.float64) for operand in operands]
+    with np.errstate(invalid="ignore", over="ignore"):
+        [result] = convolution.fusion.reference(multiply, *arrays)
+    return result
 
 
 def error_bound(convolution: Convolution, *operands: Any, tf32: bool = False) -> np.ndarray:
     """How far each element of a correct result may lie from the reference."""
     magnitudes = [np.abs(np.asarray(operand).astype(np.float64)) for operand in operands]
-    scale = reference(convolution.replace(activation=None), *magnitudes)
+    fusion = convolution.fusion
+    scale = reference(convolution.replace(fusion=fusion.without_activation()), *magnitudes)
     # Each addition is off by at most one float32 ulp of the running sum: tensor cores truncate.
     relative = (_terms(convolution) + 2) * 2.0**-23
-    if tf32 and convolution.dtype == np.float32:
+    if tf32 and multiplies_float32(convolution):
         relative += 2 * 2.0**-10 + 2.0**-20  # Both factors keep ten bits.
-    bound = relative * scale
-    if convolution.activation in ("silu", "gelu"):
-        # Their slopes stay under 1.13, and their exponentials are good to a few ulps.
-        bound = 1.13 * bound + 2.0**-20 * scale
+    bound = ACTIVATIONS[fusion.activation].steepest * relative * scale
+    if fusion.is_smooth:
+        bound += 2.0**-20 * scale  # Exponentials are good to a few ulps.
     bits, tiniest = {"bfloat16": (8, -133), "float16": (11, -24), "float32": (24, -126)}[
         convolution.result_dtype.name
     ]

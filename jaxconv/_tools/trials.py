@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxconv import _native
 from jaxconv._core.convolution import Convolution
+from jaxconv._core.fusion import Fusion
 from jaxconv._core.params import ConvolutionParams, Operation
 from jaxconv._selection.support import KERNEL_DTYPES
 from jaxconv._tools.reference import reference
@@ -60,10 +61,10 @@ def _variants(shape: _Shape) -> Iterator[Convolution]:
 
 
 def fused(convolution: Convolution) -> Convolution:
-    """With every part of the epilogue, if the operation has one."""
+    """With every step that can be fused, if the operation takes any."""
     if convolution.operation == Operation.BACKWARD_WEIGHT:
         return convolution
-    return convolution.replace(bias_dtype=convolution.dtype, residual=True, activation="relu")
+    return convolution.replace(fusion=Fusion.of_every_step(convolution.lhs_dtype))
 
 
 def _convolutions() -> Iterator[Convolution]:
@@ -109,7 +110,7 @@ def _busy_trials(implementation: str, device: Any) -> list[Trial]:
         for plan in _plans(convolution, device, split_k=1):
             uses = {
                 (plan["symbol"], convolution.operation),
-                (plan["family"], convolution.operation, convolution.dtype),
+                (plan["family"], convolution.operation, convolution.dtypes),
             }
             if not uses <= covered:
                 covered |= uses
@@ -125,7 +126,7 @@ def _ragged_trials(implementation: str, device: Any) -> Iterator[Trial]:
         plans = _plans(convolution, device) + _plans(convolution, device, split_k=2)
         for rank, plan in enumerate(plans):
             uses = {
-                (plan["symbol"], convolution.operation, convolution.dtype, plan["split_k"] > 1),
+                (plan["symbol"], convolution.operation, convolution.dtypes, plan["split_k"] > 1),
                 (plan["family"], convolution.params, convolution.x_shape),
             }
             if rank == 0 or not uses <= covered:

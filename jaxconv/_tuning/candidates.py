@@ -104,5 +104,5 @@ def benchmark_of(
         name,
         tuple(Random(operand.shape, operand.dtype) for operand in convolution.operands),
         {c.name: Runner(c.function(run, convolution)) for c in (Candidate(XLA), *ours)},
-        tolerance_for(convolution.dtype),
+        tolerance_for(convolution.lhs_dtype),
     )

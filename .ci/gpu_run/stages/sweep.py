@@ -12,6 +12,7 @@ from jaxconv._selection.choice import unproven
 from jaxconv._tools import record
 from jaxconv._tools.bench.layers import OPERATIONS
 from jaxconv._tools.bench.report import Row
+from jaxconv._tools.trials import fused
 from jaxconv._tuning.benchmark import Benchmark, Measurement, Runner, run_benchmarks
 from jaxconv._tuning.candidates import XLA, Candidate, benchmark_of, best_few, planning_device
 
@@ -24,9 +25,7 @@ def _convolutions(run: Run) -> Iterator[tuple[str, Convolution]]:
 
     yield from bare("bfloat16")
     for layer in run.layers():
-        forward = layer.convolution("forward")
-        fused = forward.replace(bias_dtype=forward.dtype, residual=True, activation="relu")
-        yield f"{layer.name} forward bfloat16 fused", fused
+        yield f"{layer.name} forward bfloat16 fused", fused(layer.convolution("forward"))
     yield from bare("float32")
 
 

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxconv._core.convolution import Convolution, widened
+from jaxconv._core.convolution import Convolution
 from jaxconv._core.params import ConvolutionParams, Sizes, is_symbolic
+from jaxconv._core.tensors import widened
 from jaxconv._lowering.resampling.phases import Axis, Resampling, Run, as_bits, ceil_div, interleave
 
 # In elements. A tile should stay in a CPU's cache, and still be worth a launch on a GPU.
@@ -116,7 +117,7 @@ def _plan(
     # Each tile gathers the weights anew, so it has to be much larger than they are.
     enough = max(_USUAL_TILE, 16 * elements(w_shape))
     # With its positions and its float32 sums, an element of a tile takes up to 8 bytes.
-    affordable = elements(*whole.shapes.values()) * whole.dtype.itemsize // 8
+    affordable = elements(*whole.shapes.values()) * whole.lhs_dtype.itemsize // 8
     most = max(_LEAST_TILE, min(enough, affordable))
     cuts = list(map(_Cut, axes))
     while True:

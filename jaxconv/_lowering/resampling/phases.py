@@ -16,8 +16,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxconv._core.convolution import Convolution, widened
+from jaxconv._core.convolution import Convolution
 from jaxconv._core.params import ConvolutionParams, Operation, Sizes, is_symbolic
+from jaxconv._core.tensors import widened
 
 # Runs a plain convolution on its two operands.
 Run = Callable[[Convolution, jax.Array, jax.Array], jax.Array]
@@ -86,7 +87,7 @@ class Axis:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Resampling(Convolution):
-    """A convolution whose x has `upsampling - 1` zeros between neighbours. It has no epilogue."""
+    """A convolution whose x has `upsampling - 1` zeros between neighbours. It fuses nothing."""
 
     upsampling: Sizes
 
@@ -97,7 +98,7 @@ class Resampling(Convolution):
         steps = zip(image, upsampling, strict=True)
         dilated = [jax.core.max_dim(0, (size - 1) * step + 1) for size, step in steps]
         whole = Convolution.of(
-            plain.params, (batch, *dilated, channels), plain.w_shape, plain.dtype
+            plain.params, (batch, *dilated, channels), plain.w_shape, plain.lhs_dtype
         )
         return Resampling(
             **vars(plain.replace(y_shape=whole.y_shape)), upsampling=tuple(upsampling)
@@ -117,8 +118,8 @@ class Resampling(Convolution):
         """A plain convolution with the types of this one, which computes some of its result."""
         if self.operation == Operation.BACKWARD_WEIGHT:
             params = dataclasses.replace(params, operation=self.operation)
-        fields = {"result_dtype": self.result_dtype, "precision": self.precision}
-        return Convolution.of(params, x_shape, w_shape, self.dtype, **fields)
+        fields = {name: getattr(self, name) for name in ("rhs_dtype", "result_dtype", "precision")}
+        return Convolution.of(params, x_shape, w_shape, self.lhs_dtype, **fields)
 
 
 def interleave(y: jax.Array, periods: Sequence[int], phases: Sequence[int]) -> jax.Array:

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-import jaxconv
 from jaxconv import _native
+from jaxconv._frontend.api import conv
+from jaxconv._frontend.drop_in import conv_general_dilated
 from jaxconv._selection.cache import key_of
 from jaxconv._system.devices import cores, on_gpu
 from jaxconv._tools import record
@@ -123,12 +124,12 @@ def _lax_runners(function: Callable[..., Any], is_3d: bool = False) -> dict[str,
 def _layer_benchmark(
     name: str, layer: Layer, operation: str, dtype: str, request: Request
 ) -> Benchmark:
-    ours = functools.partial(jaxconv.conv_general_dilated, implementation=request.implementation)
+    ours = functools.partial(conv_general_dilated, implementation=request.implementation)
     peer = layer.function(operation, lax.conv_general_dilated)
     runners = _lax_runners(peer, layer.rank == 3)
     runners["jaxconv"] = Runner(layer.function(operation, ours))
     if not on_gpu() and layer.overpadded:  # lax on a CPU gets this input gradient wrong.
-        sound = functools.partial(jaxconv.conv_general_dilated, implementation="xla")
+        sound = functools.partial(conv_general_dilated, implementation="xla")
         runners = {"reference": Runner(layer.function(operation, sound), timed=False), **runners}
     if request.implementation == "cpu" and cores() > 1:
         runners["serial"] = _Serial(runners["jaxconv"].function)
@@ -140,7 +141,7 @@ def _layer_benchmark(
 
 
 def _model_benchmark(name: str, model: Model, dtype: str, request: Request) -> Benchmark:
-    ours = functools.partial(jaxconv.conv, implementation=request.implementation)
+    ours = functools.partial(conv, implementation=request.implementation)
     runners = _lax_runners(model.function(lax_conv))
     runners["jaxconv"] = Runner(model.function(ours))
     tolerance = tolerance_for(dtype) * _MODEL_SLACK[model.operation]

@@ -1,0 +1,66 @@
+"""The versions of the custom call. Exported programs hold them, so none ever changes its meaning.
+
+Lowering emits the oldest that can carry a convolution, which the most releases can then run.
+"""
+
+from typing import Any, Protocol
+
+import numpy as np
+
+from jaxconv import _native
+from jaxconv._core.convolution import Convolution
+from jaxconv._core.fusion import Fusion
+
+
+class Version(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def carries(self, convolution: Convolution) -> bool: ...
+
+    def attributes(self, convolution: Convolution, scheme: str, split_k: int) -> dict[str, Any]: ...
+
+
+class V1:
+    """The call that ffi/core/call_v1.h describes."""
+
+    name = "v1"
+
+    def carries(self, convolution: Convolution) -> bool:
+        """A step that `Fusion` gains later makes the two differ."""
+        fusion = convolution.fusion
+        known = {name: getattr(fusion, name) for name in ("bias_dtype", "residual", "activation")}
+        return fusion == Fusion(**known)
+
+    def attributes(
+        self, convolution: Convolution, scheme: str = "", split_k: int = 0
+    ) -> dict[str, Any]:
+        fusion = convolution.fusion
+        return {
+            "params": {name: np.int64(value) for name, value in convolution.geometry().items()},
+            "options": {
+                "has_bias": np.int64(fusion.bias_dtype is not None),
+                "has_residual": np.int64(fusion.residual),
+                "activation": np.int64(_native.activation_number(fusion.activation)),
+                "scheme": scheme,
+                "split_k": np.int64(split_k),
+            },
+        }
+
+
+VERSIONS: list[Version] = [V1()]  # The oldest first.
+
+
+def oldest_version_for(convolution: Convolution) -> Version | None:
+    return next((version for version in VERSIONS if version.carries(convolution)), None)
+
+
+def target_name(implementation: str, version: Version) -> str:
+    """Under which XLA knows the handler."""
+    return f"jaxconv_{implementation}_{version.name}"
+
+
+def targets() -> dict[str, str]:
+    """The implementation behind each name that a call may have, in any build."""
+    implementations = ("cpu", "cuda", "simulator")
+    return {target_name(name, version): name for version in VERSIONS for name in implementations}
