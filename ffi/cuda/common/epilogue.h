@@ -4,7 +4,7 @@
 
 namespace jaxconv::cuda {
 
-// What happens to a float32 sum: result = round(activation(sum + bias + residual)).
+// A Fusion's steps after the multiplication, with their memory. epilogue.cuh applies them.
 struct Epilogue {
   void* result;
   const void* bias;      // Null if absent.

@@ -1,9 +1,12 @@
-// Conversions and activations, for every kernel's epilogue.
+// Conversions between float32 and the types in memory, and fast approximate functions.
 #pragma once
 
-#include "core/types.h"
+#include "cuda/common/exhaustive.h"
 
 namespace jaxconv::cuda {
+
+// For all the conversions here. Those of pairs, and `widen`, take the 16-bit types only.
+static_assert(kEveryDtype<Dtype::kBfloat16, Dtype::kFloat16, Dtype::kFloat32>);
 
 // Two values, rounded to nearest even, in one word: `low` comes first in memory.
 __device__ inline uint32_t pack_pair(Dtype dtype, float low, float high) {
@@ -40,12 +43,6 @@ __device__ inline void store_rounded(void* array, Dtype dtype, int64_t index, fl
   }
 }
 
-// Unlike fmaxf, this passes NaN on.
-__device__ inline float relu(float x) {
-  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
-  return x;
-}
-
 __device__ inline float exp2_approximate(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -54,29 +51,6 @@ __device__ inline float exp2_approximate(float x) {
 __device__ inline float reciprocal_approximate(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
-}
-
-// SiLU and GELU are both x * sigmoid(x * (a + b * x^2)), since 1 + tanh(u) = 2 * sigmoid(2u).
-__device__ inline float sigmoid_gate(Activation activation, float x) {
-  constexpr float kLog2E = 1.4426950409f, kTwoRootTwoOverPi = 1.5957691216f;
-  const bool gelu = activation == Activation::kGelu;
-  const float a = gelu ? -kLog2E * kTwoRootTwoOverPi : -kLog2E;
-  constexpr float kCubic = -kLog2E * kTwoRootTwoOverPi * 0.044715f;
-  // Not b = 0 for SiLU: zero times infinity is NaN.
-  const float slope = gelu ? fmaf(kCubic * x, x, a) : a;
-  return x * reciprocal_approximate(1.f + exp2_approximate(x * slope));
-}
-
-// The branches stay outside the loops, which unroll.
-template <int kCount>
-__device__ inline void activate(Activation activation, float (&values)[kCount]) {
-  if (activation == Activation::kRelu) {
-#pragma unroll
-    for (float& value : values) value = relu(value);
-  } else if (activation != Activation::kNone) {
-#pragma unroll
-    for (float& value : values) value = sigmoid_gate(activation, value);
-  }
 }
 
 }  // namespace jaxconv::cuda

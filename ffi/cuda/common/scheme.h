@@ -11,6 +11,9 @@ struct Extent {
 };
 
 struct Scheme {
+  // A TilingScheme counts K in units of so many bytes, whatever the operands' type.
+  static constexpr int kKUnitBytes = 2;
+
   Extent tile;       // One matrix instruction.
   Extent partition;  // What one warp or warpgroup owns.
   Extent stage;      // What a block holds in one stage of shared memory.
@@ -18,6 +21,8 @@ struct Scheme {
   int swizzle;  // In bytes; zero for none.
   bool double_buffered;
   int cluster;
+
+  constexpr int stage_k_bytes() const { return kKUnitBytes * stage.k; }
 };
 
 }  // namespace jaxconv::cuda

@@ -74,7 +74,8 @@ class FragmentReader {
  public:
   // ldmatrix cannot transpose tf32. A lane reads two neighbours instead, one for each half of
   // the block, so that row or column i of half h is number 2 * i + h, and not 8 * h + i.
-  static constexpr bool kInterleaved = kDtype == Dtype::kFloat32 && !kAlongK;
+  static constexpr bool kInterleaved = size_of(kDtype) == 4 && !kAlongK;
+  static_assert(kAlongK || kInterleaved || size_of(kDtype) == 2);
 
   // `first` is where the warp's blocks start in M or N.
   __device__ explicit FragmentReader(int first) {

@@ -46,6 +46,7 @@ __device__ inline void load_vector(float (&values)[kRun], const char* address) {
       const uint32_t pair = words.word[i / 2];
       values[i] = __uint_as_float(i % 2 ? pair & 0xffff0000 : pair << 16);
     } else {
+      static_assert(kDtype == Dtype::kFloat16);
       values[i] = widen(kDtype, words.word[i / 2] >> i % 2 * 16);
     }
   }
@@ -60,6 +61,7 @@ __device__ inline void store_vector(char* address, const float (&values)[kRun]) 
     if constexpr (kDtype == Dtype::kFloat32) {
       words.word[i] = __float_as_uint(values[i]);
     } else {
+      static_assert(kOneOf<kDtype, Dtype::kBfloat16, Dtype::kFloat16>);
       words.word[i] = pack_pair(kDtype, values[2 * i], values[2 * i + 1]);
     }
   }
@@ -87,6 +89,7 @@ __device__ inline void start_copies(auto copy_at) {
       if (copy.wanted) ptx::cp_async<kBytes>(copy.destination, copy.source, copy.present);
     }
   } else {
+    static_assert(kBytes == 2);
     uint16_t values[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -105,7 +108,7 @@ template <Dtype kDtype>
 __device__ inline void with_copy_bytes(int copy_bytes, auto body) {
   if (copy_bytes == 16) {
     body.template operator()<16>();
-  } else if (kDtype == Dtype::kFloat32 || copy_bytes == 4) {
+  } else if (size_of(kDtype) == 4 || copy_bytes == 4) {
     body.template operator()<4>();
   } else {
     body.template operator()<size_of(kDtype)>();

@@ -33,6 +33,8 @@ int copy_bytes(const Request& request, int64_t run) {
 
 Destination destination_for(const Request& request, int splits, int width, int64_t run) {
   const Problem& problem = request.problem;
+  require(problem.result_dtype == problem.lhs_dtype || problem.result_dtype == Dtype::kFloat32,
+          "gives float32 or the operands' type, not ", name_of(problem.result_dtype));
   const int access_bytes = std::min(16, width * size_of(problem.result_dtype));
   return {.part_stride = part_stride(problem),
           .channels = int(problem.result_channels()),

@@ -14,6 +14,7 @@ size_t part_bytes(const Problem& problem) { return part_stride(problem) * sizeof
 }  // namespace
 
 Epilogue epilogue_of(const Problem& problem, const Buffers& buffers) {
+  static_assert(std::is_empty_v<Fusion::Prologue>, "no kernel has a prologue");
   const auto [bias, residual] = buffers.fused;
   const auto [activation] = problem.fusion.epilogue;
   return {.result = buffers.result,

@@ -25,9 +25,10 @@ __device__ inline void stage_fragment_pairs(char* pairs, int count, const char* 
       for (int element = 0; element < 4 / size_of(kDtype); ++element) {
         const int index = index_of(pair, word, element);
         if (index == kAbsent) continue;
-        if constexpr (kDtype == Dtype::kFloat32) {
+        if constexpr (size_of(kDtype) == 4) {
           words.word[word] = __ldg(reinterpret_cast<const uint32_t*>(weights) + index);
         } else {
+          static_assert(size_of(kDtype) == 2);
           words.word[word] |= __ldg(reinterpret_cast<const uint16_t*>(weights) + index)
                               << 16 * element;
         }

@@ -6,7 +6,7 @@
 //   sums[2 * i + e]  row g + 8 * i, column 2 * q + e
 #pragma once
 
-#include "core/types.h"
+#include "cuda/common/exhaustive.h"
 
 namespace jaxconv::cuda::ptx {
 
@@ -36,6 +36,7 @@ __device__ inline void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0
                "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
                : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])      \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  static_assert(kOneOf<kDtype, Dtype::kBfloat16, Dtype::kFloat16, Dtype::kFloat32>);
   if constexpr (kDtype == Dtype::kBfloat16) JAXCONV_MMA("m16n8k16", "bf16");
   if constexpr (kDtype == Dtype::kFloat16) JAXCONV_MMA("m16n8k16", "f16");
   if constexpr (kDtype == Dtype::kFloat32) JAXCONV_MMA("m16n8k8", "tf32");

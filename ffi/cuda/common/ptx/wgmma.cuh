@@ -40,8 +40,10 @@ __device__ inline void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory");
 // The parts of the instruction that depend on the operands. Only 16-bit ones can have M or N
 // contiguous.
 template <Dtype kDtype, bool kMContiguous, bool kNContiguous>
-struct WgmmaText {
-  static_assert(!kMContiguous && !kNContiguous);
+struct WgmmaText;
+
+template <>
+struct WgmmaText<Dtype::kFloat32, false, false> {
   static constexpr char kTypes[] = "k8.f32.tf32.tf32";
   static constexpr char kMajors[] = "";
 };

@@ -21,7 +21,7 @@ struct GroupedLayout {
   constexpr int blocks_per_multiprocessor() const { return scheme.stages == 1 ? 3 : 2; }
 
   // Forward and backward-data have slices of so many bytes, whatever the type.
-  constexpr int slice_bytes() const { return 2 * scheme.stage.n; }
+  constexpr int slice_bytes() const { return Scheme::kKUnitBytes * scheme.stage.n; }
   // For one step, of four taps.
   constexpr int weight_step_bytes() const { return 4 * kOctet * slice_bytes(); }
 

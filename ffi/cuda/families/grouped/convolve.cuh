@@ -39,7 +39,7 @@ struct Grouped {
   static constexpr int kWarpsAcross = kSlice / (kOctets * kOctet);
   static constexpr int kLoads = kOctet * size_of(kDtype) / 16;  // For one octet of one pixel.
   static constexpr int kPairsInStep = kLayout.weight_step_bytes() / kFragmentPairBytes;
-  static_assert(kScheme.partition.n == kOctets * kOctet);
+  static_assert(kScheme.partition.n == kOctets * kOctet && kLoads >= 1);
 
   using Rows = LaneRows<kRows / 8>;
   using Sums = float[kRows / 16][kOctets][2][4];

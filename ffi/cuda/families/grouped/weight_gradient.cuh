@@ -54,7 +54,8 @@ struct GroupedWeight {
  private:
   static constexpr int kTaps = kLayout.taps_in_block(), kPairs = (kTaps + 1) / 2;
   static constexpr int kStep = 32 / size_of(kDtype), kPitch = kLayout.weight_pixel_pitch(kDtype);
-  static constexpr bool kByLdmatrix = kDtype != Dtype::kFloat32;
+  static constexpr bool kByLdmatrix = size_of(kDtype) == 2;
+  static_assert(kByLdmatrix || size_of(kDtype) == 4);
   using Offsets = int[kPairs][2];
   using Sums = float[kPairs][4];
 

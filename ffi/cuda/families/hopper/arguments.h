@@ -17,9 +17,9 @@ struct MapCoordinates {
 struct Output {
   CUtensorMap map;  // (column, group, x, y, z)
   Epilogue epilogue;
-  int columns;   // Of one group.
-  int channels;  // Of all groups.
-  FastDivisor bias_period;
+  int columns;                 // Of one group.
+  int channels;                // Of all groups.
+  FastDivisor channel_period;  // Of a per-channel operand. Reshaping may repeat the channels.
   bool scattered;       // The rows of a tile are not evenly spaced, so the map cannot place them.
   int64_t part_stride;  // Elements from one split's sums to the next's.
 

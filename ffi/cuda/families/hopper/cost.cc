@@ -34,7 +34,7 @@ double step_cycles(const Layout& layout, const Work& work) {
 
 double storing_cycles(const Layout& layout, const Work& work, Dtype written) {
   const int row_bytes = Layout::padded(layout.scheme.partition.n) * size_of(written);
-  const int boxes = layout.fragments() * row_bytes / layout.staging_span(written);
+  const int boxes = layout.fragments() * row_bytes / layout.staging_span(size_of(written));
   return kTileCycles + boxes * (kBoxCycles + work.scattered * kScatterCycles);
 }
 

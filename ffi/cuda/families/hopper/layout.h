@@ -20,6 +20,9 @@ inline constexpr int kFragmentRows = 64;  // M of one wgmma...
 inline constexpr int kWarpRows = 16;      // ...of which each warp holds this many.
 inline constexpr int kKBlockBytes = 32;   // K of one wgmma.
 
+// wgmma can transpose only elements of this size, so no others lie across K.
+inline constexpr int kAcrossKElementBytes = 2;
+
 // A warp hands results to TMA in boxes of kWarpRows rows.
 inline constexpr int kStagingBytes = kWarpRows * 128;
 
@@ -43,18 +46,19 @@ struct Operand {
   int span, rows, chunks;
 
   static constexpr Operand along_k(int size, int span) { return {true, span, size, 1}; }
-  static constexpr Operand across_k(int size, int depth, int span) {
-    return {false, span, depth, 2 * size / span};
+  static constexpr Operand across_k(int size, int k_bytes, int span) {
+    return {false, span, k_bytes / kAcrossKElementBytes, size * kAcrossKElementBytes / span};
   }
 
   constexpr int chunk_bytes() const { return rows * span; }
   constexpr int bytes() const { return chunks * chunk_bytes(); }
-  constexpr int chunk_width() const { return span / 2; }
+  constexpr int chunk_width() const { return span / kAcrossKElementBytes; }
 
   // Where the wgmma operand that starts at M or N index `first`, in k-block `k_block`, begins.
   constexpr int offset(int first, int k_block) const {
     return k_contiguous ? first * span + k_block * kKBlockBytes
-                        : first / chunk_width() * chunk_bytes() + k_block * kKBlockBytes / 2 * span;
+                        : first / chunk_width() * chunk_bytes() +
+                              k_block * kKBlockBytes / kAcrossKElementBytes * span;
   }
 };
 
@@ -83,14 +87,16 @@ struct Layout : Halo {
     return scheme.partition.m == scheme.stage.m && scheme.partition.n == scheme.stage.n;
   }
   constexpr int fragments() const { return scheme.partition.m / kFragmentRows; }
-  constexpr int tap_depth() const { return scheme.stage.k / k_taps; }
-  constexpr int k_blocks() const { return 2 * tap_depth() / kKBlockBytes; }
+  constexpr int tap_k_bytes() const { return scheme.stage_k_bytes() / k_taps; }
+  constexpr int k_blocks() const { return tap_k_bytes() / kKBlockBytes; }
+  // In backward-weight, K is pixels.
+  constexpr int step_pixels() const { return scheme.stage_k_bytes() / kAcrossKElementBytes; }
 
   constexpr bool has_halo() const { return taps() > 1; }
   constexpr int halo_lines() const { return taps() - 1; }
   constexpr int halo_rows() const { return halo_lines() * kRegionWidth; }
   constexpr int region_height() const {
-    return (m_taps > 1 ? scheme.stage.k : scheme.stage.m) / kRegionWidth;
+    return (m_taps > 1 ? step_pixels() : scheme.stage.m) / kRegionWidth;
   }
   // Forward and backward-data leave a region of series as it is in memory, one series after the
   // other. Eight neighbouring rows of the product are then eight lines of one column.
@@ -99,7 +105,7 @@ struct Layout : Halo {
   // In backward-weight, so many rows have one tap, and the next ones the tap below. A series stacks
   // narrow chunks this way, so that 48 channels fill whole fragments.
   constexpr int tap_rows() const {
-    return series && m_taps > 1 ? scheme.swizzle / 2 : kFragmentRows;
+    return series && m_taps > 1 ? scheme.swizzle / kAcrossKElementBytes : kFragmentRows;
   }
   // Which of the loaded rows a row of the product is, and how many lines down it reads.
   constexpr std::pair<int, int> source_of_row(uint32_t row) const {
@@ -112,28 +118,29 @@ struct Layout : Halo {
   // Loads and stores move at least 32 columns at a time, whatever wgmma multiplies.
   static constexpr int padded(int columns) { return round_up(columns, 32); }
 
-  // The widest swizzle that divides a consumer's columns, as 16-bit values.
-  constexpr int column_span() const { return padded(scheme.partition.n) % 64 == 0 ? 128 : 64; }
-  constexpr int subtile_columns() const { return column_span() / 2; }
-  constexpr int staging_span(Dtype result) const {
-    return result == Dtype::kFloat32 ? 128 : column_span();
+  // The widest chunk of B, and subtile of the sums, that divides a consumer's columns.
+  constexpr int subtile_columns() const { return padded(scheme.partition.n) % 64 == 0 ? 64 : 32; }
+  constexpr int staging_span(int element_bytes) const {
+    return std::min(subtile_columns() * element_bytes, kStagingBytes / kWarpRows);
   }
 
   constexpr Operand a_along_k() const {
     return Operand::along_k(scheme.stage.m + halo_rows(), scheme.swizzle);
   }
   constexpr Operand a_across_k() const {
-    return Operand::across_k(scheme.stage.m / m_taps, scheme.stage.k + halo_rows(), scheme.swizzle);
+    const int k_bytes = scheme.stage_k_bytes() + halo_rows() * kAcrossKElementBytes;
+    return Operand::across_k(scheme.stage.m / m_taps, k_bytes, scheme.swizzle);
   }
   constexpr Operand b_along_k() const {
     return Operand::along_k(padded(scheme.stage.n), scheme.swizzle);
   }
   constexpr Operand b_across_k() const {
-    return Operand::across_k(padded(scheme.stage.n), tap_depth(), column_span());
+    return Operand::across_k(padded(scheme.stage.n), tap_k_bytes(),
+                             subtile_columns() * kAcrossKElementBytes);
   }
 
   constexpr int a_bytes() const { return (k_taps > 1 ? a_along_k() : a_across_k()).bytes(); }
-  constexpr int b_bytes() const { return 2 * padded(scheme.stage.n) * scheme.stage.k; }
+  constexpr int b_bytes() const { return padded(scheme.stage.n) * scheme.stage_k_bytes(); }
   constexpr int b_start() const { return round_up(a_bytes(), kSwizzlePeriod); }
   constexpr int stage_bytes() const { return b_start() + b_bytes(); }
 

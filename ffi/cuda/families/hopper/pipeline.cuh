@@ -7,7 +7,7 @@
 // them. The producers run ahead into the next tile while the consumers store this one.
 #pragma once
 
-#include "cuda/families/hopper/fusion.cuh"
+#include "cuda/families/hopper/fragment.cuh"
 #include "cuda/families/hopper/store.cuh"
 
 namespace jaxconv::cuda::hopper {
@@ -65,8 +65,7 @@ struct Pipeline {
         tile.multiply(ring, accumulator);
         accumulator.for_each_subtile(tile.column, output.columns, [&](auto& subtile) {
           subtile.pixels = pixels.of(subtile.fragment);
-          fuse(output, tile.group, subtile);
-          staged.store(output, tile, subtile);
+          finish(output, tile.group, subtile, [&] { staged.store(output, tile, subtile); });
         });
       } else {
         tile.multiply(ring, accumulator);

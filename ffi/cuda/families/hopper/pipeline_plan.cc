@@ -84,7 +84,7 @@ TensorMap PipelinePlan::output_map(int64_t x, int64_t y, int64_t z, int width) c
   const Dtype dtype = written_dtype();
   return TensorMap::tiled(
       dtype, {problem_.result_channels() / problem_.groups, problem_.groups, x, y, z * split_k},
-      {layout_.staging_span(dtype) / size_of(dtype), 1, width, kWarpRows / width, 1});
+      {layout_.staging_span(size_of(dtype)) / size_of(dtype), 1, width, kWarpRows / width, 1});
 }
 
 Output PipelinePlan::output(const Driver& driver, const Buffers& buffers) const {
@@ -95,7 +95,7 @@ Output PipelinePlan::output(const Driver& driver, const Buffers& buffers) const 
           .epilogue = epilogue,
           .columns = int(problem_.result_channels() / problem_.groups),
           .channels = int(problem_.result_channels()),
-          .bias_period = FastDivisor(original_.result_channels()),
+          .channel_period = FastDivisor(original_.result_channels()),
           .scattered = work_.scattered,
           .part_stride = part_stride(original_)};
 }

@@ -7,7 +7,8 @@ namespace jaxconv::cuda {
 namespace hopper {
 namespace {
 
-constexpr int kKBlockLines = kKBlockBytes / 2 / kRegionWidth;  // Of a region, in one wgmma.
+constexpr int kKBlockLines =
+    kKBlockBytes / kAcrossKElementBytes / kRegionWidth;  // Of a region, in one wgmma.
 
 class WeightGradientPlan : public PipelinePlan {
  public:
@@ -18,6 +19,7 @@ class WeightGradientPlan : public PipelinePlan {
  private:
   WeightGradientPlan(const Request& request, const Kernel& kernel, const Halo& halo)
       : PipelinePlan(request, kernel, halo) {
+    require(size_of(problem_.lhs_dtype) == kAcrossKElementBytes, "takes only 16-bit operands");
     // x is read just as in the forward pass.
     Problem forward = problem_;
     forward.operation = Operation::kForward;
@@ -33,7 +35,7 @@ class WeightGradientPlan : public PipelinePlan {
                     .columns = problem_.group_outputs()});
     fixed_ = {.input = {.rank = problem_.rank, .group_channels = int(problem_.group_inputs())},
               .dtype = problem_.lhs_dtype,
-              .steps = int(ceil_div(problem_.output_pixels(), layout_.scheme.stage.k)),
+              .steps = int(ceil_div(problem_.output_pixels(), layout_.step_pixels())),
               .channel_chunks = FastDivisor(chunks),
               .traversal = gather.traversal};
     for (int i = 0; i < kMaxRank; ++i) {

@@ -23,16 +23,17 @@ class StagedStore {
   // `tile.map_coordinates(row)` gives a subtile's place in the output's map.
   template <class Tile, int kColumns>
   __device__ void store(const Output& output, const Tile& tile, const Subtile<kColumns>& subtile) {
+    static_assert(kEveryDtype<Dtype::kBfloat16, Dtype::kFloat16, Dtype::kFloat32>);
     if (output.epilogue.result_dtype != Dtype::kFloat32) {
       const uint32_t buffer = next_buffer();
       fill_rounded<2 * kColumns>(buffer, subtile.sums, output.epilogue.result_dtype);
-      return send_out<Dtype::kBfloat16>(output, tile, subtile, buffer, subtile.column);
+      return send_out<2>(output, tile, subtile, buffer, subtile.column);
     }
 #pragma unroll
     for (int first = 0; first < kColumns; first += 32) {
       const uint32_t buffer = next_buffer();
       fill(buffer, subtile.sums + first / 2);
-      send_out<Dtype::kFloat32>(output, tile, subtile, buffer, subtile.column + first);
+      send_out<4>(output, tile, subtile, buffer, subtile.column + first);
     }
   }
 
@@ -40,13 +41,11 @@ class StagedStore {
   __device__ static void drain() { ptx::wait_until_stores_have_read<0>(); }
 
  private:
-  // Only the size of `kLike` counts.
-  template <Dtype kLike, class Tile>
+  template <int kSize, class Tile>
   __device__ static void send_out(const Output& output, const Tile& tile, const auto& subtile,
                                   uint32_t buffer, int column) {
     if (Tile::kMayScatter && output.scattered) {
-      scatter<kLayout.staging_span(kLike), size_of(kLike)>(output, tile, buffer, subtile.pixels,
-                                                           column);
+      scatter<kLayout.staging_span(kSize), kSize>(output, tile, buffer, subtile.pixels, column);
     } else {
       const auto [x, y, z] = tile.map_coordinates(subtile.row);
       send(output.map, {column, tile.group, x, y, z}, buffer);

@@ -66,7 +66,7 @@ class WeightGradientTile : public WorkTile<kTileLayout> {
 
 #pragma unroll 1
     for (int step = first_step; step < first_step + steps; ++step) {
-      const int position = kLayout.has_halo() ? step : step * kLayout.scheme.stage.k;
+      const int position = kLayout.has_halo() ? step : step * kLayout.step_pixels();
       const Pixel cursor = a_.traversal.cursor_at(position);
       const Stage stage = ring.next_empty(/*announces=*/producer == 0);
 #pragma unroll
@@ -82,6 +82,8 @@ class WeightGradientTile : public WorkTile<kTileLayout> {
   }
 
   __device__ void multiply(RingOf<kLayout>& ring, Accumulator<kLayout>& accumulator) const {
+    static_assert(kEveryDtype<Dtype::kBfloat16, Dtype::kFloat16, Dtype::kFloat32>);
+    // The planner refuses float32.
     a_.dtype == Dtype::kFloat16 ? multiply_as<Dtype::kFloat16>(ring, accumulator)
                                 : multiply_as<Dtype::kBfloat16>(ring, accumulator);
   }

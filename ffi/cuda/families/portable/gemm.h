@@ -46,7 +46,7 @@ struct GemmLayout {
   constexpr int threads() const {
     return 32 * (scheme.stage.m / scheme.partition.m) * (scheme.stage.n / scheme.partition.n);
   }
-  constexpr int k_bytes() const { return 2 * scheme.stage.k; }
+  constexpr int k_bytes() const { return scheme.stage_k_bytes(); }
   constexpr int stage_bytes() const { return (scheme.stage.m + scheme.stage.n) * k_bytes(); }
   constexpr int ring_bytes() const { return scheme.stages * stage_bytes(); }
   // The table of pixels follows the ring. It has a row for each of M, or two sets for K.

@@ -1,7 +1,7 @@
 // The second launch of a split reduction: adds the parts in a fixed order, then runs the epilogue.
 #pragma once
 
-#include "cuda/common/numeric.cuh"
+#include "cuda/common/epilogue.cuh"
 #include "cuda/common/split_sum.h"
 
 namespace jaxconv::cuda {
@@ -42,19 +42,14 @@ struct Reduce {
   __device__ static void finish(const Arguments& a, int64_t first, float (&sums)[kCount]) {
     const Epilogue& e = a.epilogue;
     const int count = min(a.elements - first, int64_t{kCount});
-    // A workspace holds fewer than 2^31 elements.
-    const int channel = e.bias ? int(first) % a.channels : 0;
+    const auto load = [&](float (&values)[kCount], const void* data, Dtype dtype) {
+      const int channel = int(first) % a.channels;  // A workspace holds fewer than 2^31 elements.
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (i >= count) continue;
-      if (e.bias) sums[i] += load_as_float(e.bias, e.bias_dtype, (channel + i) % a.channels);
-      if (e.residual) sums[i] += load_as_float(e.residual, e.result_dtype, first + i);
-    }
-    activate(e.activation, sums);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (i < count) store_rounded(e.result, e.result_dtype, first + i, sums[i]);
-    }
+      for (int i = 0; i < kCount; ++i)
+        values[i] = load_as_float(data, dtype, (channel + i) % a.channels);
+    };
+    EpilogueSteps<float[kCount]>(e, load).finish(
+        ElementFragment<kCount>{sums, e.result, e.result_dtype, first, count});
   }
 };
 

@@ -37,7 +37,7 @@ struct Contract {
   static constexpr int kRows = kScheme.partition.m, kTerms = kScheme.stage.n, kPairs = kTerms / 16;
   // A lane loads 16 bytes at a time, which are its share of two steps of K. The weights' rows are
   // shuffled to match.
-  static constexpr int kSteps = kScheme.partition.k / 16, kLoads = kSteps / 2;
+  static constexpr int kSteps = kScheme.partition.k * Scheme::kKUnitBytes / 32, kLoads = kSteps / 2;
   static constexpr int kRun = 4;
 
   using Sums = float[kRows / 16][2 * kPairs][4];

@@ -81,13 +81,14 @@ struct Correlate {
   }
 
   __device__ static void read_wide(uint32_t (&words)[4], const char* block) {
-    if constexpr (kDtype == Dtype::kFloat32) {
+    if constexpr (size_of(kDtype) == 4) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const char* row = block + (i % 2 * 4 + ptx::mma_slot()) * kWidePitch;
         words[i] = reinterpret_cast<const uint32_t*>(row)[i / 2 * 8 + ptx::mma_row()];
       }
     } else {
+      static_assert(size_of(kDtype) == 2);
       ptx::ldmatrix<true>(words,
                           block + threadIdx.x % 16 * kWidePitch + threadIdx.x % 32 / 16 * 16);
     }

@@ -58,6 +58,7 @@ template <Dtype kDtype>
 class TermGather {
  public:
   static constexpr int kInWord = 4 / size_of(kDtype), kStep = 8 * kInWord;
+  static_assert(kInWord == 1 || kInWord == 2);
 
   // Where `offset_of(k)` gives ~offset, the element is zero, whatever the region holds there.
   __device__ explicit TermGather(auto offset_of) {

@@ -1,0 +1,105 @@
+// The epilogue of every kernel: the steps of core/fusion.h that follow the multiplication.
+#pragma once
+
+#include "cuda/common/epilogue.h"
+#include "cuda/common/numeric.cuh"
+
+namespace jaxconv::cuda {
+
+// Unlike fmaxf, this passes NaN on.
+__device__ inline float relu(float x) {
+  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
+  return x;
+}
+
+// SiLU and GELU are both x * sigmoid(x * (a + b * x^2)), since 1 + tanh(u) = 2 * sigmoid(2u).
+__device__ inline float silu_or_gelu(bool gelu, float x) {
+  constexpr float kLog2E = 1.4426950409f, kTwoRootTwoOverPi = 1.5957691216f;
+  const float a = gelu ? -kLog2E * kTwoRootTwoOverPi : -kLog2E;
+  constexpr float kCubic = -kLog2E * kTwoRootTwoOverPi * 0.044715f;
+  // Not b = 0 for SiLU: zero times infinity is NaN.
+  const float slope = gelu ? fmaf(kCubic * x, x, a) : a;
+  return x * reciprocal_approximate(1.f + exp2_approximate(x * slope));
+}
+
+// The branches stay outside the loops, which unroll.
+template <int kCount>
+__device__ inline void activate(Activation activation, float (&values)[kCount]) {
+  using enum Activation;
+  static_assert(kEveryActivation<kNone, kRelu, kSilu, kGelu>);
+  if (activation == kRelu) {
+#pragma unroll
+    for (float& value : values) value = relu(value);
+  } else if (activation != kNone) {
+#pragma unroll
+    for (float& value : values) value = silu_or_gelu(activation == kGelu, value);
+  }
+}
+
+// The order and the arithmetic of the steps. A kernel says only where things are:
+//
+//   load(channels, data, dtype)       fetches a thread's share of a per-channel operand
+//
+// and for each fragment, which is the sums that one thread finishes together:
+//
+//   sums                              a flat array
+//   for_each_channel(channels, step)  calls step(sum, value) with the value of each sum's channel
+//   for_each_element(data, step)      the same, from an operand that is laid out like the result
+//   in_batches(body)                  calls body with fragments that cover this one, or with itself
+//   store()                           rounds the sums and writes them to the result
+template <class Channels>
+class EpilogueSteps {
+ public:
+  // One object serves all the fragments that have the same channels.
+  __device__ EpilogueSteps(const Epilogue& epilogue, auto load) : epilogue_(epilogue) {
+    if (epilogue.bias) load(bias_, epilogue.bias, epilogue.bias_dtype);
+  }
+
+  __device__ void finish(auto&& fragment) const {
+    const auto add = [](float& sum, float value) { sum += value; };
+    if (epilogue_.bias) fragment.for_each_channel(bias_, add);
+    fragment.in_batches([&](auto&& batch) {
+      if (epilogue_.residual) batch.for_each_element(epilogue_.residual, add);
+      activate(epilogue_.activation, batch.sums);
+      batch.store();
+    });
+  }
+
+ private:
+  const Epilogue& epilogue_;
+  Channels bias_ = {};
+};
+
+// The simplest fragment: kRun neighbours in the result, from element `first`, moved one by one.
+// The first `count` exist.
+template <int kRun>
+struct ElementFragment {
+  float (&sums)[kRun];
+  void* result;
+  Dtype dtype;
+  int64_t first;
+  int count;
+
+  __device__ void for_each_channel(const float (&channels)[kRun], auto step) const {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) step(sums[i], channels[i]);
+  }
+
+  __device__ void for_each_element(const void* data, auto step) const {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      if (i < count) step(sums[i], load_as_float(data, dtype, first + i));
+    }
+  }
+
+  __device__ void in_batches(auto body) const { body(*this); }
+
+  __device__ void store() const {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      if (i < count) store_rounded(result, dtype, first + i, sums[i]);
+    }
+  }
+};
+
+}  // namespace jaxconv::cuda
