@@ -20,7 +20,7 @@ from jaxconv import Operation
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
-KERNELS = ROOT / "ffi" / "cuda" / "kernels"
+KERNELS = ROOT / "ffi" / "cuda"
 FORWARD, BACKWARD_DATA, BACKWARD_WEIGHT = Operation
 WRONG, RACE = "Arrays are not equal", "race in shared memory"
 
@@ -60,11 +60,10 @@ class Edit:
         return text[:start] + self.wrong + text[start + len(self.right) :]
 
 
-SHORT_PATCH = Edit("hopper/traversal.h", "+ axes[i].extent", "+ std::max(axes[i].extent - 1, 0)")
-NARROW_ELEMENT = Edit("hopper/arguments.h", "int64_t(pixel) *", "uint32_t(pixel) *")
-TILE_BARRIER = Edit(
-    "box/box.cuh", "use(tile, stages);\n      __syncthreads();", "use(tile, stages);"
-)
+REGION = "common/halo/region.cuh"
+SHORT_HALO = Edit("common/traversal.h", "+ axes[i].extent", "+ std::max(axes[i].extent - 1, 0)")
+NARROW_ELEMENT = Edit("families/hopper/arguments.h", "int64_t(pixel) *", "uint32_t(pixel) *")
+TILE_BARRIER = Edit(REGION, "use(tile, stages);\n      __syncthreads();", "use(tile, stages);")
 
 HALO, IM2COL = "hopper_halo_256x32x96_p256x32", "hopper_128x64x64_p128x64"
 NARROW_IM2COL = "hopper_256x32x64_p256x32"
@@ -74,24 +73,27 @@ PORTABLE = "portable_128x32x32_p32x32_forward_bfloat16"
 
 # A kernel, the edit, what it must earn, and the tests that must each say so.
 FAULTS = {
-    "short_halo": (HALO, SHORT_PATCH, WRONG, grazing("axis_1_of_2"), grazing("axis_0_of_2"), check),
+    "short_halo": (HALO, SHORT_HALO, WRONG, grazing("axis_1_of_2"), grazing("axis_0_of_2"), check),
     "short_series": (
-        *("hopper_series_256x48x256_p256x48_c2", SHORT_PATCH, WRONG, grazing("axis_0_of_1")),
+        *("hopper_series_256x48x256_p256x48_c2", SHORT_HALO, WRONG, grazing("axis_0_of_1")),
     ),
     "short_im2col_tile": (
-        *(NARROW_IM2COL, Edit("hopper/traversal.h", "rows - 1", "rows - 2")),
+        *(NARROW_IM2COL, Edit("common/traversal.h", "rows - 1", "rows - 2")),
         *(WRONG, grazing("axis_0_of_1")),
     ),
     "short_source": (
-        *(NARROW_IM2COL, Edit("hopper/traversal.h", "last_offset + 1", "last_offset + 2")),
+        *(NARROW_IM2COL, Edit("common/traversal.h", "last_offset + 1", "last_offset + 2")),
         *(WRONG, grazing("axis_0_of_3")),
     ),
-    "short_box": (
-        *(DEPTHWISE, Edit("box/box.cuh", "height.value - line", "height.value - line - 1")),
+    "short_region": (
+        *(DEPTHWISE, Edit(REGION, "height.value - line", "height.value - line - 1")),
         *(WRONG, check),
     ),
     "short_window": (
-        *(PORTABLE, Edit("portable/im2col.cuh", "< source_size(i)", "< source_size(i) - (i == 2)")),
+        *(
+            PORTABLE,
+            Edit("families/portable/im2col.cuh", "< source_size(i)", "< source_size(i) - (i == 2)"),
+        ),
         *(WRONG, check),
     ),
     "narrow_scatter": (
@@ -100,32 +102,32 @@ FAULTS = {
     ),
     "narrow_residual": (HALO, NARROW_ELEMENT, WRONG, far_corner("halo", FORWARD)),
     "narrow_unaligned_row": (
-        *(PORTABLE, Edit("portable/writer.cuh", "int64_t(row) *", "uint32_t(row) *")),
+        *(PORTABLE, Edit("common/writer.cuh", "int64_t(row.index)", "uint32_t(row.index)")),
         *("nothing was written", far_corner("portable_unaligned", FORWARD)),
     ),
-    "narrow_box_line": (
+    "narrow_region_line": (
         *(
             DEPTHWISE_WEIGHT,
-            Edit("box/box.cuh", "lines * line_bytes", "uint32_t(lines * line_bytes)"),
+            Edit(REGION, "lines * line_bytes", "uint32_t(lines * line_bytes)"),
         ),
         *(WRONG, far_corner("depthwise_weights", BACKWARD_WEIGHT)),
     ),
     "narrow_row": (
         "contract_256x32x64_p32x32_bfloat16",
         Edit(
-            "portable/vector.cuh",
+            "common/vector.cuh",
             "row_address(source.data + byte, row, source.row_bytes)",
             "source.data + byte + row * source.row_bytes",
         ),
         *(WRONG, far_corner("contract", FORWARD)),
     ),
     "narrow_line": (
-        *(DEPTHWISE, Edit("box/box.cuh", "int64_t(box.size[kWidth])", "box.size[kWidth]")),
+        *(DEPTHWISE, Edit(REGION, "int64_t(region.size[kWidth])", "region.size[kWidth]")),
         *(WRONG, far_corner("depthwise_rows", FORWARD)),
     ),
     "narrow_second_sum": (
         "correlate_128x64x16_p32x64_bfloat16",
-        Edit("thin/correlate.cuh", "int64_t(x.index)", "uint32_t(x.index)"),
+        Edit("families/thin/correlate.cuh", "int64_t(x.index)", "uint32_t(x.index)"),
         *(WRONG, far_corner("correlate_wide_x", BACKWARD_WEIGHT)),
     ),
     "grouped_barrier": (GROUPED, TILE_BARRIER, RACE, check),
@@ -134,14 +136,17 @@ FAULTS = {
         "contract_256x32x64_p32x32_bfloat16",
         # It still follows the weights, for the first tile.
         Edit(
-            "thin/contract.cuh", "__syncthreads();", "if (index == blockIdx.x) __syncthreads();", 0
+            "families/thin/contract.cuh",
+            "__syncthreads();",
+            "if (index == blockIdx.x) __syncthreads();",
+            0,
         ),
         *(RACE, check),
     ),
     "expand_barrier": (
         "expand_256x64x16_p32x64_bfloat16",
         Edit(
-            "box/box.cuh",
+            REGION,
             "break;\n      await_copies();",
             "break; ptx::cp_async_commit(); ptx::cp_async_wait<0>();"
             "if (index == first) __syncthreads();",
@@ -149,7 +154,7 @@ FAULTS = {
         *(RACE, check),
     ),
     "no_turns": (
-        *(IM2COL, Edit("hopper/accumulator.cuh", "ring.await_turn(consumer());", "")),
+        *(IM2COL, Edit("families/hopper/accumulator.cuh", "ring.await_turn(consumer());", "")),
         *("jaxconv simulator", check),
     ),
     **{
@@ -167,7 +172,7 @@ def compile_with(edit, symbol, folder):
     """The kernel's PTX. The edited header hides the real one."""
     tool = runpy.run_path(str(ROOT / "cmake" / "kernels.py"))
     kernel = next(kernel for kernel in tool["list_kernels"]() if kernel.symbol == symbol)
-    header, source = folder / "cuda" / "kernels" / edit.header, folder / "kernel.cu"
+    header, source = folder / "cuda" / edit.header, folder / "kernel.cu"
     header.parent.mkdir(parents=True)
     header.write_text(edit.text())
     source.write_text(tool["kernel_source"](kernel))
