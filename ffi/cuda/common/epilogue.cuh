@@ -38,7 +38,8 @@ __device__ inline void activate(Activation activation, float (&values)[kCount]) 
 
 // The order and the arithmetic of the steps. A kernel says only where things are:
 //
-//   load(channels, data, dtype)       fetches a thread's share of a per-channel operand
+//   load(data, dtype)                 gives a thread's Channels of a per-channel operand, or of
+//   null
 //
 // and for each fragment, which is the sums that one thread finishes together:
 //
@@ -51,9 +52,8 @@ template <class Channels>
 class EpilogueSteps {
  public:
   // One object serves all the fragments that have the same channels.
-  __device__ EpilogueSteps(const Epilogue& epilogue, auto load) : epilogue_(epilogue) {
-    if (epilogue.bias) load(bias_, epilogue.bias, epilogue.bias_dtype);
-  }
+  __device__ EpilogueSteps(const Epilogue& epilogue, auto load)
+      : epilogue_(epilogue), bias_(load(epilogue.bias, epilogue.bias_dtype)) {}
 
   __device__ void finish(auto&& fragment) const {
     const auto add = [](float& sum, float value) { sum += value; };
@@ -67,7 +67,13 @@ class EpilogueSteps {
 
  private:
   const Epilogue& epilogue_;
-  Channels bias_ = {};
+  const Channels bias_;
+};
+
+// One value for each of kRun neighbouring channels.
+template <int kRun>
+struct ChannelRun {
+  float values[kRun] = {};
 };
 
 // The simplest fragment: kRun neighbours in the result, from element `first`, moved one by one.
@@ -75,14 +81,14 @@ class EpilogueSteps {
 template <int kRun>
 struct ElementFragment {
   float (&sums)[kRun];
-  void* result;
-  Dtype dtype;
+  const Epilogue& epilogue;
+  Dtype dtype;  // The result's, which a caller may know better than the epilogue does.
   int64_t first;
   int count;
 
-  __device__ void for_each_channel(const float (&channels)[kRun], auto step) const {
+  __device__ void for_each_channel(const ChannelRun<kRun>& channels, auto step) const {
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) step(sums[i], channels[i]);
+    for (int i = 0; i < kRun; ++i) step(sums[i], channels.values[i]);
   }
 
   __device__ void for_each_element(const void* data, auto step) const {
@@ -97,7 +103,7 @@ struct ElementFragment {
   __device__ void store() const {
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      if (i < count) store_rounded(result, dtype, first + i, sums[i]);
+      if (i < count) store_rounded(epilogue.result, dtype, first + i, sums[i]);
     }
   }
 };

@@ -15,11 +15,14 @@ class Writer {
       : to_(destination),
         first_(part * destination.part_stride + channel),
         count_(count),
-        steps_(to_.epilogue, [&](float (&values)[kRun], const void* data, Dtype dtype) {
+        steps_(to_.epilogue, [&](const void* data, const Dtype& dtype) {
+          ChannelRun<kRun> run;
+          if (!data) return run;
 #pragma unroll
           for (int i = 0; i < kRun; ++i) {
-            if (i < count) values[i] = load_as_float(data, dtype, channel + i);
+            if (i < count) run.values[i] = load_as_float(data, dtype, channel + i);
           }
+          return run;
         }) {
   }
 
@@ -38,9 +41,9 @@ class Writer {
     const Writer& writer;
     const RowOf& row_of;
 
-    __device__ void for_each_channel(const float (&channels)[kRun], auto step) const {
+    __device__ void for_each_channel(const ChannelRun<kRun>& channels, auto step) const {
 #pragma unroll
-      for (int i = 0; i < kRows * kRun; ++i) step(sums[i], channels[i % kRun]);
+      for (int i = 0; i < kRows * kRun; ++i) step(sums[i], channels.values[i % kRun]);
     }
 
     __device__ void for_each_element(const void* data, auto step) const {
@@ -61,7 +64,7 @@ class Writer {
         if (const Row row = row_of(i); row.exists) {
           const Dtype dtype =
               to.epilogue.result_dtype == Dtype::kFloat32 ? Dtype::kFloat32 : kDtype;
-          body(ElementFragment<kRun>{run(0), to.epilogue.result, dtype,
+          body(ElementFragment<kRun>{run(0), to.epilogue, dtype,
                                      writer.first_ + int64_t(row.index) * to.channels,
                                      writer.count_});
         }
@@ -103,7 +106,7 @@ class Writer {
   const Destination& to_;
   int64_t first_;
   int count_;
-  EpilogueSteps<float[kRun]> steps_;
+  EpilogueSteps<ChannelRun<kRun>> steps_;
 };
 
 }  // namespace jaxconv::cuda

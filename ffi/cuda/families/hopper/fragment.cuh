@@ -54,45 +54,43 @@ class RowPixels {
   int pixels_[kPairs] = {};
 };
 
+// No registers are free to keep a per-channel operand in.
+struct ChannelsInMemory {
+  const void* const& data;
+  const Dtype& dtype;
+};
+
 // A thread's share of a subtile, as EpilogueSteps wants it.
 template <int kColumns, class Store>
 struct SubtileFragment {
-  // Each lane loads every 32nd value, and shuffles hand them out.
-  struct Channels {
-    float loaded[kColumns / 32];
-    int lane;
-  };
-
   float (&sums)[kColumns / 2];
   const Subtile<kColumns>& subtile;
   const Output& output;
   int group;
   Store store;
 
-  // Columns past the edge wrap.
-  __device__ void load(Channels& channels, const void* data, Dtype dtype) const {
-    channels.lane = ptx::lane_index();
+  __device__ void for_each_channel(const ChannelsInMemory& channels, auto step) const {
+    const int lane = ptx::lane_index();
+    // Each lane loads every 32nd value, and shuffles hand them out. Columns past the edge wrap.
+    float loaded[kColumns / 32];
 #pragma unroll
     for (int i = 0; i < kColumns / 32; ++i) {
-      const int channel = group * output.columns + subtile.column + 32 * i + channels.lane;
-      channels.loaded[i] =
-          load_as_float(data, dtype, output.channel_period.divmod(channel).remainder);
+      const int channel = group * output.columns + subtile.column + 32 * i + lane;
+      loaded[i] = load_as_float(channels.data, channels.dtype,
+                                output.channel_period.divmod(channel).remainder);
     }
-  }
-
-  __device__ void for_each_channel(const Channels& channels, auto step) const {
 #pragma unroll
     for (int j = 0; j < kColumns / 8; ++j) {
 #pragma unroll
       for (int e = 0; e < 2; ++e) {
-        const int owner = j % 4 * 8 + channels.lane % 4 * 2 + e;
-        const float value = __shfl_sync(~0u, channels.loaded[j / 4], owner);
+        const int owner = j % 4 * 8 + lane % 4 * 2 + e;
+        const float value = __shfl_sync(~0u, loaded[j / 4], owner);
         step(sums[4 * j + e], value), step(sums[4 * j + 2 + e], value);
       }
     }
   }
 
-  __device__ void for_each_element(const void* data, auto step) const {
+  __device__ void for_each_element(const void* const& data, auto step) const {
     using enum Dtype;
     static_assert(kEveryDtype<kBfloat16, kFloat16, kFloat32>);
     switch (output.epilogue.result_dtype) {
@@ -108,7 +106,7 @@ struct SubtileFragment {
   __device__ void in_batches(auto body) const { body(*this); }
 
   template <Dtype kDtype, class Pair>
-  __device__ void for_each_pair(const void* data, auto step) const {
+  __device__ void for_each_pair(const void* const& data, auto step) const {
     const int lane = ptx::lane_index(), column = subtile.column + lane % 4 * 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -138,12 +136,11 @@ struct SubtileFragment {
 
 template <int kColumns, class Store>
 __device__ void finish(const Output& output, int group, Subtile<kColumns>& subtile, Store store) {
-  using Fragment = SubtileFragment<kColumns, Store>;
-  const Fragment fragment{subtile.sums, subtile, output, group, store};
-  const auto load = [&](auto& channels, const void* data, Dtype dtype) {
-    fragment.load(channels, data, dtype);
+  const auto locate = [](const auto& data, const auto& dtype) {
+    return ChannelsInMemory{data, dtype};
   };
-  EpilogueSteps<typename Fragment::Channels>(output.epilogue, load).finish(fragment);
+  EpilogueSteps<ChannelsInMemory>(output.epilogue, locate)
+      .finish(SubtileFragment<kColumns, Store>{subtile.sums, subtile, output, group, store});
 }
 
 }  // namespace jaxconv::cuda::hopper

@@ -42,14 +42,18 @@ struct Reduce {
   __device__ static void finish(const Arguments& a, int64_t first, float (&sums)[kCount]) {
     const Epilogue& e = a.epilogue;
     const int count = min(a.elements - first, int64_t{kCount});
-    const auto load = [&](float (&values)[kCount], const void* data, Dtype dtype) {
+    const auto load = [&](const void* data, Dtype dtype) {
+      ChannelRun<kCount> run;
+      if (!data) return run;
       const int channel = int(first) % a.channels;  // A workspace holds fewer than 2^31 elements.
 #pragma unroll
-      for (int i = 0; i < kCount; ++i)
-        values[i] = load_as_float(data, dtype, (channel + i) % a.channels);
+      for (int i = 0; i < kCount; ++i) {
+        run.values[i] = load_as_float(data, dtype, (channel + i) % a.channels);
+      }
+      return run;
     };
-    EpilogueSteps<float[kCount]>(e, load).finish(
-        ElementFragment<kCount>{sums, e.result, e.result_dtype, first, count});
+    const EpilogueSteps<ChannelRun<kCount>> steps(e, load);
+    steps.finish(ElementFragment<kCount>{sums, e, e.result_dtype, first, count});
   }
 };
 
