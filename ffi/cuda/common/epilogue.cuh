@@ -38,8 +38,7 @@ __device__ inline void activate(Activation activation, float (&values)[kCount]) 
 
 // The order and the arithmetic of the steps. A kernel says only where things are:
 //
-//   load(data, dtype)                 gives a thread's Channels of a per-channel operand, or of
-//   null
+//   Channels{data, dtype, where...}   a thread's share of a per-channel operand; data may be null
 //
 // and for each fragment, which is the sums that one thread finishes together:
 //
@@ -48,12 +47,14 @@ __device__ inline void activate(Activation activation, float (&values)[kCount]) 
 //   for_each_element(data, step)      the same, from an operand that is laid out like the result
 //   in_batches(body)                  calls body with fragments that cover this one, or with itself
 //   store()                           rounds the sums and writes them to the result
+//
+// `data` goes by reference, so that it is read from the kernel's parameters where it is used.
 template <class Channels>
 class EpilogueSteps {
  public:
   // One object serves all the fragments that have the same channels.
-  __device__ EpilogueSteps(const Epilogue& epilogue, auto load)
-      : epilogue_(epilogue), bias_(load(epilogue.bias, epilogue.bias_dtype)) {}
+  __device__ explicit EpilogueSteps(const Epilogue& epilogue, auto... where)
+      : epilogue_(epilogue), bias_{epilogue.bias, epilogue.bias_dtype, where...} {}
 
   __device__ void finish(auto&& fragment) const {
     const auto add = [](float& sum, float value) { sum += value; };
@@ -70,10 +71,18 @@ class EpilogueSteps {
   const Channels bias_;
 };
 
-// One value for each of kRun neighbouring channels.
+// The values of kRun channels, in registers. The first `count` exist.
 template <int kRun>
 struct ChannelRun {
   float values[kRun] = {};
+
+  __device__ ChannelRun(const auto& data, const Dtype& dtype, int count, auto channel_of) {
+    if (!data) return;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      if (i < count) values[i] = load_as_float(data, dtype, channel_of(i));
+    }
+  }
 };
 
 // The simplest fragment: kRun neighbours in the result, from element `first`, moved one by one.
@@ -91,7 +100,7 @@ struct ElementFragment {
     for (int i = 0; i < kRun; ++i) step(sums[i], channels.values[i]);
   }
 
-  __device__ void for_each_element(const void* data, auto step) const {
+  __device__ void for_each_element(const auto& data, auto step) const {
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       if (i < count) step(sums[i], load_as_float(data, dtype, first + i));

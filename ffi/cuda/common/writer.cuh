@@ -15,16 +15,7 @@ class Writer {
       : to_(destination),
         first_(part * destination.part_stride + channel),
         count_(count),
-        steps_(to_.epilogue, [&](const void* data, const Dtype& dtype) {
-          ChannelRun<kRun> run;
-          if (!data) return run;
-#pragma unroll
-          for (int i = 0; i < kRun; ++i) {
-            if (i < count) run.values[i] = load_as_float(data, dtype, channel + i);
-          }
-          return run;
-        }) {
-  }
+        steps_(to_.epilogue, count, [=](int i) { return channel + i; }) {}
 
   // sums[i] goes to the result's row `row_of(i)`.
   template <int kRows, class RowOf>
@@ -46,7 +37,7 @@ class Writer {
       for (int i = 0; i < kRows * kRun; ++i) step(sums[i], channels.values[i % kRun]);
     }
 
-    __device__ void for_each_element(const void* data, auto step) const {
+    __device__ void for_each_element(const auto& data, auto step) const {
       for_each_row(static_cast<const char*>(data), [&]<Dtype kResult>(auto& row, auto* address) {
         float values[kRun];
         load_vector<kResult>(values, address);

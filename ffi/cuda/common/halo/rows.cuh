@@ -17,7 +17,7 @@ class LaneRows {
       const Position position = position_in_tile(tiling, index);
       // Rows past the tile read the first window. Their sums are dropped.
       windows[i] = region + (index < tiling.positions ? offset_in_region(layout, position) : 0);
-      pixels_[i] = unhoisted(phase.holds(position) ? phase.result_pixel(position) : -1);
+      pixels_[i] = unhoisted(phase.holds(position) ? phase.result_pixel(position) : ~0u);
     }
   }
 

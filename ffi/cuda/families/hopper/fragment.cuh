@@ -90,7 +90,7 @@ struct SubtileFragment {
     }
   }
 
-  __device__ void for_each_element(const void* const& data, auto step) const {
+  __device__ void for_each_element(const auto& data, auto step) const {
     using enum Dtype;
     static_assert(kEveryDtype<kBfloat16, kFloat16, kFloat32>);
     switch (output.epilogue.result_dtype) {
@@ -106,7 +106,7 @@ struct SubtileFragment {
   __device__ void in_batches(auto body) const { body(*this); }
 
   template <Dtype kDtype, class Pair>
-  __device__ void for_each_pair(const void* const& data, auto step) const {
+  __device__ void for_each_pair(const auto& data, auto step) const {
     const int lane = ptx::lane_index(), column = subtile.column + lane % 4 * 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -136,11 +136,8 @@ struct SubtileFragment {
 
 template <int kColumns, class Store>
 __device__ void finish(const Output& output, int group, Subtile<kColumns>& subtile, Store store) {
-  const auto locate = [](const auto& data, const auto& dtype) {
-    return ChannelsInMemory{data, dtype};
-  };
-  EpilogueSteps<ChannelsInMemory>(output.epilogue, locate)
-      .finish(SubtileFragment<kColumns, Store>{subtile.sums, subtile, output, group, store});
+  const EpilogueSteps<ChannelsInMemory> steps(output.epilogue);
+  steps.finish(SubtileFragment<kColumns, Store>{subtile.sums, subtile, output, group, store});
 }
 
 }  // namespace jaxconv::cuda::hopper

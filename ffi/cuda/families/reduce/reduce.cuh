@@ -42,17 +42,9 @@ struct Reduce {
   __device__ static void finish(const Arguments& a, int64_t first, float (&sums)[kCount]) {
     const Epilogue& e = a.epilogue;
     const int count = min(a.elements - first, int64_t{kCount});
-    const auto load = [&](const void* data, Dtype dtype) {
-      ChannelRun<kCount> run;
-      if (!data) return run;
-      const int channel = int(first) % a.channels;  // A workspace holds fewer than 2^31 elements.
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        run.values[i] = load_as_float(data, dtype, (channel + i) % a.channels);
-      }
-      return run;
-    };
-    const EpilogueSteps<ChannelRun<kCount>> steps(e, load);
+    // A workspace holds fewer than 2^31 elements.
+    const auto channel_of = [&](int i) { return (int(first) + i) % a.channels; };
+    const EpilogueSteps<ChannelRun<kCount>> steps(e, count, channel_of);
     steps.finish(ElementFragment<kCount>{sums, e, e.result_dtype, first, count});
   }
 };
