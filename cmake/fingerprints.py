@@ -19,8 +19,8 @@ _BUILT_FROM = (
     "cmake/*.cmake",
     "cmake/*.py",
     *(f"ffi/**/*.{suffix}" for suffix in ("cc", "cuh", "h", "txt")),
-    "jaxconv/_core/schemes.py",
-    "jaxconv/_core/schemes.toml",
+    "jaxconv/_core/architectures.*",
+    "jaxconv/_core/schemes.*",
 )
 
 

@@ -21,6 +21,12 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 INCLUDE = ROOT / "ffi"
 
+# By path: importing the package would need the extension that is being built.
+FAMILIES, ARCHITECTURES = (
+    runpy.run_path(str(ROOT / "jaxconv" / "_core" / file))[function]()
+    for file, function in (("schemes.py", "families"), ("architectures.py", "architectures"))
+)
+
 FLAGS = [
     "-fatbin",
     "-std=c++20",
@@ -29,13 +35,9 @@ FLAGS = [
     "--compress-mode=none",  # The simulator reads the PTX out of the fatbin.
     "-Xptxas=-v",
 ]
-HOPPER = ["-gencode=arch=compute_90a,code=[sm_90a,compute_90a]"]
-EVERY_GPU = ["-gencode=arch=compute_80,code=[sm_80,sm_90,compute_80]"]
 
 # With this nvcc every kernel fits its registers, and driver 580 can compile the PTX for later GPUs.
 VETTED_RELEASE = (13, 0)
-# That driver loads a later release's machine code but not its PTX, so those GPUs need their own.
-LATER_GPUS = ["-gencode=arch=compute_80,code=[sm_100,sm_110,sm_120]"]
 
 # The host compiler only preprocesses, and these let the vetted nvcc work with today's systems.
 HOST_FLAGS = [
@@ -92,8 +94,7 @@ class Kernel:
 
 
 def list_kernels() -> Iterator[Kernel]:
-    # By path: importing the package would need the extension that is being built.
-    for family in runpy.run_path(str(ROOT / "jaxconv/_core/schemes.py"))["families"]():
+    for family in FAMILIES:
         if not family.schemes:
             yield Kernel(f"jaxconv_{family.name}", family)
         by_operation, by_dtype = (key in family.specialise for key in ("operation", "dtype"))
@@ -139,21 +140,28 @@ extern "C" __global__ void __launch_bounds__(Body::kThreads, Body::kBlocksPerMul
 
 
 def list_source(kernels: list[Kernel]) -> str:
-    planners = {k.family.name: k.family.planner for k in kernels if k.family.planner}
-    lines = ['#include "cuda/planning/plan.h"', "namespace jaxconv::cuda {"]
+    planned = [family.name for family in FAMILIES if family.schemes]
+    lines = ['#include "cuda/planning/machine_model.h"', "namespace jaxconv::cuda {"]
     lines += [f'extern "C" const unsigned char {k.symbol}_fatbin[];' for k in kernels]
-    lines += [f"Planner {planner};" for planner in sorted(set(planners.values()))]
+    lines += [f"Planner plan_{name};" for name in planned]
     lines += ["std::span<const Kernel> all_kernels() {", "static const Kernel kernels[] = {"]
     lines += [
         f'{{"{k.symbol}", "{k.family.name}", "{k.scheme.name if k.scheme else ""}", '
         f"{scheme_literal(k.scheme)}, {{{enumerators('Operation', k.operations)}}}, "
-        f"{{{enumerators('Dtype', k.dtypes)}}}, {str(k.family.hopper_only).lower()}, "
+        f"{{{enumerators('Dtype', k.dtypes)}}}, "
+        f"{{{k.family.architecture}, {k.family.is_specific:d}}}, {k.family.keeps_float32:d}, "
         f"{k.symbol}_fatbin}},"
         for k in kernels
     ]
     lines += ["};", "return kernels;", "}", "Planner* planner_of(const Kernel& kernel) {"]
-    lines += [f'if (kernel.family == "{name}") return {p};' for name, p in planners.items()]
-    return "\n".join([*lines, "return nullptr;", "}", "}", ""])
+    lines += [f'if (kernel.family == "{name}") return plan_{name};' for name in planned]
+    lines += ["return nullptr;", "}", "Rates rates_of(const Device& device) {"]
+    lines += ["switch (device.architecture) {"]
+    lines += [
+        f"{f'case {number}' if number else 'default'}: return {{{row.mma_cycles}}};"
+        for number, row in ARCHITECTURES.items()
+    ]
+    return "\n".join([*lines, "}", "}", "}", ""])
 
 
 def embedding_source(kernels: list[Kernel], folder: Path) -> str:
@@ -172,8 +180,6 @@ def embedding_source(kernels: list[Kernel], folder: Path) -> str:
 def generate(folder: Path) -> None:
     kernels = list(list_kernels())
     sources = {f"{kernel.symbol}.cu": kernel_source(kernel) for kernel in kernels}
-    if len(sources) != len(kernels):
-        sys.exit("two rows of schemes.toml have the same name")
     sources["kernel_list.cc"] = list_source(kernels)
     sources["fatbins.cc"] = embedding_source(kernels, folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -231,10 +237,18 @@ def run_nvcc(compiler: Compiler, flags: list[str], source: Path) -> list[str]:
     return our_headers(rule.read_text())
 
 
-def flags_for(kernel: Kernel, compiler: Compiler) -> list[str]:
-    if kernel.family.hopper_only:
-        return FLAGS + HOPPER
-    return FLAGS + EVERY_GPU + (LATER_GPUS if compiler.release > VETTED_RELEASE else [])
+def flags_for(family: Any, compiler: Compiler) -> list[str]:
+    """For the PTX of the family's target, and for machine code where the table asks for it."""
+    # Driver 580 loads a later release's machine code but not its PTX.
+    is_wanted = {"always": True, "never": False, "without_ptx": compiler.release > VETTED_RELEASE}
+    codes = [
+        f"sm_{number}"
+        for number, row in ARCHITECTURES.items()
+        if number and family.runs_on(number) and is_wanted[row.machine_code]
+    ]
+    ptx = family.target.replace("sm_", "compute_")
+    code = ",".join([*([family.target] if family.is_specific else codes), ptx])
+    return [*FLAGS, f"-gencode=arch={ptx},code=[{code}]"]
 
 
 def compile_kernel(folder: Path, symbol: str, compiler: Compiler) -> None:
@@ -243,7 +257,7 @@ def compile_kernel(folder: Path, symbol: str, compiler: Compiler) -> None:
     A stamp beside each fatbin therefore lists what nvcc read, and hashes all that went into it.
     """
     kernel = next(kernel for kernel in list_kernels() if kernel.symbol == symbol)
-    flags = flags_for(kernel, compiler)
+    flags = flags_for(kernel.family, compiler)
     source, fatbin, stamp = (folder / f"{symbol}.{kind}" for kind in ("cu", "fatbin", "stamp"))
     cache = os.path.expanduser(os.environ.get("JAXCONV_KERNEL_CACHE", "").strip())
     texts = read_headers()  # Now, so that an edit during the compilation leaves the stamp stale.

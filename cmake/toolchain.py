@@ -18,12 +18,11 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent))  # PYTHONSAFEPATH may have left it out.
 from kernels import (
-    FLAGS,
-    HOPPER,
+    FAMILIES,
     VETTED_RELEASE,
     Compiler,
+    flags_for,
     headers_of,
-    list_kernels,
     prerequisites,
     read_headers,
 )
@@ -44,7 +43,7 @@ def system_includes(host: str) -> str:
     """None of our own code, since a mistake in that must fail the build."""
     texts, used = read_headers(), ""
     with contextlib.suppress(OSError, subprocess.CalledProcessError):  # nvcc will say why.
-        for source in {kernel.family.source for kernel in list_kernels()}:
+        for source in {family.source for family in FAMILIES}:
             used += "".join(texts[name] for name in headers_of(source, host))
     return "".join(sorted(set(re.findall(r"#include <.+>\n", used))))
 
@@ -54,7 +53,7 @@ def complaint(compiler: Compiler) -> str | None:
     with tempfile.TemporaryDirectory() as folder:
         trial = system_includes(compiler.host) + "__global__ void trial() {}\n"
         Path(folder, "trial.cu").write_text(trial)
-        done = compiler.run([*FLAGS, *HOPPER, "trial.cu"], folder)
+        done = compiler.run([*flags_for(FAMILIES[0], compiler), "trial.cu"], folder)
     if done.returncode == 0:
         return None
     lines = done.stdout.strip().splitlines() or [f"exit status {done.returncode}"]

@@ -21,6 +21,7 @@ from jaxconv import (
 from jaxconv._core.convolution import Convolution
 from jaxconv._lowering.custom_call import TARGETS
 from jaxconv._primitives.primitive import run
+from jaxconv._system.cards import CARDS
 from jaxconv._tools.reference import error_bound, reference
 from jaxconv._tools.trials import example, trials
 
@@ -174,6 +175,10 @@ def simulated_trials():
 def scheme_named(name, **changes):
     scheme = next(scheme for scheme in TilingScheme.compiled() if scheme.name == name)
     return dataclasses.replace(scheme, **changes)
+
+
+def h100():
+    return CARDS["h100"].device()
 
 
 def best_plan(convolution, device, scheme="", split_k=0):

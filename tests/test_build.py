@@ -207,8 +207,8 @@ def test_a_compilers_rule_is_read_whatever_the_paths():
 def test_a_kernels_hash_covers_every_header_that_nvcc_reads():
     # They would differ over an #include that depends on __CUDA_ARCH__, say.
     compiler = kernels.Compiler("nvcc", "c++")
-    for source, kernel in {k.family.source: k for k in kernels.list_kernels()}.items():
-        flags = [flag for flag in kernels.flags_for(kernel, compiler) if flag != "-fatbin"]
+    for source, family in {family.source: family for family in kernels.FAMILIES}.items():
+        flags = [flag for flag in kernels.flags_for(family, compiler) if flag != "-fatbin"]
         path = kernels.INCLUDE / "cuda" / "families" / source
         rule = compiler.run([*flags, f"-I{kernels.INCLUDE}", "-M", "-x", "cu", path]).stdout
         assert set(kernels.our_headers(rule)) == set(kernels.headers_of(source, "c++"))

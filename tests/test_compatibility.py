@@ -15,6 +15,7 @@ from harness import integers
 from programs.export_fixture import program
 
 import jaxconv
+from jaxconv._core.schemes import retired
 
 DATA = pathlib.Path(__file__).with_name("data")
 
@@ -65,10 +66,10 @@ def test_every_public_name_is_pinned():
     assert list(dataclasses.asdict(row)) == columns.split()
 
 
-def test_every_released_scheme_is_still_compiled():
-    compiled = json.loads(json.dumps([vars(scheme) for scheme in jaxconv.TilingScheme.compiled()]))
+def test_every_released_scheme_is_compiled_or_retired():
+    accepted = [vars(scheme) for scheme in (*jaxconv.TilingScheme.compiled(), *retired())]
     for released in json.loads((DATA / "schemes.json").read_text()):
-        assert {**released, "split_k": None} in compiled
+        assert {**released, "split_k": None} in json.loads(json.dumps(accepted))
 
 
 def test_the_drop_in_has_laxs_signature():

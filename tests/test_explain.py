@@ -38,7 +38,7 @@ def test_explain_answers_for_every_listed_card(name):
 def test_cards_are_found_as_people_write_them():
     assert cards.find(" RTX 4090") == cards.find("GeForce RTX-4090") == cards.CARDS["rtx4090"]
     assert [cards.find(name) for name in cards.CARDS] == list(cards.CARDS.values())
-    listed, planned = cards.CARDS["h100"].device(), _native.cuda.h100()
+    listed, planned = cards.CARDS["h100"].device(), _native.simulator.device()
     fields = [name for name in dir(planned) if not name.startswith("_")]
     assert [getattr(listed, f) for f in fields] == [getattr(planned, f) for f in fields]
 

@@ -14,6 +14,7 @@ from harness import (
     check_exact,
     counters_and_plan,
     every_operation,
+    h100,
     layer,
     needs_cuda_build,
     number_of,
@@ -111,7 +112,7 @@ def test_series_are_exact_and_keep_nan_in_its_window(implementation, name, opera
 def test_the_series_kernels_refuse_what_they_would_get_wrong(operation, forward, reason):
     convolution = variant(forward, operation, "bfloat16")
     with pytest.raises(ValueError, match=reason):
-        best_plan(convolution, _native.cuda.h100(), series_scheme(operation).name)
+        best_plan(convolution, h100(), series_scheme(operation).name)
 
 
 @on_cuda_kernels
@@ -169,7 +170,7 @@ def test_taps_that_see_just_one_pixel_are_not_skipped(implementation, operation,
         operation,
         "bfloat16",
     )
-    plans = (best_plan(c, _native.cuda.h100(), scheme.name, 1) for c in (convolution, unskipped))
+    plans = (best_plan(c, h100(), scheme.name, 1) for c in (convolution, unskipped))
     assert next(plans)["issued_flops"] < 0.7 * next(plans)["issued_flops"]
 
 
@@ -208,7 +209,7 @@ def full_size(name, operation):
     ("name", "x"), [("resnet50_3x3_64", (1, 56, 56, 64)), ("nnunet_32", (1, 3, 64, 16, 32))]
 )
 def test_a_halo_loads_far_less_input_than_im2col(simulator, name, x):
-    offered = _native.cuda.plans(full_size(name, "forward").problem(), _native.cuda.h100())
+    offered = _native.cuda.plans(full_size(name, "forward").problem(), h100())
     part = layer(x, 3, x[-1], "bfloat16", padding=1)
 
     def input_bytes(family):
@@ -231,12 +232,12 @@ def is_bound_by_compute(one):
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize("name", [name for name in LAYERS if is_bound_by_compute(LAYERS[name])])
 def test_most_tensor_core_slots_are_useful(name, operation):
-    plan = best_plan(full_size(name, operation), _native.cuda.h100())
+    plan = best_plan(full_size(name, operation), h100())
     assert LAYERS[name].flops / plan["issued_flops"] * plan["wave_fill"] >= 0.8
 
 
 def test_taps_that_see_only_padding_are_skipped():
-    plan = best_plan(full_size("wan_vae_96", "forward"), _native.cuda.h100())
+    plan = best_plan(full_size("wan_vae_96", "forward"), h100())
     assert plan["issued_flops"] < 0.76 * LAYERS["wan_vae_96"].flops
 
 

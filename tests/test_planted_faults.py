@@ -172,7 +172,7 @@ def compile_with(edit, symbol, folder):
     header.write_text(edit.text())
     source.write_text(tool["kernel_source"](kernel))
     flags = [flag for flag in tool["FLAGS"] + tool["HOST_FLAGS"] if flag != "-fatbin"]
-    flags += ["-ptx", "-arch=compute_90a" if kernel.family.hopper_only else "-arch=compute_80"]
+    flags += ["-ptx", f"-arch={kernel.family.target.replace('sm_', 'compute_')}"]
     includes = [f"-I{folder}", f"-I{tool['INCLUDE']}"]
     subprocess.run(["nvcc", *flags, *includes, source], cwd=folder, check=True)
     return source.with_suffix(".ptx").read_text()

@@ -11,6 +11,7 @@ from harness import (
     compute,
     counters_and_plan,
     every_operation,
+    h100,
     integer_operands,
     layer,
     number_of,
@@ -189,7 +190,7 @@ FULL_SIZE = {
 def test_layers_bound_by_memory_get_their_family_and_load_little(name, operation):
     families, forward = FULL_SIZE[name]
     convolution = variant(forward, operation, "bfloat16")
-    plan = best_plan(convolution, _native.cuda.h100())
+    plan = best_plan(convolution, h100())
     assert plan["family"] == families[operation]
     assert plan["loaded_bytes"] < 2 * sum(2 * np.prod(t.shape) for t in convolution.operands)
 
@@ -197,4 +198,4 @@ def test_layers_bound_by_memory_get_their_family_and_load_little(name, operation
 def test_more_pixels_than_32_bits_count_are_refused():
     convolution = layer((2**16, 2**15 + 1, 3), 1, 3, "bfloat16")
     with pytest.raises(ValueError, match=r"at most \d+ pixels.*Split the batch"):
-        best_plan(convolution, _native.cuda.h100())
+        best_plan(convolution, h100())

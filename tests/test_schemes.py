@@ -12,6 +12,7 @@ from harness import (
     check_example,
     compute,
     every_operation,
+    h100,
     integer_operands,
     layer,
     number_of,
@@ -109,8 +110,8 @@ def accepted(implementation, tiling, operation, dtype):
     """The shapes of the pool that this kernel takes, in an order of its own."""
     device = device_of(implementation)
     family = next(family for family in families() if family.name == tiling.kernel)
-    if family.hopper_only and device.architecture != 90:
-        pytest.skip("the kernel needs Hopper")
+    if not family.runs_on(device.architecture):
+        pytest.skip(f"the kernel needs {family.target}")
     found = []
     for index, shape in enumerate(pool(tiling, operation)):
         number = number_of(tiling.name, int(operation), dtype, index)
@@ -164,7 +165,7 @@ def in_three_parts(scheme):
 def splits(scheme, operation, dtype):
     shapes = (variant(shape, operation, dtype) for shape in pool(scheme, operation))
     tiling = in_three_parts(scheme)
-    return _native.has_cuda and any(plans(s, _native.cuda.h100(), tiling) for s in shapes)
+    return _native.has_cuda and any(plans(s, h100(), tiling) for s in shapes)
 
 
 @each_family(where=splits)
@@ -186,7 +187,7 @@ def test_a_long_sum_with_few_tiles_is_split(implementation, operation):
     elif operation == Operation.BACKWARD_WEIGHT:
         shape = (16, 24, 24, 16), 1, 16
     convolution = variant(layer(*shape, padding=1), operation, "bfloat16")
-    device = _native.cuda.local_device() if implementation == "cuda" else _native.cuda.h100()
+    device = _native.cuda.local_device() if implementation == "cuda" else h100()
     offered = _native.cuda.plans(convolution.problem(), device)
     plan = next(plan for plan in offered if plan["split_k"] > 1)
     assert 0 < plan["workspace_bytes"] < 128 << 20

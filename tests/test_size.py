@@ -10,6 +10,7 @@ from harness import (
     assert_same,
     check_exact,
     every_operation,
+    h100,
     integer_operands,
     layer,
     variant,
@@ -63,9 +64,9 @@ def test_scratch_memory_grows_no_faster_than_the_work(on_cpu, operation):
 
 @every_operation
 def test_planned_gpu_work_grows_no_faster_than_the_problem(simulator, operation):
-    h100 = _native.cuda.h100()
+    device = h100()
     usual, *tenfold = (
-        _native.cuda.plans(c.problem(), h100)[0] for c in usual_and_tenfold(operation)
+        _native.cuda.plans(c.problem(), device)[0] for c in usual_and_tenfold(operation)
     )
     for plan in tenfold:
         assert plan["seconds"] <= 10.5 * usual["seconds"]  # By the cost model.

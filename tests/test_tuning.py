@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import pytest
-from harness import custom_calls, layer, variant
+from harness import custom_calls, h100, layer, variant
 
 import jaxconv
 from jaxconv import Operation, TilingScheme, _native
@@ -100,7 +100,7 @@ def test_a_processors_own_entry_comes_before_one_for_any_cpu():
 def test_lowering_takes_the_remembered_scheme():
     convolution = layer((4, 20, 20, 64), 3, 64, "bfloat16", padding=1)
     default = choice(convolution, "h100").tiling
-    plans = _native.cuda.plans(convolution.problem(), _native.cuda.h100())
+    plans = _native.cuda.plans(convolution.problem(), h100())
     other = next(plan for plan in reversed(plans) if plan["scheme"] not in default)
     remember(convolution, Tuned(False, other["scheme"], other["split_k"]), CARDS["h100"].kind)
     assert other["scheme"] in choice(convolution, "h100").tiling

@@ -2,9 +2,10 @@ set(kernel_tool ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/cmake/kernels.py)
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
 
 # One source file for each kernel in the table, and the list of them all.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS
-             ${PROJECT_SOURCE_DIR}/cmake/kernels.py ${PROJECT_SOURCE_DIR}/jaxconv/_core/schemes.toml
-             ${PROJECT_SOURCE_DIR}/jaxconv/_core/schemes.py)
+file(GLOB tables ${PROJECT_SOURCE_DIR}/jaxconv/_core/architectures.*
+     ${PROJECT_SOURCE_DIR}/jaxconv/_core/schemes.*)
+set(kernel_inputs ${PROJECT_SOURCE_DIR}/cmake/kernels.py ${tables})
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${kernel_inputs})
 execute_process(COMMAND ${kernel_tool} generate ${generated}
                 OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)
 
@@ -12,7 +13,7 @@ foreach(symbol IN LISTS symbols)
   add_custom_command(
     OUTPUT ${generated}/${symbol}.fatbin
     COMMAND ${kernel_tool} compile ${generated} --symbol ${symbol} ${JAXCONV_CUDA_COMPILER}
-    DEPENDS ${generated}/${symbol}.cu ${PROJECT_SOURCE_DIR}/cmake/kernels.py
+    DEPENDS ${generated}/${symbol}.cu ${kernel_inputs}
     DEPFILE ${generated}/${symbol}.d
     COMMENT "Compiling kernel ${symbol}")
   list(APPEND fatbins ${generated}/${symbol}.fatbin)

@@ -1,6 +1,7 @@
 // jaxconv._native.cuda
 #include "bindings.h"
 
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -19,6 +20,7 @@ nb::dict describe(const Plan& plan) {
   row["family"] = plan.kernels[0]->family;
   row["scheme"] = plan.kernels[0]->scheme_name;
   row["symbol"] = plan.kernels[0]->symbol;
+  row["keeps_float32"] = plan.kernels[0]->keeps_float32;
   nb::list symbols;
   for (const Kernel* kernel : plan.kernels) symbols.append(kernel->symbol);
   row["symbols"] = symbols;
@@ -65,12 +67,12 @@ void bind_cuda(nb::module_ module) {
       .def_ro("clock_hertz", &Device::clock_hertz)
       .def_ro("memory_bytes_per_second", &Device::memory_bytes_per_second);
 
-  module.def("h100", [] { return kH100; });
   module.def(
       "local_device", [](int ordinal) { return query_device(system_driver(), ordinal); },
       "ordinal"_a = 0, "Raises RuntimeError, with advice, without a usable driver and GPU.");
   module.def("driver_version", driver_version);
   module.def("fingerprints", fingerprints);
+  module.def("set_successors", set_successors, "of_retired"_a);
   module.def("plans", plans, "problem"_a, "device"_a, "scheme"_a = "", "split_k"_a = 0,
              "Every legal plan, the fastest first. Raises ValueError, with reasons, if none is.");
   module.def("handlers", [] {

@@ -16,11 +16,6 @@ constexpr int kDefaultSharedBytes = 48 << 10;
 constexpr int kMaxClusterBlocks = 8;
 constexpr std::align_val_t kAllocationAlignment{256};
 
-// An A100, an L40S and an H100.
-constexpr cuda::Device kDevices[] = {{80, 108, 163 << 10, 40 << 20, 1.41e9, 2.039e12},
-                                     {89, 142, 99 << 10, 96 << 20, 2.52e9, 0.864e12},
-                                     cuda::kH100};
-
 struct Function {
   const Program& program;
   int max_dynamic_shared_bytes;
@@ -137,7 +132,7 @@ CUresult set_attribute(CUfunction handle, CUfunction_attribute attribute, int va
 
 CUresult store_map(CUtensorMap* result, auto encode) {
   return guarded(CUDA_ERROR_INVALID_VALUE, [&] {
-    if (current_settings().architecture < 90) fail("tensor maps need sm_90");
+    if (!chip_of(current_settings().architecture).has_tma) fail("tensor maps need sm_90");
     if (uint64_t(result) % 64) fail("tensor map: the map itself must be aligned to 64 bytes");
     const TensorMap map = encode();
     std::memset(result, 0, sizeof *result);
@@ -164,7 +159,7 @@ CUresult encode_im2col_map(CUtensorMap* result, CUtensorMapDataType type, cuuint
 }
 
 void apply(const CUlaunchAttribute& attribute, Launch& launch) {
-  if (launch.settings.architecture < 90)
+  if (!chip_of(launch.settings.architecture).has_clusters)
     fail("launch attribute ", int(attribute.id), " needs sm_90");
   if (attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {
     const auto& [x, y, z] = attribute.value.clusterDim;
@@ -290,11 +285,6 @@ void* find_function(std::string_view name) {
 
 #undef ENTRY
 
-const cuda::Device* find_device(int architecture) {
-  const auto* device = std::ranges::find(kDevices, architecture, &cuda::Device::architecture);
-  return device == std::end(kDevices) ? nullptr : device;
-}
-
 }  // namespace
 
 CUresult get_proc_address(const char* name, void** function, int, cuuint64_t,
@@ -308,10 +298,7 @@ CUresult get_proc_address(const char* name, void** function, int, cuuint64_t,
 std::string take_fault() { return std::exchange(last_fault, {}); }
 
 void configure(const Settings& settings) {
-  if (!find_device(settings.architecture)) {
-    throw std::invalid_argument(
-        join({"architecture must be 80, 89 or 90, but is ", settings.architecture}));
-  }
+  chip_of(settings.architecture);
   if (settings.multiprocessors < 1 || settings.last_blocks < 0) {
     throw std::invalid_argument(
         join({"multiprocessors must be positive and last_blocks not negative, but they are ",
@@ -323,7 +310,7 @@ void configure(const Settings& settings) {
 
 cuda::Device posed_device() {
   const Settings settings = current_settings();
-  cuda::Device device = *find_device(settings.architecture);
+  cuda::Device device = chip_of(settings.architecture).device;
   device.multiprocessors = settings.multiprocessors;
   return device;
 }

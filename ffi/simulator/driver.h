@@ -3,7 +3,7 @@
 
 #include <cudaTypedefs.h>
 
-#include "cuda/runtime/device.h"
+#include "simulator/chip.h"
 #include "simulator/launch.h"
 
 namespace jaxconv::simulator {

@@ -108,12 +108,11 @@ JAXCONV_VECTORISED void widen(Panel& panel, int depth, FloatFormat format, uint3
 
 }  // namespace
 
-// Hopper sums 32 bytes of k at once, and keeps one more bit than Ampere and Ada, which sum 16.
 TensorCore::TensorCore(int architecture, FloatFormat format, int depth)
     : format(format),
       depth(depth),
-      block_(std::min(depth, (architecture >= 90 ? 32 : 16) / (format == kTf32 ? 4 : 2))),
-      fraction_bits_(architecture >= 90 ? 25 : 24) {}
+      block_(std::min(depth, chip_of(architecture).summed_bytes / (format == kTf32 ? 4 : 2))),
+      fraction_bits_(chip_of(architecture).fraction_bits) {}
 
 void TensorCore::prepare(Panel& panel, bool negate) const {
   widen(panel, depth, format, uint32_t(negate) << 31);

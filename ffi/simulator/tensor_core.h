@@ -4,6 +4,7 @@
 // and truncated to a fixed number of bits. Their sum is truncated to float32.
 #pragma once
 
+#include "simulator/chip.h"
 #include "simulator/floats.h"
 #include "simulator/program.h"
 

@@ -1,7 +1,6 @@
 """Reads schemes.toml. The build imports this file too, so it uses the standard library only."""
 
 import dataclasses
-import functools
 import pathlib
 import tomllib
 from typing import Any
@@ -13,7 +12,8 @@ Extent = tuple[int, int, int]
 class TilingScheme:
     """How a CUDA kernel cuts up a convolution, seen as an M x N x K matrix product.
 
-    Only compiled schemes can run; `TilingScheme.compiled()` lists them. Use
+    `TilingScheme.compiled()` lists this release's schemes. One from an earlier release is still
+    accepted, and runs on its successor if it has been retired. Use
     `dataclasses.replace(scheme, split_k=4)` to fix the split as well.
 
     Attributes:
@@ -47,7 +47,7 @@ class TilingScheme:
 
     @staticmethod
     def compiled() -> tuple["TilingScheme", ...]:
-        """Every scheme that has a kernel."""
+        """Every scheme that has a kernel of its own, which a retired one has not."""
         return tuple(scheme for family in families() for scheme in family.schemes)
 
 
@@ -58,25 +58,69 @@ class Family:
     name: str
     source: str
     struct: str
-    planner: str = ""
-    hopper_only: bool = False
+    target: str
     keeps_float32: bool = False
     operations: tuple[str, ...] = ()
     dtypes: tuple[str, ...] = ()
     specialise: tuple[str, ...] = ()
-    schemes: tuple[TilingScheme, ...] = ()
+    schemes: tuple[TilingScheme, ...] = ()  # Without the retired ones.
+
+    @property
+    def architecture(self) -> int:
+        return int(self.target.removeprefix("sm_").removesuffix("a"))
+
+    @property
+    def is_specific(self) -> bool:
+        return self.target.endswith("a")
+
+    def runs_on(self, gpu: int) -> bool:
+        return gpu == self.architecture if self.is_specific else gpu >= self.architecture
 
 
 def _with_tuples(table: dict[str, Any]) -> dict[str, Any]:
     return {key: tuple(value) if isinstance(value, list) else value for key, value in table.items()}
 
 
-@functools.cache
+def parse(text: str) -> tuple[tuple[Family, ...], dict[TilingScheme, str]]:
+    """The families that have a kernel, and the name of each retired scheme's successor."""
+    found, successors, keeps_float32 = [], {}, {}
+    for name, section in tomllib.loads(text).items():
+        rows, schemes = section.pop("schemes", []), []
+        for row in rows:
+            successor = row.pop("successor", None)
+            scheme = TilingScheme(kernel=name, **_with_tuples(row))
+            if scheme.name in keeps_float32:
+                raise ValueError(f"two rows of schemes.toml have the name {scheme.name}")
+            keeps_float32[scheme.name] = section.get("keeps_float32", False)
+            if successor is None:
+                schemes.append(scheme)
+            else:
+                successors[scheme] = successor
+        if schemes or not rows:
+            found.append(Family(name=name, schemes=tuple(schemes), **_with_tuples(section)))
+
+    compiled = {scheme.name for family in found for scheme in family.schemes}
+    for scheme, successor in successors.items():
+        if successor not in compiled or keeps_float32[successor] != keeps_float32[scheme.name]:
+            raise ValueError(
+                f"the successor of {scheme.name} is {successor!r}. Name a compiled scheme with the "
+                "same keeps_float32."
+            )
+    return tuple(found), successors
+
+
+_FAMILIES, _SUCCESSORS = parse(pathlib.Path(__file__).with_suffix(".toml").read_text())
+
+
 def families() -> tuple[Family, ...]:
-    table = tomllib.loads(pathlib.Path(__file__).with_name("schemes.toml").read_text())
-    found = []
-    for name, section in table.items():
-        rows = section.pop("schemes", [])
-        schemes = tuple(TilingScheme(kernel=name, **_with_tuples(row)) for row in rows)
-        found.append(Family(name=name, schemes=schemes, **_with_tuples(section)))
-    return tuple(found)
+    return _FAMILIES
+
+
+def retired() -> dict[TilingScheme, str]:
+    """Each retired scheme, with the name of its successor."""
+    return _SUCCESSORS
+
+
+def successors() -> dict[str, str]:
+    """The same, by the names that calls and tuning caches carry."""
+    return {scheme.name: successor for scheme, successor in retired().items()}

@@ -10,6 +10,7 @@ from jax.interpreters import mlir
 
 from jaxconv import _native
 from jaxconv._core.convolution import ACTIVATIONS, Convolution
+from jaxconv._core.schemes import successors
 from jaxconv._system import devices
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ def register_handlers() -> None:
     devices.cap_instruction_set()
     handlers: dict[str, tuple[Any, str]] = {"cpu": (_native.cpu.handler(), "cpu")}
     if _native.has_cuda:
+        _native.cuda.set_successors(successors())
         handlers["cuda"] = (_native.cuda.handlers(), "CUDA")
         handlers["simulator"] = (_native.simulator.handler(), "cpu")
     for name, (handler, platform) in handlers.items():

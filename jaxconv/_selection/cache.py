@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxconv._core.convolution import Convolution
-from jaxconv._core.schemes import TilingScheme
+from jaxconv._core.schemes import TilingScheme, successors
 from jaxconv._system import settings
 from jaxconv._system.files import read_json, replace_file
 
@@ -133,7 +133,7 @@ def _load_revision(path: Path, device_kind: str, revision: object) -> Mapping[st
     except (OSError, ValueError) as error:
         _warn(path, f"is ignored: {error}")
         return {}
-    runnable = {"", *(scheme.name for scheme in TilingScheme.compiled())}
+    runnable = {"", *(scheme.name for scheme in TilingScheme.compiled()), *successors()}
     return {key: tuned for key, tuned in entries.items() if tuned.scheme in runnable}
 
 

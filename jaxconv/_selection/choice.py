@@ -1,6 +1,7 @@
 """The policy: our kernels or XLA, by what the caller asked for and what has been measured."""
 
 from jaxconv import _native
+from jaxconv._core.architectures import facts_of
 from jaxconv._core.convolution import Convolution
 from jaxconv._core.params import Operation
 from jaxconv._core.schemes import TilingScheme
@@ -17,9 +18,7 @@ from jaxconv._selection.planning import (
 from jaxconv._selection.support import Declined, refusal, refused
 from jaxconv._selection.target import Target, gpu_of, has_driver, require_working_gpu
 from jaxconv._system import devices
-from jaxconv._system.cards import CARDS
-
-HOPPER = 90
+from jaxconv._system.cards import ASSUMED
 
 _PLATFORMS = {"cuda": "cuda", "cpu": "cpu", "simulator": "cpu"}
 
@@ -43,7 +42,7 @@ def unproven(convolution: Convolution, kernel: str, architecture: int) -> str | 
     """Why `None` leaves to XLA what this CUDA kernel could run, until it is measured faster."""
     is_dense = convolution.params.groups == 1
     to_weights = convolution.operation == Operation.BACKWARD_WEIGHT
-    if architecture != HOPPER:
+    if not facts_of(architecture).by_default:
         case = f"on sm_{architecture}"
     elif is_dense and to_weights and kernel == "portable" and convolution.dtype.name == "float32":
         case = "for a dense float32 weight gradient"
@@ -113,7 +112,7 @@ def _choose_named(
         device, kind = _native.simulator.device(), name
     elif target.for_export or not (target.card or target.across_hosts or has_driver()):
         # Only the workspace budget depends on this. The handler reports a missing driver.
-        device, kind = CARDS["h100"].device(), ""
+        device, kind = ASSUMED.device(), ""
     else:
         device, kind = gpu_of(target)
     if tiling is not None:

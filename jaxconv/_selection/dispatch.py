@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from jaxconv._core.schemes import TilingScheme
+from jaxconv._core.schemes import TilingScheme, retired
 from jaxconv._selection.support import MAX_SIZE
 from jaxconv._system import settings
 from jaxconv._system.settings import IMPLEMENTATIONS
@@ -36,7 +36,7 @@ def _check_tiling(tiling: Any, implementation: str | None) -> None:
     advice = "Take one from jaxconv.TilingScheme.compiled(), or pass None."
     if not isinstance(tiling, TilingScheme):
         raise TypeError(f"tiling must be a TilingScheme, but is {tiling!r}. {advice}")
-    if dataclasses.replace(tiling, split_k=None) not in TilingScheme.compiled():
+    if dataclasses.replace(tiling, split_k=None) not in (*TilingScheme.compiled(), *retired()):
         raise ValueError(f"tiling is {tiling!r}, for which no kernel was compiled. {advice}")
     split = tiling.split_k
     if split is not None and not (hasattr(split, "__index__") and 1 <= split <= MAX_SIZE):

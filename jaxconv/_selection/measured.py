@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxconv._core.convolution import Convolution
+from jaxconv._core.schemes import successors
 from jaxconv._selection import cache, hosts
 from jaxconv._system import cards
 
@@ -44,5 +45,7 @@ def look_up(convolution: Convolution, sources: Iterator[tuple[str, Entries]]) ->
             winner = "" if tuned.use_xla else "jaxconv"
         else:
             continue
+        if winner == "jaxconv" and tuned.scheme in successors():
+            winner = ""  # Its successor has won nothing.
         return Measured(kind, winner, tuned.scheme, tuned.split_k)
     return Measured()

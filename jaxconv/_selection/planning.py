@@ -72,7 +72,8 @@ def plan_cuda(
     except ValueError as reason:
         raise Declined(reason) from None
     if precision.needs_float32(convolution):
-        scheme = plan["scheme"]  # The handler knows nothing of precision.
+        # The handler knows nothing of precision.
+        scheme, split_k = plan["scheme"], split_k and plan["split_k"]
     tiling = plan["scheme"] + f" split_k={plan['split_k']}" * (plan["split_k"] > 1)
     return Choice(name, "", plan["family"], tiling, plan["workspace_bytes"], scheme, split_k, plan)
 

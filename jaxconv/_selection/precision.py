@@ -6,7 +6,6 @@ from jax import lax
 
 from jaxconv import _native
 from jaxconv._core.convolution import Convolution
-from jaxconv._core.schemes import families
 from jaxconv._system import settings
 
 
@@ -50,8 +49,7 @@ def precise_plans(
     plans = _native.cuda.plans(convolution.problem(), device, scheme, split_k)
     if not needs_float32(convolution):
         return plans
-    keeping = {family.name for family in families() if family.keeps_float32}
-    if exact := [plan for plan in plans if plan["family"] in keeping]:
+    if exact := [plan for plan in plans if plan["keeps_float32"]]:
         return exact
     if (ban := tf32_ban(convolution)) or not insist:
         raise ValueError(ban or "the kernels that take this filter would round it to tf32")

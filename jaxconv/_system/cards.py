@@ -46,6 +46,9 @@ CARDS = {
     "rtx5090": Card("NVIDIA GeForce RTX 5090", 120, 170, 99, 96, 2407, 1792),
 }
 
+# Sizes the workspace of a program whose GPU is not known. The handler plans again, on the real one.
+ASSUMED = CARDS["h100"]
+
 
 def find(name: str) -> Card | None:
     """By its short name or its kind, however they are spaced or capitalised."""

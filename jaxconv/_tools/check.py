@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxconv import _native
 from jaxconv._core.convolution import Convolution
+from jaxconv._core.schemes import families
 from jaxconv._primitives import primitive
 from jaxconv._selection.precision import tf32_ban
 from jaxconv._system.devices import cores, kind_of, on_gpu
@@ -99,8 +100,11 @@ def _require(implementation: str) -> None:
         architecture = _native.cuda.local_device().architecture
         if not on_gpu():
             raise RuntimeError('JAX does not use the GPU; pip install "jax[cuda13]"')
-        if architecture < 80:
-            raise RuntimeError(f"the kernels need sm_80 or later, but the GPU is sm_{architecture}")
+        if not any(family.runs_on(architecture) for family in families()):
+            oldest = min(family.architecture for family in families())
+            raise RuntimeError(
+                f"the kernels need sm_{oldest} or later, but the GPU is sm_{architecture}"
+            )
 
 
 def _examine(chosen: Sequence[str], done: Collection[str]) -> Iterator[tuple[str, Any]]:

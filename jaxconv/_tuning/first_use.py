@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 
 from jaxconv._core.convolution import Convolution
+from jaxconv._core.schemes import successors
 from jaxconv._selection import cache, hosts
 from jaxconv._system import devices
 from jaxconv._tuning.benchmark import run_benchmarks
@@ -34,7 +35,7 @@ def tune(run: Run, convolution: Convolution, implementation: str, across_hosts: 
     kind, key = devices.kind_of(implementation), cache.key_of(convolution)
     attempt = (cache.user_file(kind), key)
     with _one_at_a_time:
-        if key in cache.entries_of_kind(kind) or attempt in _tried:
+        if _is_tuned(kind, key) or attempt in _tried:
             return
         try:
             # A new thread has none of this one's contexts: its trace, mesh or patch().
@@ -42,8 +43,13 @@ def tune(run: Run, convolution: Convolution, implementation: str, across_hosts: 
                 thread.submit(_measure, run, convolution, implementation).result()
         except (RuntimeError, MemoryError) as error:
             warnings.warn(f"jaxconv could not tune {convolution}: {describe(error)}", stacklevel=2)
-        if key not in cache.entries_of_kind(kind):
+        if not _is_tuned(kind, key):
             _tried.add(attempt)
+
+
+def _is_tuned(kind: str, key: str) -> bool:
+    tuned = cache.entries_of_kind(kind).get(key)
+    return tuned is not None and tuned.scheme not in successors()
 
 
 def _measure(run: Run, convolution: Convolution, implementation: str) -> None:

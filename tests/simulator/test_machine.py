@@ -135,7 +135,7 @@ def test_older_gpus_lack_what_hopper_added(architecture, simulator, driver):
 
 
 def test_an_unknown_gpu_is_refused(simulator):
-    with pytest.raises(ValueError, match="architecture must be 80, 89 or 90, but is 75"):
+    with pytest.raises(ValueError, match="architecture must be one of 80, 89, 90, but is 75"):
         simulator.configure(75)
 
 

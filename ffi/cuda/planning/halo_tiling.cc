@@ -12,7 +12,12 @@ namespace jaxconv::cuda {
 namespace {
 
 constexpr int64_t kMaxExtent = 1 << 13, kMaxRegionPixels = 1 << 17, kMaxCoordinate = 1 << 30;
-constexpr int kBankBytes = 128;
+
+// A warp's instructions in each of the nested loops that copy a region.
+constexpr int kRegionInstructions = 50, kPlaneInstructions = 20, kColumnInstructions = 40,
+              kRowInstructions = 8;
+// And its cycles. Copies of 2 bytes pass through registers, so it waits for every few rows.
+constexpr int kColumnCycles = 150, kRowCycles = 25, kWaitCycles = 800, kRowsInWait = 4;
 
 // An axis, cut into tiles of one size.
 struct Cut {
@@ -192,14 +197,17 @@ Region result_region(const Tiling& tiling, const RegionFormat& format) {
 double copy_instructions(const Region& region) {
   const double warps = ceil_div(region.rows_at_once * region.copies_at_once.value, 32);
   const double passes = double(region.copies_in_row) / region.copies_at_once.value;
-  return warps * (50 + region.depth * (20 + passes * (40 + 8 * ceil_div(region.height.value,
-                                                                        region.rows_at_once))));
+  const int rows = ceil_div(region.height.value, region.rows_at_once);
+  const double plane =
+      kPlaneInstructions + passes * (kColumnInstructions + kRowInstructions * rows);
+  return warps * (kRegionInstructions + region.depth * plane);
 }
 
 double copy_latency(const Region& region, int copy_bytes) {
   const double columns = region.depth * ceil_div(region.copies_in_row, region.copies_at_once.value);
   const int rows = ceil_div(region.height.value, region.rows_at_once);
-  return columns * (150 + (copy_bytes == 2 ? 800 * ceil_div(rows, 4) : 25 * rows));
+  return columns * (kColumnCycles + (copy_bytes == 2 ? kWaitCycles * ceil_div(rows, kRowsInWait)
+                                                     : kRowCycles * rows));
 }
 
 int spread_over_tiles(Workload& workload, const Device& device, const Tiling& tiling) {

@@ -43,6 +43,11 @@ Region result_region(const Tiling& tiling, const RegionFormat& format);
 // Makes a region's window_pitch follow its pitch.
 Region with_windows(Region region, const Tiling& tiling);
 
+// What the kernels that walk tiles spend on each, beside their own work.
+inline constexpr int kTileInstructions = 100;      // For each warp.
+inline constexpr int kTileCycles = 500;            // Waiting, with one region in flight,
+inline constexpr int kTwoRegionTileCycles = 1000;  // and with both operands' regions.
+
 // Of a whole block.
 double copy_instructions(const Region& region);
 
@@ -57,12 +62,12 @@ int spread_over_tiles(Workload& workload, const Device& device, const Tiling& ti
 double seconds_if_it_fits(const Request& request, const Workload& workload);
 
 // The plan of a kernel that does not split. `describe(tiling)` gives its arguments and workload.
-// For the best tiling, `perfect` takes its place, and may take longer.
+// For the best tiling, `refine` takes its place, and may take longer.
 Plans plan_tiles(const Request& request, const Kernel& kernel, const TilingOptions& options,
-                 auto describe, auto perfect) {
+                 auto describe, auto refine) {
   require(request.split_k <= 1, "does not split its reduction, but split_k is ", request.split_k);
   const auto [arguments, workload] =
-      perfect(best_tiling(request.problem, options, [&](const CountedTiling& tiling) {
+      refine(best_tiling(request.problem, options, [&](const CountedTiling& tiling) {
         return seconds_if_it_fits(request, describe(tiling).second);
       }));
   return {make_plan(request, kernel, arguments, workload)};
@@ -76,7 +81,7 @@ Plans plan_tiles(const Request& request, const Kernel& kernel, const TilingOptio
 // Plans for a reduction over tiles, which `describe(tiling, splits)` gives as arguments and
 // workload. `blocks` of them make up one part. Each split gets the tiling that suits it.
 Plans plan_split_tiles(const Request& request, const Kernel& kernel, const TilingOptions& options,
-                       int64_t blocks, int most_resident, auto describe, auto perfect) {
+                       int64_t blocks, int most_resident, auto describe, auto refine) {
   const int64_t slots = request.device.multiprocessors;
   std::set<int> candidates;
   for (int resident = 1; resident <= most_resident; ++resident) {
@@ -94,7 +99,7 @@ Plans plan_split_tiles(const Request& request, const Kernel& kernel, const Tilin
       return seconds_if_it_fits(request, describe(tiling, splits).second);
     });
     if (splits > tiling.tiles && !request.split_k) break;
-    auto [arguments, workload] = perfect(tiling, splits);
+    auto [arguments, workload] = refine(tiling, splits);
     workload.tiles_per_block = ceil_div(int64_t{tiling.tiles}, splits);
     plans.push_back(make_plan(request, kernel, arguments, workload));
   }

@@ -2,6 +2,7 @@
 // selector takes the one that should be fastest.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -49,8 +50,13 @@ using Plans = std::vector<std::shared_ptr<const Plan>>;
 // requested one, if there is one). A planner that cannot serve it says why, with `require`.
 using Planner = Plans(const Request& request, const Kernel& kernel);
 
-// Generated from the `planner` keys of jaxconv/_core/schemes.toml.
+// The function `plan_FAMILY`, beside the kernel's source. This is generated.
 Planner* planner_of(const Kernel& kernel);
+
+// By name, the compiled scheme that stands in for each retired one. A request for a retired scheme
+// gets its successor, with the same split if possible, or else whatever can run it.
+using Successors = std::map<std::string, std::string>;
+void set_successors(const Successors& of_retired);
 
 // Every legal plan, the fastest first. Throws std::invalid_argument, with the reasons, if none is.
 Plans rank_plans(const Request& request);

@@ -3,15 +3,11 @@
 #include <climits>
 
 #include "core/error.h"
-#include "cuda/planning/roofline.h"
 
 namespace jaxconv::cuda {
 namespace {
 
 constexpr int64_t kMaxChannels = (int64_t{1} << 30) - 1;
-
-constexpr double kL2BytesPerCycle = 23.7;   // For each multiprocessor.
-constexpr int kReservedSharedBytes = 1024;  // For each block.
 
 }  // namespace
 
@@ -28,6 +24,7 @@ void require_indexable(const Problem& problem) {
 
 int copy_bytes(const Request& request, int64_t run) {
   const int64_t bytes = run * size_of(request.problem.lhs_dtype) | request.alignment;
+  require(bytes % 2 == 0, "copies at least 2 aligned bytes at a time");
   return bytes % 16 == 0 ? 16 : bytes % 4 == 0 ? 4 : 2;
 }
 
@@ -37,10 +34,6 @@ Destination destination_for(const Request& request, int splits, int width, int64
   return {.part_stride = part_stride(problem),
           .channels = int(problem.result_channels()),
           .aligned = run % width == 0 && (splits > 1 || request.alignment >= access_bytes)};
-}
-
-double mma_cycles(const Device& device) {
-  return device.architecture == 90 ? 1.6 : device.architecture == 80 ? 2 : 4;
 }
 
 int resident_blocks(const Device& device, int shared_bytes, int most) {
@@ -53,7 +46,6 @@ int resident_blocks(const Device& device, int shared_bytes, int most) {
 double estimate_seconds(const Request& request, const Workload& workload) {
   const auto& [problem, device] = std::tie(request.problem, request.device);
   const BlockCost& cost = workload.cost;
-  const double hertz = sustained_hertz(device);
 
   const double busy = overlapped({cost.tensor, cost.issue, cost.shared});
   auto wave = [&](int64_t blocks) { return overlapped({blocks * busy, busy + cost.latency}); };
@@ -64,11 +56,11 @@ double estimate_seconds(const Request& request, const Workload& workload) {
 
   const double written = result_bytes(problem, workload.splits);
   const double l2_cycles =
-      (workload.loaded_bytes + written) / (kL2BytesPerCycle * device.multiprocessors);
+      (workload.loaded_bytes + written) / (kL2ShareBytesPerCycle * device.multiprocessors);
   const double moving =
       memory_seconds(device, std::min(operand_bytes(problem), workload.loaded_bytes) + written) /
       workload.bandwidth_share;
-  return kLaunchSeconds + overlapped({cycles / hertz, std::max(l2_cycles / hertz, moving)});
+  return launch_seconds(device, cycles, std::max(l2_cycles / sustained_hertz(device), moving));
 }
 
 void account(Plan& plan, const Request& request, const Workload& workload) {

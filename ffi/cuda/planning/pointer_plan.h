@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/tensors.h"
+#include "cuda/planning/machine_model.h"
 #include "cuda/planning/split.h"
 
 namespace jaxconv::cuda {
@@ -21,16 +22,6 @@ struct BlockCost {
   double latency = 0;  // Waiting, which only the other resident blocks can fill.
 };
 
-// From a block's start until its first loads arrive, while memory is busy.
-inline constexpr double kFirstLoadCycles = 2500;
-
-// Instructions that a busy multiprocessor issues, of at most four.
-inline constexpr double kIssuedPerCycle = 3.4;
-
-// Of one mma instruction.
-constexpr double mma_flops(Dtype dtype) { return 2 * 16 * 8 * 32 / size_of(dtype); }
-double mma_cycles(const Device& device);
-
 // How many blocks fit a multiprocessor, if its registers hold `most`. Refuses if none does.
 int resident_blocks(const Device& device, int shared_bytes, int most);
 
@@ -45,7 +36,8 @@ class PointerPlanner {
   const Problem& problem_;
   const Kernel& kernel_;
   const Layout layout_;
-  const int element_bytes_ = size_of(problem_.lhs_dtype);
+  const int element_bytes_ = size_of(problem_.lhs_dtype);  // And of rhs: see Kernel::serves.
+  const double mma_cycles_ = rates_of(request_.device).mma_cycles;
 };
 
 // A plan of one kernel, followed by the reduction if it is split. Its arguments have a

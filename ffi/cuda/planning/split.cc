@@ -2,12 +2,12 @@
 
 #include "core/error.h"
 #include "cuda/common/split_sum.h"
-#include "cuda/planning/roofline.h"
+#include "cuda/planning/machine_model.h"
 
 namespace jaxconv::cuda {
 namespace {
 
-constexpr int kMostWaves = 4;
+constexpr int kMaxWaves = 4;
 
 size_t part_bytes(const Problem& problem) { return part_stride(problem) * sizeof(float); }
 
@@ -39,7 +39,7 @@ std::vector<int> split_candidates(const Request& request, int64_t tiles, int64_t
   }
   // The largest splits that fit in half a wave and in each whole number of waves.
   std::vector<int> splits{1};
-  for (int half_waves = 1; half_waves <= 2 * kMostWaves; half_waves = half_waves / 2 * 2 + 2) {
+  for (int half_waves = 1; half_waves <= 2 * kMaxWaves; half_waves = half_waves / 2 * 2 + 2) {
     const int64_t split = std::min(most, half_waves * slots / 2 / tiles);
     if (split > splits.back()) splits.push_back(split);
   }

@@ -19,9 +19,6 @@ struct Device {
   auto operator<=>(const Device&) const = default;
 };
 
-// An H100 SXM, for planning on machines that have none.
-inline constexpr Device kH100{90, 132, 232448, 50 << 20, 1.98e9, 3.352e12};
-
 Device query_device(const Driver& driver, int ordinal);
 
 }  // namespace jaxconv::cuda

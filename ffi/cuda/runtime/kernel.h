@@ -6,9 +6,18 @@
 #include <string_view>
 #include <vector>
 
+#include "core/problem.h"
 #include "cuda/common/scheme.h"
 
 namespace jaxconv::cuda {
+
+// What a kernel is built for. As in PTX, code for sm_80 runs on later GPUs, and for sm_90a on none.
+struct Target {
+  int architecture;
+  bool is_specific;
+
+  bool covers(int gpu) const { return is_specific ? gpu == architecture : gpu >= architecture; }
+};
 
 struct Kernel {
   const char* symbol;
@@ -17,11 +26,16 @@ struct Kernel {
   Scheme scheme;
   std::vector<Operation> operations;
   std::vector<Dtype> dtypes;
-  bool hopper_only;
+  Target target;
+  bool keeps_float32;  // Or it rounds it to tf32.
   const unsigned char* fatbin;
 
-  bool serves(Operation operation, Dtype dtype) const {
-    return std::ranges::count(operations, operation) && std::ranges::count(dtypes, dtype);
+  // No kernel mixes its operands' types, and each writes that type or float32.
+  bool serves(const Problem& problem) const {
+    const Dtype dtype = problem.lhs_dtype;
+    return std::ranges::count(operations, problem.operation) && std::ranges::count(dtypes, dtype) &&
+           problem.rhs_dtype == dtype &&
+           (problem.result_dtype == dtype || problem.result_dtype == Dtype::kFloat32);
   }
 };
 

@@ -2,13 +2,25 @@
 
 #include "core/error.h"
 
-namespace jaxconv::cuda::hopper {
+namespace jaxconv::cuda {
 namespace {
 
 void check_corner(int rank, int64_t corner) {
   const int limit = 1 << (im2col_bits(rank) - 1);
   require(-limit <= corner && corner < limit, "needs padding and window to put TMA's corners in ",
           -limit, " to ", limit - 1, ", but one is ", corner);
+}
+
+CUtensorMapDataType data_type_for(Dtype dtype, CUtensorMapDataType float32) {
+  switch (dtype) {
+    case Dtype::kBfloat16:
+      return CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+    case Dtype::kFloat16:
+      return CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
+    case Dtype::kFloat32:
+      return float32;
+  }
+  __builtin_unreachable();
 }
 
 CUtensorMapSwizzle swizzle_for(int row_bytes) {
@@ -85,9 +97,7 @@ CUtensorMap TensorMap::for_storing(const Driver& driver, void* tensor) const {
 
 CUtensorMap TensorMap::encode(const Driver& driver, void* tensor,
                               CUtensorMapDataType float32) const {
-  const auto type = dtype == Dtype::kFloat32    ? float32
-                    : dtype == Dtype::kBfloat16 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
-                                                : CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
+  const auto type = data_type_for(dtype, float32);
   const auto swizzle = swizzle_for(box[0] * size_of(dtype));
   const auto promotion = promotion_for(sizes[0] * size_of(dtype));
   constexpr auto kPlain = CU_TENSOR_MAP_INTERLEAVE_NONE;
@@ -103,4 +113,4 @@ CUtensorMap TensorMap::encode(const Driver& driver, void* tensor,
   return map;
 }
 
-}  // namespace jaxconv::cuda::hopper
+}  // namespace jaxconv::cuda

@@ -7,7 +7,7 @@
 #include "cuda/common/traversal.h"
 #include "cuda/runtime/driver.h"
 
-namespace jaxconv::cuda::hopper {
+namespace jaxconv::cuda {
 
 // TMA's limits.
 inline constexpr int kRowAlignment = 16;  // In bytes, of addresses and strides.
@@ -52,4 +52,4 @@ struct TensorMap {
 // Throws unless a load can start at `lower` and reach `offset` further.
 void check_im2col_reach(int rank, int64_t lower, int64_t offset);
 
-}  // namespace jaxconv::cuda::hopper
+}  // namespace jaxconv::cuda

@@ -114,7 +114,7 @@ void Wgmma::multiply(std::span<Warp* const> warps, Warp& last, Agent agent) cons
   Witness readers[kWarpgroupWarps];
   for (int w = 0; w < kWarpgroupWarps; ++w) readers[w] = warps[w]->knowledge.of_all();
   const Event event = last.event(Event::kWgmma, agent, last.wgmmas.issued);
-  const TensorCore core(90, format, depth);
+  const TensorCore core(last.launch.settings.architecture, format, depth);
   Panel a[kRows / kPanelWidth], all_b[kMaxColumns / kPanelWidth];
   const std::span b(all_b, columns / kPanelWidth);
 

@@ -1,20 +1,13 @@
 #include "cuda/families/hopper/cost.h"
 
-#include "cuda/planning/roofline.h"
+#include "cuda/planning/machine_model.h"
 
 namespace jaxconv::cuda::hopper {
 namespace {
 
-// Fitted to a sweep of all schemes on an H200. For one multiprocessor, in cycles of its clock.
-constexpr double kTensorSlowdown = 1.16;  // Power holds the tensor cores below their peak.
-constexpr double kSharedBytesPerCycle = 128;
-constexpr double kL2BytesPerCycle = 60;
-constexpr double kRowCycles = 2.2;  // TMA takes as long over a short row as over a full one,
-constexpr double kOverhangRowCycles = 1.2;  // longer over one that ends past the last channel,
-constexpr double kStraddleRowCycles = 2.6;  // and over twice as long if it lies in two cache lines.
-constexpr double kTileCycles = 2400;        // Finding the tile, and draining the tensor cores.
+// Fitted to a sweep of all schemes on an H200, with the machine model's rates of TMA and wgmma.
+constexpr double kTileCycles = 2400;  // Finding the tile, and draining the tensor cores.
 constexpr double kBoxCycles = 670, kScatterCycles = 500;  // For each staging buffer of a warp.
-constexpr double kClusterLaunchSeconds = 2.2e-6;
 
 int loaded_bytes(const Layout& layout) {
   return layout.a_bytes() + layout.b_bytes() / layout.scheme.cluster;
@@ -23,12 +16,12 @@ int loaded_bytes(const Layout& layout) {
 double step_cycles(const Layout& layout, const Work& work) {
   const auto& [tile, partition, stage, stages, swizzle, double_buffered, cluster] = layout.scheme;
   const double wgmmas = layout.k_taps * work.k_blocks * stage.m / tile.m * stage.n / tile.n;
-  const double multiplying = kTensorSlowdown * wgmmas * tile.n / 2;
+  const double multiplying = kWgmmaCyclesPerColumn * wgmmas * tile.n;
   const double reading = wgmmas * (tile.m + tile.n) * kKBlockBytes / kSharedBytesPerCycle;
   const double rows = layout.a_bytes() / swizzle;
   const double loading =
-      std::max(loaded_bytes(layout) / kL2BytesPerCycle, rows * kRowCycles) +
-      rows * (work.overhanging * kOverhangRowCycles + work.straddling * kStraddleRowCycles);
+      std::max(loaded_bytes(layout) / kL2PortBytesPerCycle, rows * kTmaRowCycles) +
+      rows * (work.overhanging * kTmaOverhangCycles + work.straddling * kTmaStraddleCycles);
   return std::max({multiplying, reading, loading});
 }
 
@@ -63,8 +56,7 @@ void estimate(Plan& plan, const Request& request, const Layout& layout, const Wo
 
   const double bytes = operand_bytes(problem) + result_bytes(problem, splits);
   plan.seconds =
-      kLaunchSeconds + (scheme.cluster > 1) * kClusterLaunchSeconds +
-      overlapped({cycles / sustained_hertz(request.device), memory_seconds(request.device, bytes)});
+      launch_seconds(request.device, cycles, memory_seconds(request.device, bytes), scheme.cluster);
 }
 
 }  // namespace jaxconv::cuda::hopper

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "cuda/families/hopper/reshape.h"
+#include "cuda/planning/machine_model.h"
 #include "cuda/planning/split.h"
 
 namespace jaxconv::cuda::hopper {
@@ -48,13 +49,14 @@ void PipelinePlan::describe_rows(int64_t channels, int width) {
   const int64_t loads = ceil_div(channels, width), size = size_of(problem_.lhs_dtype);
   work_.overhanging = channels % width ? 1. / (loads * problem_.groups) : 0;
   // Groups follow each other at multiples of 16 bytes, so eight show every place in a line.
-  constexpr int kLineBytes = 128, kPlaces = kLineBytes / kRowAlignment;
+  constexpr int kPlaces = kCacheLineBytes / kRowAlignment;
   const int64_t sampled = std::min<int64_t>(loads, kPlaces);
   int straddling = 0;
   for (int group = 0; group < kPlaces; ++group) {
     for (int64_t first = 0; first < sampled * width; first += width) {
       const int64_t row = problem_.groups > 1 ? width : std::min<int64_t>(width, channels - first);
-      straddling += (group * channels + first) * size % kLineBytes + row * size > kLineBytes;
+      straddling +=
+          (group * channels + first) * size % kCacheLineBytes + row * size > kCacheLineBytes;
     }
   }
   work_.straddling = double(straddling) / (kPlaces * sampled);

@@ -1,9 +1,9 @@
-// Plans for forward and backward-data (kernels/hopper/convolve.cuh).
+// Plans for forward and backward-data (convolve.cuh).
 #include "core/error.h"
 #include "cuda/families/hopper/gather.h"
 #include "cuda/families/hopper/pipeline_plan.h"
 #include "cuda/families/hopper/transpose.h"
-#include "cuda/planning/roofline.h"
+#include "cuda/planning/machine_model.h"
 
 namespace jaxconv::cuda {
 namespace hopper {
@@ -53,8 +53,9 @@ class ConvolvePlan : public PipelinePlan {
   int k_block_channels() const { return kKBlockBytes / size_of(problem_.lhs_dtype); }
   int block_channels() const { return layout_.k_blocks() * k_block_channels(); }
   int blocks() const { return ceil_div(depth_, block_channels()); }
+  // wgmma reads tf32 only along K.
   bool transposes() const {
-    return problem_.operation == Operation::kForward && problem_.lhs_dtype == Dtype::kFloat32;
+    return problem_.operation == Operation::kForward && is_tf32(problem_.rhs_dtype);
   }
   bool k_contiguous() const { return problem_.operation != Operation::kForward || transposes(); }
 

@@ -1,4 +1,4 @@
-// Plans for backward-weight (kernels/hopper/weight_gradient.cuh).
+// Plans for backward-weight (weight_gradient.cuh).
 #include "core/error.h"
 #include "cuda/families/hopper/gather.h"
 #include "cuda/families/hopper/pipeline_plan.h"
@@ -6,8 +6,6 @@
 namespace jaxconv::cuda {
 namespace hopper {
 namespace {
-
-constexpr int kKBlockLines = kKBlockBytes / 2 / kRegionWidth;  // Of a region, in one wgmma.
 
 class WeightGradientPlan : public PipelinePlan {
  public:
@@ -46,13 +44,16 @@ class WeightGradientPlan : public PipelinePlan {
     describe_rows(problem_.group_inputs(), a.chunk_width());
   }
 
+  // Of a region, in one wgmma.
+  int k_block_lines() const { return kKBlockBytes / size_of(problem_.lhs_dtype) / kRegionWidth; }
+
   void stop_at_end_of_series(const Traversal& regions) {
     const int down = regions.positions[1].value, across = regions.positions[2].value;
     fixed_.steps = down * across;
     fixed_.whole_steps = fixed_.steps - across;
     const int last_lines = problem_.axes[1].output - (down - 1) * layout_.region_height();
-    fixed_.last_k_blocks = last_lines / kKBlockLines;
-    work_.k_blocks = double(problem_.axes[1].output) / kKBlockLines / down;
+    fixed_.last_k_blocks = last_lines / k_block_lines();
+    work_.k_blocks = double(problem_.axes[1].output) / k_block_lines() / down;
   }
 
   TensorMap map_of_runs() const {
@@ -69,7 +70,7 @@ class WeightGradientPlan : public PipelinePlan {
     // the last series, x is zero too.
     const int channels = layout_.b_across_k().chunk_width();
     if (layout_.series) {
-      require(h.output % kKBlockLines == 0, "needs an output of even length, not ", h.output);
+      require(h.output % k_block_lines() == 0, "needs an output of even length, not ", h.output);
       return TensorMap::tiled(problem_.lhs_dtype,
                               {problem_.output_channels, h.output, w.output, 1, 1},
                               {channels, 1, kRegionWidth, 1, 1});

@@ -5,7 +5,17 @@
 namespace jaxconv::cuda {
 namespace {
 
-constexpr double kRegisterLoadCycles = 300;
+// Instructions of a warp, with their address arithmetic.
+constexpr int kACopyInstructions = 14, kBCopyInstructions = 7;
+constexpr int kTf32ReadInstructions = 10;  // For what one ldmatrix does in 16 bits.
+constexpr int kStepInstructions = 50, kSetupInstructions = 300;
+constexpr int kSumInstructions = 8;  // To finish and store one sum of each lane.
+
+constexpr int kACopySharedCycles = 2, kSumSharedCycles = 3;
+
+// Cycles of waiting. Copies of 2 bytes pass through registers, a few at a time.
+constexpr int kStepCycles = 200, kSumCycles = 4, kWaitCycles = 300, kCopiesInWait = 4;
+
 constexpr double kBandwidthShare = 0.9;  // A block loads nothing while it starts or finishes.
 
 GemmAxis gemm_axis(const Problem& problem, int index) {
@@ -149,21 +159,24 @@ class GemmPlanner : PointerPlanner<GemmLayout> {
     const double warps = layout_.threads() / 32, k_blocks = layout_.k_bytes() / 32;
     const double mmas = k_blocks * stage.m * stage.n / (tile.m * tile.n);
     const double blocks_read = k_blocks * warps * (partition.m + partition.n) / 16;
-    // Copy instructions of a whole warp, with their address arithmetic.
+    // Copies by a whole warp.
     const double a_copies = stage.m * layout_.k_bytes() / (32. * a_.gathered.copy_bytes);
     const double b_copies = stage.n * layout_.k_bytes() / (32. * a_.dense.copy_bytes);
-    const double instructions = mmas + blocks_read * (element_bytes_ == 4 ? 10 : 1) +
-                                14 * a_copies + 7 * b_copies + 50 * warps;
+    const double instructions =
+        mmas + blocks_read * (is_tf32(problem_.lhs_dtype) ? kTf32ReadInstructions : 1) +
+        kACopyInstructions * a_copies + kBCopyInstructions * b_copies + kStepInstructions * warps;
     const double waited_copies =
         a_copies * (a_.gathered.copy_bytes == 2) + b_copies * (a_.dense.copy_bytes == 2);
     const double sums = stage.m * stage.n / 32.;
-    return {.tensor = steps * mmas * mma_cycles(request_.device),
-            .issue = (steps * instructions + 8 * sums + 300 * warps) / 3,
-            .shared =
-                steps * (4 * blocks_read + layout_.stage_bytes() / 128. + 2 * a_copies + b_copies) +
-                3 * sums,
-            .latency = kFirstLoadCycles + 4 * sums +
-                       steps * (200 + waited_copies / warps / 4 * kRegisterLoadCycles)};
+    return {.tensor = steps * mmas * mma_cycles_,
+            .issue = (steps * instructions + kSumInstructions * sums + kSetupInstructions * warps) /
+                     kIssuedPerCycleInGemm,
+            .shared = steps * (kLdmatrixCycles * blocks_read +
+                               layout_.stage_bytes() / kSharedBytesPerCycle +
+                               kACopySharedCycles * a_copies + b_copies) +
+                      kSumSharedCycles * sums,
+            .latency = kFirstLoadCycles + kSumCycles * sums +
+                       steps * (kStepCycles + waited_copies / warps / kCopiesInWait * kWaitCycles)};
   }
 
   const int64_t step_k_;
