@@ -10,6 +10,7 @@ from jax.interpreters import mlir
 
 from jaxconv import _native
 from jaxconv._core.convolution import Convolution
+from jaxconv._core.schemes import successors
 from jaxconv._core.versions import oldest_version_for, target_name, targets
 from jaxconv._system import devices
 
@@ -24,6 +25,7 @@ def register_handlers() -> None:
     devices.cap_instruction_set()
     found = [("cpu", _native.cpu.handlers())]
     if _native.has_cuda:
+        _native.cuda.set_successors(successors())
         found += [("CUDA", _native.cuda.handlers()), ("cpu", _native.simulator.handlers())]
     for platform, handlers in found:
         for target, stages in handlers.items():
