@@ -4,7 +4,7 @@ import argparse
 import collections
 import functools
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -77,13 +77,16 @@ def neediest_first(found: Iterable[Trial], standings: Mapping[str, str]) -> list
     return sorted(found, key=need)
 
 
-def run_trials(found: Iterable[Trial]) -> Iterator[tuple[str, Trial, str | None]]:
+def run_trials(
+    found: Iterable[Trial], is_moot: Callable[[Trial], bool] = lambda trial: False
+) -> Iterator[tuple[str, Trial, str | None]]:
     """Yields each trial's name, the trial, and what went wrong in it, if anything."""
     named = {_name(trial): trial for trial in found}
     with ThreadPoolExecutor(min(cores(), 8)) as threads:
         programs = {name: threads.submit(_compile, *trial) for name, trial in named.items()}
         for name, compiling in programs.items():
-            yield name, named[name], _try(name, named[name], compiling)
+            if not is_moot(named[name]):
+                yield name, named[name], _try(name, named[name], compiling)
 
 
 def _require(implementation: str) -> None:

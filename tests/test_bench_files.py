@@ -105,3 +105,6 @@ def test_no_output_overwrites_the_input_or_another_output(run, load, tmp_path, f
 
 def test_a_run_without_sustained_times_says_so(run, load):
     assert "has no sustained times" in load(run, "--sustained")[1]
+    for result in run["rows"][0]["results"].values():
+        result["sustained_seconds"] = 1e-4
+    assert "bfloat16 all 1 1.00 1.00 1.00" in " ".join(load(run, "--sustained")[1].split())

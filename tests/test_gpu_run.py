@@ -1,9 +1,11 @@
 """.ci/gpu, rehearsed in the simulator."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -16,13 +18,14 @@ from gpu_run import ROOT, defaults, extension, journal
 from gpu_run.fold import fold
 from gpu_run.records import MEASUREMENTS, OUTCOMES, PROBES, Records
 from gpu_run.run import OutOfTime, Run
-from gpu_run.stages import commands, profiles, sweep, timings
+from gpu_run.stages import check, commands, profiles, sweep, timings
 from harness import needs_cuda_build
 
 import jaxconv
-from jaxconv import _record
+from jaxconv import _check, _record
 from jaxconv.__main__ import main
 from jaxconv._bench.report import label, speedup
+from jaxconv._devices import cores
 from jaxconv._primitive import run as compute
 
 pytestmark = [needs_cuda_build, pytest.mark.usefixtures("on_cpu")]
@@ -76,7 +79,7 @@ def executed(monkeypatch):
         def answer(self, command):
             return "", None
 
-    def execute(run, command, **settings):
+    def execute(run, command, seconds=0, **settings):
         found.append(command)
         return found.answer(command)
 
@@ -91,6 +94,38 @@ def test_a_command_cut_by_the_limit_is_no_failure(run):
         dataclasses.replace(run, deadline=time.time() + 0.2).execute(["sleep", "30"])
 
 
+def test_a_command_that_hangs_leaves_its_output_and_no_child(run, tmp_path):
+    output, failure = run.execute(["sh", "-c", "echo so far; (sleep 1; echo late) & wait"], 0.5)
+    assert (output, failure) == ("so far\n", "no answer within 0.5 s: so far\n")
+    assert "so far" in (tmp_path / "log.txt").read_text()
+    run.execute(["sh", "-c", f"(sleep 0.3; touch {tmp_path}/survivor) &"])
+    time.sleep(0.6)
+    assert not (tmp_path / "survivor").exists()
+
+
+def test_a_broken_family_costs_three_trials_and_the_others_pass(run, simulator, monkeypatch):
+    tried = collections.Counter()
+
+    def attempt(name, trial, compiling):
+        tried[family := trial[1].plan["family"]] += 1
+        return "it hangs" if family == "hopper" else None
+
+    monkeypatch.setattr(_check, "_compile", lambda *trial: None)
+    monkeypatch.setattr(_check, "_try", attempt)
+    monkeypatch.setattr(check, "is_in_scope", lambda family, implementation: True)
+    run = dataclasses.replace(run, implementation="simulator")
+    found = list(check.check(run))
+    assert tried["hopper"] == len([finding for finding in found if finding.failure]) == 3
+    passed = {finding.value["subject"] for finding in found if not finding.failure}
+    assert passed >= {symbol for symbol in _record.built_kernels() if "hopper_weights" in symbol}
+
+
+def test_times_by_the_hosts_clock_stay_out_of_a_gpus_records(run):
+    finding = journal.Finding("timings", "row", {})
+    assert run.timed(finding, ["device", None]) == finding
+    assert run.timed(finding, ["host"]).kind == journal.NOTE
+
+
 def test_the_full_size_work_is_planned_and_skips_what_any_card_has_timed(run, monkeypatch):
     run.attempted.add(("headers", "bfloat16"))
     run = dataclasses.replace(run, implementation="simulator")
@@ -98,11 +133,16 @@ def test_the_full_size_work_is_planned_and_skips_what_any_card_has_timed(run, mo
     planned, contests = [], []
     monkeypatch.setattr(timings, "time_tasks", lambda tasks, jobs: planned.extend(tasks) or ())
     monkeypatch.setattr(sweep, "hold", lambda held, jobs: contests.extend(held) or ())
-    assert [*timings.timings(run), *sweep.sweep(run)] == []
+    notes = [*timings.timings(run), *sweep.sweep(run)]
+    assert {finding.kind for finding in notes} <= {journal.NOTE}
 
     timed = {label(r) for rows in run.records.timings.values() for r in rows.values()}
     timed = {name for name in timed if name.endswith("bfloat16")}
     assert len(timed | {task.name for task in planned}) == len(timed) + len(planned) == 103
+    for _ in range(2):  # A model that was cut twice gives way.
+        run.attempted.update((finding.kind, finding.name) for finding in notes)
+        notes = list(timings.timings(run))
+    assert notes == []
     assert len(contests) == 99 + 33 + 99
     swept = {contest.name: contest.entrants for contest in contests}
     # The simulator has an H100's chip, so its present plans are the H100's.
@@ -119,22 +159,30 @@ def test_the_full_size_work_is_planned_and_skips_what_any_card_has_timed(run, mo
 def test_the_sanitizer_vouches_only_for_what_it_launched(run, executed):
     def answer(command):
         if command[-1] == "portable":
-            return "", "exit code 1: Invalid __global__ read"
+            return "Invalid __global__ read at jaxconv_portable", "exit code 1"
+        if command[-1] == "expand":
+            return "Error: Device not supported", "exit code 255"
         return "launched: jaxconv_reduce\n" if command[-1] == "hopper" else "launched:\n", None
 
     executed.answer = answer
-    found = {finding.value["subject"]: finding.failure for finding in commands.sanitizer(run)}
+    findings = list(commands.sanitizer(run))
+    assert [f.name for f in findings if f.kind == journal.NOTE] == ["sanitizer expand"]
+    found = {f.value["subject"]: f.failure for f in findings if f.kind == "outcomes"}
     assert {command[0] for command in executed} == {"compute-sanitizer"}
     portable = {symbol for symbol in _record.built_kernels() if "portable" in symbol}
     assert {symbol for symbol in found if found[symbol]} == portable
     assert found.keys() - portable == {"jaxconv_reduce"}
 
 
-def test_the_suite_takes_every_file_that_tests_the_cuda_kernels(run, executed):
-    assert not any(finding.failure for finding in commands.suite(run))
-    files = {command[-1].removeprefix("tests/") for command in executed}
-    assert {"test_schemes.py", "test_kernels.py", "test_tuning.py", "test_flax.py"} <= files
-    assert "test_gpu_runtime.py" not in files
+def test_the_suite_runs_the_files_that_test_the_cuda_kernels(run, executed):
+    listing = "tests/test_api.py::a[cuda]\n" + "tests/test_schemes.py::b[cuda]\n" * 500
+    executed.answer = lambda command: (listing, None)
+    assert {f.value["subject"] for f in commands.suite(run)} == set(re.findall(r"\S+py", listing))
+    collecting, *running = executed
+    assert "tests/test_kernels.py" in collecting
+    assert "tests/test_gpu_runtime.py" not in collecting
+    workers = {command[-1]: int(command[command.index("-n") + 1]) for command in running}
+    assert workers == {"tests/test_api.py": 1, "tests/test_schemes.py": min(8, cores())}
 
 
 def test_the_worst_losers_are_profiled_once(run, executed):
@@ -198,7 +246,11 @@ def test_a_run_is_killed_resumed_and_folded(tmp_path, capsys):
     assert fold([tmp_path / "second"], copy) == 0
     assert "0 failures. Nothing is left" in finish(tmp_path / "third", machine="b")
     again = {kind for kind, _ in set(results("second")) & set(results("third"))}
-    assert again <= {"headers", "timings"}  # A row is timed again if the sweep changed its plan.
+    assert again <= {
+        "headers",
+        "notes",
+        "timings",
+    }  # A row is timed again if the sweep changed its plan.
     finish("fold", tmp_path / "third", tmp_path / "first", machine="b")
 
     records = Records.load(copy)

@@ -71,6 +71,13 @@ def test_without_device_events_the_host_clock_takes_over_and_says_so(monkeypatch
     assert measured.seconds >= 0.002
 
 
+def test_so_it_does_under_the_users_own_profiler(monkeypatch, tmp_path):
+    monkeypatch.setattr(timing, "on_gpu", lambda: True)
+    with jax.profiler.trace(tmp_path), pytest.warns(UserWarning, match="did not start"):
+        [[measured]] = timing.time_rivals([[lambda: time.sleep(0.002)]], Effort(host_rounds=1))
+    assert measured.clock == "host"
+
+
 def test_a_stream_waits_only_for_its_last_call(monkeypatch):
     events = []
     monkeypatch.setattr(jax, "block_until_ready", lambda result: events.append("wait"))

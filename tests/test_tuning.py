@@ -75,7 +75,7 @@ def test_the_first_format_still_loads(folder):
     assert lookup(layer((2, 8, 8, 16), 1, 32)) is None  # Its scheme no longer exists.
 
 
-def test_an_epilogue_borrows_the_bare_layers_tiling_but_not_its_defeat():
+def test_an_epilogue_borrows_the_bare_layers_entry():
     def measured():
         return look_up(PLAIN.replace(activation="gelu"), tables("cuda", "GPU", False))
 
@@ -83,7 +83,7 @@ def test_an_epilogue_borrows_the_bare_layers_tiling_but_not_its_defeat():
     remember(PLAIN, Tuned(False, scheme, 2), "GPU")
     assert measured() == Measured("GPU", "jaxconv", scheme, 2)
     remember(PLAIN, Tuned(True, scheme, 2), "GPU")
-    assert measured() == Measured("GPU", "", scheme, 2)
+    assert measured() == Measured("GPU", "xla", scheme, 2)
 
 
 def test_a_processors_own_entry_comes_before_one_for_any_cpu():
@@ -229,6 +229,19 @@ def test_a_wrong_candidate_never_wins(monkeypatch, fault):
         [row] = jaxconv.autotune(jaxconv.conv, X, W)
     assert (row.winner, row.jaxconv_microseconds) == ("xla", None)
     assert lookup(PLAIN).use_xla
+
+
+@on_a_cpu_machine
+def test_running_out_of_memory_is_no_defeat(monkeypatch):
+    def short_of_memory(*args, implementation, tiling):
+        if implementation != "xla":
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
+        return run(*args, implementation=implementation, tiling=tiling)
+
+    monkeypatch.setattr(candidates, "run", short_of_memory)
+    with pytest.warns(UserWarning, match="out of memory"):
+        assert jaxconv.autotune(jaxconv.conv, X, W)[0].winner == ""
+    assert lookup(PLAIN) is None
 
 
 def test_candidates_are_every_legal_scheme(simulator):

@@ -8,6 +8,7 @@ from jaxconv import _cards
 from jaxconv._bench.report import Row, seconds
 from jaxconv._tuning import cache
 from jaxconv._tuning.cache import Tuned
+from jaxconv._tuning.contest import is_fault
 
 TABLES = Path("jaxconv/_tuning/tables")
 
@@ -21,40 +22,41 @@ def timed_layers(records: Records, card: str) -> dict[str, Row]:
 def table(records: Records, card: str) -> dict[str, Tuned]:
     """Our fastest plan that gave the right result, and whether XLA was faster still."""
     timed = timed_layers(records, card)
-    entries = {key: _from_timing(row, row["plans"][key]) for key, row in timed.items()}
-    for row in records.sweep.get(card, {}).values():
+    found = {key: _from_timing(row, row["plans"][key]) for key, row in timed.items()}
+    entries = {key: tuned for key, tuned in found.items() if tuned}
+    for _, row in sorted(records.sweep.get(card, {}).items()):  # A fused row follows its bare one.
         key = row["key"]
         right = [candidate for candidate in row["candidates"] if candidate["seconds"]]
         if not right:
-            if row["has_reference"]:
+            if any(is_fault(candidate["failure"]) for candidate in row["candidates"]):
                 entries[key] = Tuned(use_xla=True)
             continue
         best = min(right, key=lambda candidate: candidate["seconds"])
-        plan = (best["scheme"], best["split_k"])
+        plan, earlier = (best["scheme"], best["split_k"]), entries.get(key)
         if key in timed and (theirs := seconds(timed[key], "lax")):
             # A timing has both sides from one run, so it outranks the sweep for its own plan.
-            if (entries[key].scheme, entries[key].split_k) != plan:
+            if not earlier or (earlier.scheme, earlier.split_k) != plan:
                 entries[key] = Tuned(theirs < best["seconds"], *plan)
-        elif (verdict := _of_relatives(records, card, key)) is not None:
-            entries[key] = Tuned(verdict, *plan)
+        elif verdict := entries.get(row["bare"]) or _of_relatives(records, card, key):
+            entries[key] = Tuned(verdict.use_xla, *plan)
         elif not best["unproven"]:  # An entry would claim that it had beaten XLA.
             entries[key] = Tuned(False, *plan)
     return entries
 
 
-def _from_timing(row: Row, plan: Row) -> Tuned:
+def _from_timing(row: Row, plan: Row) -> Tuned | None:
     ours, theirs = seconds(row), seconds(row, "lax")
-    if not (ours and theirs):
-        return Tuned(use_xla=True)
-    return Tuned(theirs < ours, plan["scheme"], plan["split_k"])
+    if ours and theirs:
+        return Tuned(theirs < ours, plan["scheme"], plan["split_k"])
+    return Tuned(use_xla=True) if is_fault(row["results"]["jaxconv"]["failure"]) else None
 
 
-def _of_relatives(records: Records, card: str, key: str) -> bool | None:
-    """Whether XLA won on another card of the same chip. That stands until this one is timed."""
+def _of_relatives(records: Records, card: str, key: str) -> Tuned | None:
+    """The verdict of another card of the same chip, which stands until this one is timed."""
     known = _cards.find(card)
     for relative in _cards.of_chip(known) if known else ():
         if row := timed_layers(records, relative).get(key):
-            return _from_timing(row, row["plans"][key]).use_xla
+            return _from_timing(row, row["plans"][key])
     return None
 
 

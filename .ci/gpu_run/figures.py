@@ -120,7 +120,9 @@ def _what_has_run(records: Records) -> str:
 
 def _run(path: Path, report: Report) -> str:
     header, environment = report.header, report.header["environment"]
-    facts = [f"{p} {environment[p]}" for p in ("jax", "nvidia-cudnn-cu13") if p in environment]
+    facts = [f"jax {environment['jax']}"]
+    if header["implementation"] == "cuda" and (cudnn := environment.get("nvidia-cudnn-cu13")):
+        facts.append(f"cuDNN {cudnn}")
     if "oneDNN" in _rivals(report):
         facts.append(f"oneDNN through PyTorch {environment['torch']}")
     for field in ("driver", "commit"):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 NAME = "results.jsonl"
+NOTE = "notes"  # The kind of a finding that says nothing of our kernels, and is never folded.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gpu_run.journal import Entry
+from gpu_run.journal import NOTE, Entry
 from jaxconv import _cards, _record
 from jaxconv._bench import stored
 from jaxconv._bench.layers import OPERATIONS, shipped_layers
@@ -67,13 +67,13 @@ class Records:
         if entry.kind == "outcomes":
             outcome = _record.Outcome(card, **entry.value, passed=not entry.failure, **run)
             key = (card, outcome.test, outcome.subject)
-            if key not in self.outcomes or self.outcomes[key].date <= entry.date:
+            if key not in self.outcomes or self.outcomes[key].date < entry.date:
                 self.outcomes[key] = outcome
         elif entry.kind == "probes":
             self.new_probes |= entry.value
         elif entry.kind == "headers":
             _keep_latest(self.headers, (card, entry.name), entry.value | {"run": run})
-        else:
+        elif entry.kind != NOTE:
             rows = getattr(self, entry.kind).setdefault(card, {})
             _keep_latest(rows, entry.name, entry.value | {"run": run})
 
@@ -106,5 +106,5 @@ class Records:
 
 
 def _keep_latest(held: dict[Any, Row], key: Any, new: Row) -> None:
-    if key not in held or held[key]["run"]["date"] <= new["run"]["date"]:
+    if key not in held or held[key].get("run", {}).get("date", "") < new["run"]["date"]:
         held[key] = new

@@ -1,21 +1,25 @@
 """What every stage knows of the run that it is part of."""
 
+import contextlib
 import dataclasses
+import math
 import os
+import signal
 import subprocess
+import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import IO
 
 from gpu_run import ROOT
+from gpu_run.journal import NOTE, Finding
 from gpu_run.records import Records
 from jaxconv._bench.layers import Layer, custom_layer, shipped_layers
 from jaxconv._bench.models import Model, shipped_models, vae_decoder_block
 
 REHEARSAL_CARD = "simulator"
 UNKNOWN = "unknown"
-
-_COMMAND_SECONDS = 300
 
 
 class OutOfTime(BaseException):  # Not an Exception, which a step would take for its own.
@@ -64,28 +68,45 @@ class Run:
             if standing != "passed" and ("outcomes", f"{test} {subject}") not in self.attempted
         }
 
-    def execute(self, command: Sequence[str | Path], **settings: str) -> tuple[str, str | None]:
+    def timed(self, finding: Finding, clocks: Iterable[str | None]) -> Finding:
+        """Keeps the host's clock, which counts launches and waits too, out of a GPU's records."""
+        if self.is_rehearsal or "host" not in clocks:
+            return finding
+        return Finding(NOTE, finding.name, finding.value, "the profiler gave no times")
+
+    def execute(
+        self, command: Sequence[str | Path], seconds: float = math.inf, **settings: str
+    ) -> tuple[str, str | None]:
         """A command's output, and its failure if any. Several may share the GPU."""
-        settings |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as file:
+            try:
+                code = self._wait_for(command, file, seconds, settings)
+            finally:
+                file.seek(0)
+                output = file.read()
+                with (self.out / "log.txt").open("a", encoding="utf-8") as log:
+                    log.write(f"$ {' '.join(map(str, command))}\n{output[-100_000:]}\n")
+        return output, f"{code}: {output[-600:]}" if code else None
+
+    def _wait_for(
+        self, command: Sequence[str | Path], file: IO[str], seconds: float, settings: dict[str, str]
+    ) -> str | None:
+        """How it ended, unless well. None of its children outlives it."""
+        environment = os.environ | settings | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         try:
-            done = subprocess.run(
-                command,
-                cwd=ROOT,
-                env=os.environ | settings,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                timeout=min(_COMMAND_SECONDS, self.deadline - time.time()),
-                encoding="utf-8",
-                errors="replace",
+            process = subprocess.Popen(
+                command, stdout=file, stderr=file, cwd=ROOT, env=environment, process_group=0
             )
+        except OSError as error:
+            return str(error)
+        try:
+            code = process.wait(min(seconds, self.deadline - time.time()))
+            return f"exit code {code}" if code else None
         except subprocess.TimeoutExpired:
             if time.time() >= self.deadline:
                 raise OutOfTime from None
-            return "", f"no answer within {_COMMAND_SECONDS} s"
-        except OSError as error:
-            return "", str(error)
-        with (self.out / "log.txt").open("a", encoding="utf-8") as log:
-            log.write(f"$ {' '.join(map(str, command))}\n{done.stdout[-100_000:]}\n")
-        failure = f"exit code {done.returncode}: {done.stdout[-600:]}" if done.returncode else None
-        return done.stdout, failure
+            return f"no answer within {seconds} s"
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()

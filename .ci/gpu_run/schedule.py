@@ -125,6 +125,8 @@ def run_stages(
                 where = {"card": card, "driver": driver, "commit": commit, "extension": extension}
                 fields: dict[str, Any] = vars(finding) | where
                 note(journal.add(Entry(**fields, date=date)))
+                if finding.failure:
+                    print(f"{name}: {finding.name}: {finding.failure[:200]}", flush=True)
         except (StepError, ValueError) as error:  # The later stages may still work.
             failures.append(f"the stage {name}: {error}")
         finally:

@@ -85,8 +85,10 @@ class Report:
         replace_file(path, stored.text_of(self.header, self.rows))
 
     def by(self, figure: str) -> "Report":
-        """With "best_seconds" or "sustained_seconds" in place of the median, where there is one."""
+        """With "best_seconds" or "sustained_seconds" in place of each median call's."""
         rows = copy.deepcopy(self.rows)
+        if figure == "sustained_seconds":  # A median cannot stand in for it.
+            rows = [row for row in rows if row["results"]["jaxconv"].get(figure)]
         for result in (result for row in rows for result in row["results"].values()):
             result["seconds"] = result.get(figure) or result["seconds"]
         return Report(self.header, rows)

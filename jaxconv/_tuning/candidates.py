@@ -7,12 +7,12 @@ from typing import Any
 
 from jaxconv import _native
 from jaxconv._convolution import Convolution
-from jaxconv._precision import precise_plans
+from jaxconv._precision import at_needed_precision, precise_plans
 from jaxconv._primitive import run
 from jaxconv._schemes import TilingScheme
 from jaxconv._selection import Dispatch, Target, choose, refusal
 from jaxconv._tuning.cache import Tuned
-from jaxconv._tuning.contest import Contest, Entrant, Random, Result, tolerance_for
+from jaxconv._tuning.contest import Contest, Entrant, Random, Result, is_fault, tolerance_for
 
 XLA = "xla"
 
@@ -94,10 +94,13 @@ def as_chosen(convolution: Convolution, implementation: str) -> Candidate:
 
 
 def contest_of(name: str, convolution: Convolution, ours: Sequence[Candidate]) -> Contest:
+    is_for_gpu = any(candidate.implementation == "cuda" for candidate in ours)
+    fallback = at_needed_precision(convolution) if is_for_gpu else convolution
     return Contest(
         name,
         tuple(Random(operand.shape, operand.dtype) for operand in convolution.operands),
-        {c.name: Entrant(c.function(convolution)) for c in (Candidate(XLA), *ours)},
+        {XLA: Entrant(Candidate(XLA).function(fallback))}
+        | {c.name: Entrant(c.function(convolution)) for c in ours},
         tolerance_for(convolution.dtype),
     )
 
@@ -112,6 +115,6 @@ def verdict(ours: Sequence[Candidate], results: Mapping[str, Result]) -> Tuned |
     if not (theirs := results[XLA].seconds):
         return None
     if not (best := fastest(ours, results)):
-        return Tuned(use_xla=True)
+        return Tuned(use_xla=True) if any(is_fault(results[c.name].failure) for c in ours) else None
     use_xla = theirs < (results[best.name].seconds or 0)
     return Tuned(use_xla, best.plan.get("scheme", ""), best.plan.get("split_k", 0))

@@ -25,7 +25,7 @@ _GPU_L2_BYTES = 64 << 20
 _CORE_L2_BYTES = 2 << 20
 _MAX_INPUT_SETS = 64
 _MAX_BATCH = 6  # All of a batch is lost if the run is cut short.
-_COMPILING_SECONDS = 400
+_COMPILING_SECONDS = 900
 _THOROUGH = Effort()
 
 
@@ -94,6 +94,12 @@ class Result:
     kernels: dict[str, float] = dataclasses.field(default_factory=dict)
     best_seconds: float | None = None
     sustained_seconds: float | None = None
+
+
+def is_fault(failure: str | None) -> bool:
+    """Whether a failure is that side's own, and not one of the measurement or of the moment."""
+    passing = ("RESOURCE_EXHAUSTED", "timing failed", "no reference")
+    return failure is not None and not any(words in failure for words in passing)
 
 
 def submit(threads: ThreadPoolExecutor, work: Callable[..., Any], *args: Any) -> Future[Any]:

@@ -14,7 +14,7 @@ Entries = Mapping[str, cache.Tuned]
 @dataclasses.dataclass(frozen=True)
 class Measured:
     kind: str = ""  # Of the device that measured it.
-    winner: str = ""  # "xla", "jaxconv", or nothing if they were not compared.
+    winner: str = ""  # "xla", "jaxconv", or nothing if there is no measurement.
     scheme: str = ""  # Our best; empty leaves the choice to the cost model.
     split_k: int = 0
 
@@ -37,12 +37,9 @@ def tables(
 def look_up(convolution: Convolution, sources: Iterator[tuple[str, Entries]]) -> Measured:
     own, bare = (cache.key_of(c) for c in (convolution, convolution.without_epilogue()))
     for kind, entries in sources:
-        if tuned := entries.get(own):
+        # An epilogue hardly changes which tiling is best. Where XLA won without it, XLA is at
+        # least no slower than the program was without jaxconv.
+        if tuned := entries.get(own) or entries.get(bare):
             winner = "xla" if tuned.use_xla else "jaxconv"
-        elif tuned := entries.get(bare):
-            # An epilogue hardly changes which tiling is best, but XLA may need another pass for it.
-            winner = "" if tuned.use_xla else "jaxconv"
-        else:
-            continue
-        return Measured(kind, winner, tuned.scheme, tuned.split_k)
+            return Measured(kind, winner, tuned.scheme, tuned.split_k)
     return Measured()

@@ -1,6 +1,7 @@
 """Times rival functions in turns, so that they share whatever the machine is going through."""
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 import statistics
@@ -53,6 +54,8 @@ class Event:
 def time_rivals(groups: Sequence[Sequence[Call]], effort: Effort) -> list[list[Timing]]:
     """Times each call of each group. The calls of a group take turns, and have all run before."""
     if on_gpu():
+        with contextlib.suppress(LookupError):  # The profiler loses an event now and then.
+            return _time_on_device(groups)
         try:
             return _time_on_device(groups)
         except LookupError as error:
@@ -126,12 +129,18 @@ def record(calls: Iterable[Call]) -> jax.profiler.ProfileData:
     options.host_tracer_level = 1
     options.enable_hlo_proto = False
     with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder, profiler_options=options):
+        try:
+            jax.profiler.start_trace(folder, profiler_options=options)
+        except RuntimeError as error:
+            raise LookupError(f"the profiler did not start ({error})") from None
+        try:
             settle()
             for call in calls:
                 jax.block_until_ready(call())
                 _marker(operand)
             settle()
+        finally:
+            jax.profiler.stop_trace()
         for path in Path(folder).rglob("*.xplane.pb"):
             return jax.profiler.ProfileData.from_serialized_xspace(path.read_bytes())
     raise LookupError("the profiler wrote no trace")

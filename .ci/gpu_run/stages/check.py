@@ -9,6 +9,7 @@ from jaxconv import _record
 from jaxconv._check import neediest_first, run_trials
 from jaxconv._trials import Trial, trials
 
+_MOST_FAILURES = 3  # Of one family, whose fault they then probably share.
 _REHEARSED = ("expand", "grouped_weight")  # Between them they split a sum, too.
 
 
@@ -29,18 +30,28 @@ def trials_by_family(implementation: str) -> dict[str, list[Trial]]:
 
 
 def check(run: Run) -> Iterator[Finding]:
+    """A fault costs a new process, so a kernel's first failure ends its trials."""
     sources = _record.built_kernels()
     missing = run.missing("check", sources)
+    standings = run.records.standings(run.card, "check", sources)
+    failed = {symbol for symbol in sources.keys() - missing.keys() if standings[symbol] == "failed"}
+    families = trials_by_family(run.implementation)
+    members = {name: {c.plan["symbol"] for _, c in own} for name, own in families.items()}
+
+    def is_moot(trial: Trial) -> bool:
+        plan = trial[1].plan
+        return plan["symbol"] in failed or len(failed & members[plan["family"]]) >= _MOST_FAILURES
+
     # Family by family, so that kernels finish all along and not only at the end.
-    every = [trial for own in trials_by_family(run.implementation).values() for trial in own]
+    every = [trial for own in families.values() for trial in own if not is_moot(trial)]
     wanted = [trial for trial in every if missing.keys() & set(trial[1].plan["symbols"])]
-    standings = dict.fromkeys(sources, "passed") | missing
     remaining = collections.Counter(s for _, c in wanted for s in c.plan["symbols"])
-    failures: dict[str, str] = {}
-    for name, (_, candidate), failure in run_trials(neediest_first(wanted, standings)):
+    for name, (_, candidate), failure in run_trials(neediest_first(wanted, standings), is_moot):
+        if failure:
+            failed.add(main := candidate.plan["symbol"])
+            yield outcome("check", main, sources[main], f"{name}: {failure}")
+            continue
         for symbol in candidate.plan["symbols"]:
-            if failure:
-                failures.setdefault(symbol, f"{name}: {failure}")
             remaining[symbol] -= 1
             if symbol in missing and not remaining[symbol]:
-                yield outcome("check", symbol, sources[symbol], failures.get(symbol))
+                yield outcome("check", symbol, sources[symbol], None)

@@ -1,5 +1,6 @@
 """The stages that run other programs and time nothing: the tests, the sanitizer, the probes."""
 
+import collections
 import re
 import sys
 import tempfile
@@ -11,7 +12,7 @@ import fingerprints
 from kernels import list_kernels
 
 from gpu_run import ROOT
-from gpu_run.journal import Finding
+from gpu_run.journal import NOTE, Finding
 from gpu_run.launch import LAUNCHED
 from gpu_run.records import PROBES, read_probes
 from gpu_run.run import Run
@@ -21,7 +22,8 @@ from jaxconv._devices import cores
 
 _RUNTIME = "tests/test_gpu_runtime.py"
 _REHEARSED = ["tests/test_compatibility.py"]
-_WORKERS = 3  # For each file of tests.
+_TESTS_FOR_A_WORKER, _MOST_WORKERS = 40, 8
+_SANITIZER_SECONDS = 300
 _PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 _PYTEST += ["--timeout=120", "--timeout-method=thread"]
 _NO_TESTS = "exit code 5:"
@@ -53,19 +55,23 @@ def runtime(run: Run) -> Iterator[Finding]:
 
 def suite(run: Run) -> Iterator[Finding]:
     """The tests of the CUDA kernels, file by file, the longest first."""
+    source = fingerprints.of_extension()
+    files = [f"tests/{path.name}" for path in ROOT.glob("tests/test_*.py")]
+    files = _missing_files(run, _REHEARSED if run.is_rehearsal else set(files) - {_RUNTIME})
+    if not files:
+        return
+    selection = [*_PYTEST, "-k", run.implementation]
+    listing, failure = run.execute([*selection, "--collect-only", *files])
+    counts = collections.Counter(re.findall(r"^(\S+\.py)::", listing, re.MULTILINE))
+    if failure and not failure.startswith(_NO_TESTS):
+        yield Finding(NOTE, "collecting the tests", {}, failure)
 
     def test(file: str) -> list[Finding]:
-        workers = ["-n", str(_WORKERS), "-p", "replace_lost_workers", "--max-worker-restart=20"]
-        _, failure = run.execute([*_PYTEST, *workers, "-k", run.implementation, file])
-        failure = None if failure and failure.startswith(_NO_TESTS) else failure
-        return [outcome("suite", file, fingerprints.of_extension(), failure)]
+        workers = ["-n", str(min(1 + counts[file] // _TESTS_FOR_A_WORKER, _MOST_WORKERS, cores()))]
+        workers += ["-p", "replace_lost_workers", "--max-worker-restart=20"]
+        return [outcome("suite", file, source, run.execute([*selection, *workers, file])[1])]
 
-    texts = {f"tests/{p.name}": p.read_text("utf-8") for p in ROOT.glob("tests/test_*.py")}
-    del texts[_RUNTIME]
-    for_gpus = re.compile(r"def test\w*(cuda|\([^)]*\bimplementation\b)|\"cuda\"")
-    files = sorted(filter(lambda f: for_gpus.search(texts[f]), texts), key=lambda f: -len(texts[f]))
-    missing = _missing_files(run, _REHEARSED if run.is_rehearsal else files)
-    return _side_by_side(test, missing, _WORKERS)
+    yield from _side_by_side(test, [file for file, _ in counts.most_common()], 4)
 
 
 def sanitizer(run: Run) -> Iterator[Finding]:
@@ -79,8 +85,11 @@ def sanitizer(run: Run) -> Iterator[Finding]:
         # XLA's own allocator would hide an overrun inside its pool.
         output, failure = run.execute(
             launch if run.is_rehearsal else [*_SANITIZER, *launch],
+            _SANITIZER_SECONDS,
             XLA_PYTHON_CLIENT_ALLOCATOR="platform",
         )
+        if failure and ("jaxconv_" not in output or "not supported" in output):
+            return [Finding(NOTE, f"sanitizer {family}", {}, f"it could not run: {failure}")]
         if failure:
             symbols = [symbol for symbol in families if families[symbol] == family]
         else:  # Those that only assist are among them.
@@ -91,7 +100,8 @@ def sanitizer(run: Run) -> Iterator[Finding]:
     needs_all = any(s not in families and standing != "never" for s, standing in missing.items())
     wanted = [family for symbol, family in families.items() if needs_all or symbol in missing]
     in_scope = (f for f in dict.fromkeys(wanted) if is_in_scope(f, run.implementation))
-    return _side_by_side(sanitize, in_scope, 2)
+    untried = (family for family in in_scope if (NOTE, f"sanitizer {family}") not in run.attempted)
+    return _side_by_side(sanitize, untried, 2)
 
 
 def probes(run: Run) -> Iterator[Finding]:

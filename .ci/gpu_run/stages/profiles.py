@@ -46,7 +46,7 @@ def profiles(run: Run) -> Iterator[Finding]:
         if is_current or ("profiles", name) in run.attempted:
             continue
         launch = [sys.executable, "-m", "gpu_run.launch", "convolution", run.implementation, key]
-        output, failure = run.execute(launch if run.is_rehearsal else [*_NCU, *launch])
+        output, failure = run.execute(launch if run.is_rehearsal else [*_NCU, *launch], 120)
         kernels = metrics(output)
         if not (kernels or failure or run.is_rehearsal):
             failure = f"ncu gave no counters: {output[-300:]}"

@@ -55,11 +55,12 @@ def sweep(run: Run) -> Iterator[Finding]:
         row = {
             "label": name,
             "key": key_of(convolution),
-            "has_reference": not results[XLA].failure,
+            "bare": key_of(convolution.without_epilogue()),
             "candidates": [_describe(convolution, c, results[c.name]) for c in ours],
         }
         failures = (f"{who}: {result.failure}" for who, result in results.items() if result.failure)
-        yield Finding("sweep", name, row, "; ".join(failures) or None)
+        finding = Finding("sweep", name, row, "; ".join(failures) or None)
+        yield run.timed(finding, [result.clock for result in results.values()])
 
 
 def _describe(convolution: Convolution, candidate: Candidate, result: Result) -> Row:

@@ -2,16 +2,20 @@
 
 from collections.abc import Callable, Iterator
 
-from gpu_run.journal import Finding
+from gpu_run.journal import NOTE, Finding
 from gpu_run.run import Run
 from jaxconv._bench.measure import Request, Task, header_for, tasks_of, time_tasks
 from jaxconv._bench.report import seconds
+
+_AGAIN = " started again"
 
 
 def timings(run: Run) -> Iterator[Finding]:
     """The layers and whole models that no card has timed, in bfloat16."""
     timed = {name for rows in run.records.timings.values() for name in rows}
     timed |= {name for kind, name in run.attempted if kind == "timings"}
+    # A model that outlasts whole runs must not hold up the later stages.
+    timed |= {name.removesuffix(_AGAIN) for _, name in run.attempted if name.endswith(_AGAIN)}
     return _time(run, "bfloat16", lambda task: task.name not in timed)
 
 
@@ -43,5 +47,16 @@ def _time(
         header = header_for(request, tasks)
         header["environment"]["device"] = run.card
         yield Finding("headers", dtype, header)
+    yield from _results(run, [task for task in tasks if task.work.kind != "model"])
+    # cuDNN tunes a model for minutes, so each goes alone, the smallest first.
+    models = [task for task in tasks if task.work.kind == "model"]
+    for task in sorted(models, key=lambda task: len(task.row["plans"])):
+        first = f"{task.name} started"
+        yield Finding(NOTE, task.name + _AGAIN if (NOTE, first) in run.attempted else first, {})
+        yield from _results(run, [task])
+
+
+def _results(run: Run, tasks: list[Task]) -> Iterator[Finding]:
     for name, row in time_tasks(tasks, run.jobs):
-        yield Finding("timings", name, row, row["results"]["jaxconv"]["failure"])
+        ours = row["results"]["jaxconv"]
+        yield run.timed(Finding("timings", name, row, ours["failure"]), [ours["clock"]])
