@@ -10,7 +10,7 @@ from jaxconv._core.convolution import Convolution
 from jaxconv._core.schemes import TilingScheme
 from jaxconv._selection.choice import choose
 from jaxconv._selection.dispatch import Dispatch
-from jaxconv._selection.precision import precise_plans
+from jaxconv._selection.precision import at_needed_precision, precise_plans
 from jaxconv._selection.support import refusal
 from jaxconv._selection.target import Target
 from jaxconv._tuning.benchmark import Benchmark, Random, Runner, tolerance_for
@@ -100,9 +100,12 @@ def as_chosen(convolution: Convolution, implementation: str) -> Candidate:
 def benchmark_of(
     run: Run, name: str, convolution: Convolution, ours: Sequence[Candidate]
 ) -> Benchmark:
+    is_for_gpu = any(candidate.implementation == "cuda" for candidate in ours)
+    fallback = at_needed_precision(convolution) if is_for_gpu else convolution
     return Benchmark(
         name,
         tuple(Random(operand.shape, operand.dtype) for operand in convolution.operands),
-        {c.name: Runner(c.function(run, convolution)) for c in (Candidate(XLA), *ours)},
+        {XLA: Runner(Candidate(XLA).function(run, fallback))}
+        | {c.name: Runner(c.function(run, convolution)) for c in ours},
         tolerance_for(convolution.lhs_dtype),
     )

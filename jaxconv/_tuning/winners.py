@@ -8,7 +8,7 @@ from jaxconv._core.convolution import Convolution
 from jaxconv._selection import cache
 from jaxconv._selection.cache import Tuned
 from jaxconv._system.devices import kind_of
-from jaxconv._tuning.benchmark import Measurement
+from jaxconv._tuning.benchmark import Measurement, is_fault
 from jaxconv._tuning.candidates import XLA, Candidate
 
 
@@ -52,6 +52,6 @@ def cache_entry(ours: Sequence[Candidate], results: Mapping[str, Measurement]) -
     if not (theirs := results[XLA].seconds):
         return None
     if not (best := fastest(ours, results)):
-        return Tuned(use_xla=True)
+        return Tuned(use_xla=True) if any(is_fault(results[c.name].failure) for c in ours) else None
     use_xla = theirs < (results[best.name].seconds or 0)
     return Tuned(use_xla, best.plan.get("scheme", ""), best.plan.get("split_k", 0))
