@@ -240,7 +240,7 @@ def test_running_out_of_memory_is_no_defeat(monkeypatch):
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
         return run(*args, implementation=implementation, tiling=tiling)
 
-    monkeypatch.setattr(candidates, "run", short_of_memory)
+    monkeypatch.setattr("jaxconv._tools.autotune.run", short_of_memory)
     with pytest.warns(UserWarning, match="out of memory"):
         assert jaxconv.autotune(jaxconv.conv, X, W)[0].winner == ""
     assert lookup(PLAIN) is None
