@@ -71,7 +71,7 @@ def test_random_data_is_within_the_error_bound(implementation, name, operation, 
     check_close(variant(GEOMETRIES[name], operation, dtype), implementation)
 
 
-@pytest.mark.parametrize("activation", ["relu", "silu", "gelu"])
+@pytest.mark.parametrize("activation", filter(None, ACTIVATIONS))
 @pytest.mark.parametrize("operation", list(Operation)[:2], ids=lambda o: o.name.lower())
 @pytest.mark.parametrize("name", KINDS[1:])
 def test_the_epilogue_runs_in_float32_before_rounding(implementation, name, operation, activation):

@@ -140,7 +140,7 @@ def nth_tiling(convolution, number, implementation):
 @st.composite
 def operations(draw, forward):
     data = draw(st.sampled_from(["integers", "poisoned", "random"]))
-    activations = [None, "relu", "silu", "gelu"][: 4 if data == "random" else 2]
+    activations = list(ACTIVATIONS) if data == "random" else [None, "relu"]
     calls = [draw(with_epilogue(forward.with_operation(o), activations)) for o in Operation]
     return Operations(calls, data, [draw(st.integers(0, 200)) for _ in calls])
 

@@ -29,7 +29,7 @@ LAYERS = {
     "2d_groups": layer((1, 4, 5, 8), 2, 4, groups=2),
     "3d_depthwise": layer((1, 3, 3, 3, 8), 2, 8, groups=8),
 }
-smooth = pytest.mark.parametrize("activation", ["silu", "gelu"])
+smooth = pytest.mark.parametrize("activation", [n for n, a in ACTIVATIONS.items() if a.is_smooth])
 also_in_xla = pytest.mark.parametrize(
     "implementation", ["cpu", "simulator", "cuda", "xla"], indirect=True
 )

@@ -9,10 +9,10 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxconv import _native
 from jaxconv._core.fusion import Fusion
 from jaxconv._core.params import ConvolutionParams, Operation, Sizes
 from jaxconv._core.tensors import TENSORS, Tensor
+from jaxconv._native import Problem
 
 DEFAULT_PRECISION = (lax.Precision.DEFAULT, lax.Precision.DEFAULT)
 UNFUSED = Fusion()
@@ -155,12 +155,10 @@ class Convolution:
             "groups": self.params.groups,
         }
 
-    def problem(self) -> _native.Problem:
+    def problem(self) -> Problem:
         operands = [(tensor.dtype.name, tensor.shape) for tensor in self.operand_tensors]
         result = (self.result_dtype.name, self.result.shape)
-        return _native.Problem(
-            **self.geometry(), **self.fusion.problem_arguments(operands), result=result
-        )
+        return Problem(**self.geometry(), **self.fusion.problem_arguments(operands), result=result)
 
     def signature(self) -> str:
         return "{} * {} -> {}".format(*self.main_tensors)

@@ -78,14 +78,14 @@ def isolated(work: Work) -> Iterator[tuple[str, Any]]:
     done: set[str] = set()
     fatal_steps: dict[str, str] = {}
     while True:
-        inbox, outbox = spawn.Pipe(duplex=False)
-        child = spawn.Process(target=_child, args=(outbox, work, done, fatal_steps), daemon=True)
+        receiver, sender = spawn.Pipe(duplex=False)
+        child = spawn.Process(target=_child, args=(sender, work, done, fatal_steps), daemon=True)
         child.start()
-        outbox.close()
+        sender.close()
         current, limit, cause = None, None, None
         try:
-            while inbox.poll(limit):
-                match inbox.recv():
+            while receiver.poll(limit):
+                match receiver.recv():
                     case ("enter", current, limit):
                         cause = None
                     case ("error", cause, _):
@@ -105,7 +105,7 @@ def isolated(work: Work) -> Iterator[tuple[str, Any]]:
         finally:
             child.kill()
             child.join()
-            inbox.close()
+            receiver.close()
         if current is None:
             raise StepError(cause)
         fatal_steps[current] = cause
