@@ -210,7 +210,7 @@ def test_a_kernels_hash_covers_every_header_that_nvcc_reads():
     for source, family in {family.source: family for family in kernels.FAMILIES}.items():
         flags = [flag for flag in kernels.flags_for(family, compiler) if flag != "-fatbin"]
         path = kernels.INCLUDE / "cuda" / "families" / source
-        rule = compiler.run([*flags, f"-I{kernels.INCLUDE}", "-M", "-x", "cu", path]).stdout
+        rule = compiler.run([*flags, f"-I{kernels.INCLUDE}", "-M", "-w", "-x", "cu", path]).stdout
         assert set(kernels.our_headers(rule)) == set(kernels.headers_of(source, "c++"))
 
 

@@ -17,6 +17,7 @@ from harness import (
 )
 
 from jaxconv import Operation
+from jaxconv._core.fusion import ACTIVATIONS
 
 GEOMETRIES = {
     "16x16_16_to_32": layer((2, 16, 16, 16), 3, 32, padding=1),
@@ -71,7 +72,7 @@ def test_random_data_is_within_the_error_bound(implementation, name, operation, 
     check_close(variant(GEOMETRIES[name], operation, dtype), implementation)
 
 
-@pytest.mark.parametrize("activation", filter(None, ACTIVATIONS))
+@pytest.mark.parametrize("activation", [name for name in ACTIVATIONS if name])
 @pytest.mark.parametrize("operation", list(Operation)[:2], ids=lambda o: o.name.lower())
 @pytest.mark.parametrize("name", KINDS[1:])
 def test_the_epilogue_runs_in_float32_before_rounding(implementation, name, operation, activation):

@@ -27,6 +27,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 from jaxconv import Operation, TilingScheme, _native
+from jaxconv._core.fusion import ACTIVATIONS
 from jaxconv._primitives.primitive import run
 from jaxconv._tools.reference import error_bound, reference
 
@@ -181,7 +182,7 @@ def drop_ins(draw, forward):
         "dimension_numbers": lax.ConvDimensionNumbers(*specs),
         grouping: params.groups,
     }
-    return DropIn(shapes, forward.dtype, arguments)
+    return DropIn(shapes, forward.lhs_dtype, arguments)
 
 
 @st.composite

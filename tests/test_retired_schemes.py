@@ -138,7 +138,7 @@ def test_an_old_program_runs_on_the_successor_or_else_on_what_can(
 
 def test_an_old_program_never_loses_the_bits_of_float32(simulator, retire):
     # The successor computes only weight gradients, and tensor cores would be faster at this shape.
-    convolution = layer((1, 16, 16, 1), 3, 64, "float32", padding=1)
+    convolution = layer((2, 64, 64, 1), 7, 64, "float32", padding=1)
     assert not _native.cuda.plans(convolution.problem(), simulator.device())[0]["keeps_float32"]
     old = scheme_of("depthwise")
     program = exported(convolution, old)

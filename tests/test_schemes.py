@@ -229,7 +229,7 @@ def test_each_kernel_is_exact_when_fused_on_several_tiles(implementation, scheme
 
 
 def test_the_several_tiles_for_a_gpu_can_be_planned(simulator, monkeypatch):
-    monkeypatch.setattr(_native.cuda, "local_device", _native.cuda.h100)
+    monkeypatch.setattr(_native.cuda, "local_device", h100)
     for row in KERNELS:
         convolution, _ = on_several_tiles("cuda", *row.values)
         assert max(map(np.prod, convolution.shapes.values())) < 2**29, convolution

@@ -6,6 +6,7 @@ import pytest
 from harness import (
     assert_same,
     check_example,
+    h100,
     layer,
     needs_cuda_build,
     number_of,
@@ -51,7 +52,7 @@ def busy_trial(found, scheme, operation, dtype):
 
 
 def test_on_a_large_gpu_every_kernel_is_tried_fused_and_on_several_tiles(monkeypatch):
-    monkeypatch.setattr(_native.cuda, "local_device", _native.cuda.h100)
+    monkeypatch.setattr(_native.cuda, "local_device", h100)
     found = trials("cuda")
     for use in USES:
         busy_trial(found, *use)

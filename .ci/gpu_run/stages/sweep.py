@@ -55,7 +55,7 @@ def sweep(run: Run) -> Iterator[Finding]:
         row = {
             "label": name,
             "key": key_of(convolution),
-            "bare": key_of(convolution.without_epilogue()),
+            "bare": key_of(convolution.unfused()),
             "candidates": [_describe(convolution, c, results[c.name]) for c in ours],
         }
         failures = (f"{who}: {result.failure}" for who, result in results.items() if result.failure)
