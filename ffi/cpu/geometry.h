@@ -122,7 +122,6 @@ struct Channels {
 
   explicit Channels(const Problem& problem);
 
-  int64_t all_inputs() const { return groups * inputs; }
   int64_t all_outputs() const { return groups * outputs; }
   int64_t weight(int64_t group, int64_t input, int64_t output) const {
     return group * group_step + input * input_step + output * output_step;

@@ -3,6 +3,8 @@
 
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 
 #include <chrono>
 #include <cstring>
@@ -99,6 +101,7 @@ nb::dict describe_counters() {
   result["plain_load_bytes"] = totals.plain_load_bytes;
   result["bank_conflicts"] = conflicts;
   result["bank_conflicts_by_line"] = totals.bank_conflicts;
+  result["executed"] = totals.executed;
   return result;
 }
 
@@ -110,12 +113,12 @@ void bind_simulator(nb::module_ module) {
   module.def("device", posed_device);
   module.def(
       "configure",
-      [](int architecture, int multiprocessors, uint64_t seed, int64_t last_blocks, bool guess) {
-        configure({architecture, multiprocessors, seed, last_blocks, guess});
+      [](int architecture, int multiprocessors, uint64_t seed, int64_t last_blocks, bool guess, bool profile) {
+        configure({architecture, multiprocessors, seed, last_blocks, guess, profile});
       },
       "architecture"_a = defaults.architecture, "multiprocessors"_a = defaults.multiprocessors,
       "seed"_a = defaults.seed, "last_blocks"_a = defaults.last_blocks,
-      "unconfirmed"_a = defaults.unconfirmed,
+      "unconfirmed"_a = defaults.unconfirmed, "profile"_a = defaults.profile,
       "For the whole process. Omitted arguments return to their defaults.");
   module.def("substitute_kernels", substitute_kernels, "ptx"_a,
              "By name, the PTX that runs in place of a kernel's own. An empty dict restores all.");

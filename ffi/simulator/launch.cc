@@ -38,6 +38,7 @@ BlockStorage make_storage(const Launch& launch) {
 void Counters::add(const Counters& other) {
   for (const auto& [kernel, count] : other.launches) launches[kernel] += count;
   for (const auto& [place, count] : other.bank_conflicts) bank_conflicts[place] += count;
+  for (const auto& [place, count] : other.executed) executed[place] += count;
   matrix_flops += other.matrix_flops;
   tma_bytes += other.tma_bytes;
   cp_async_bytes += other.cp_async_bytes;

@@ -14,6 +14,7 @@ struct Settings {
   uint64_t seed = 0;         // For the order of blocks, warps and completions.
   int64_t last_blocks = 0;   // If not zero, only so many blocks at the end of a grid run.
   bool unconfirmed = false;  // Guess at what no GPU has confirmed, in place of refusing it.
+  bool profile = false;      // Count how often each line runs.
 };
 
 struct Counters {
@@ -25,6 +26,8 @@ struct Counters {
   int64_t fill_bytes = 0;  // The part of tma_bytes that lay outside the tensor.
   // Passes through shared memory beyond those that the widths need, by "kernel:line".
   std::map<std::string, int64_t> bank_conflicts;
+  // By kernel, the warp's index in its block, and line of PTX.
+  std::map<std::tuple<std::string_view, int, int>, int64_t> executed;
 
   void add(const Counters& other);
 };

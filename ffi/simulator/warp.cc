@@ -152,6 +152,9 @@ void Warp::run_path() {
   const Instruction* code = launch.program.code.data();
   while (path.next < stop_at_) {
     instruction = &code[path.next++];
+    if (launch.settings.profile) [[unlikely]] {
+      ++launch.counters.executed[{launch.program.name, index, instruction->line}];
+    }
     Mask lanes = path.lanes;
     if (instruction->guard) {
       lanes &= where(*instruction->guard) ^ (instruction->guard_negated ? kAllLanes : 0);

@@ -51,14 +51,6 @@ def planning_device(implementation: str) -> Any:
     return _native.cuda.local_device() if implementation == "cuda" else _native.simulator.device()
 
 
-def cuda_plans(convolution: Convolution, implementation: str) -> list[dict[str, Any]]:
-    """The legal plans on the GPU or in the simulator, the cost model's favourite first."""
-    try:
-        return _native.cuda.plans(convolution.problem(), planning_device(implementation))
-    except ValueError:
-        return []
-
-
 def candidates(convolution: Convolution, implementation: str) -> list[Candidate]:
     """Every legal scheme with its likeliest splits, the cost model's favourite first."""
     if convolution.is_empty or refusal(convolution, implementation):

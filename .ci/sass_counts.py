@@ -1,0 +1,105 @@
+"""Counts the machine instructions that a kernel's warps issue, without a GPU.
+
+    python .ci/sass_counts.py BUILD_FOLDER
+
+The simulator says how often each line of PTX runs, and ptxas says which line each instruction came
+from. A basic block is taken to run as often as the median of its lines. It needs ptxas and nvdisasm
+(`pip install nvidia-cuda-nvdisasm`) on PATH.
+"""
+
+import dataclasses
+import functools
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jaxconv import _native
+from jaxconv._core.convolution import Convolution
+from jaxconv._core.params import ConvolutionParams, Operation
+from jaxconv._primitives.primitive import run
+from jaxconv._tools.trials import fused
+from jaxconv._tuning.candidates import Candidate
+
+_ENDS_A_BLOCK = ("BRA", "BRX", "EXIT", "CALL", "RET")
+
+
+@dataclasses.dataclass(frozen=True)
+class Instruction:
+    opcode: str
+    is_predicated: bool
+    line: int  # Of the PTX.
+
+
+@dataclasses.dataclass
+class Block:
+    label: str = ""
+    instructions: list[Instruction] = dataclasses.field(default_factory=list)
+    jumps_to: str = ""
+
+
+@functools.cache
+def blocks_of(build: Path, symbol: str) -> list[Block]:
+    """The kernel's basic blocks for sm_90, in order."""
+    fatbin = (build / "ffi/cuda/generated" / f"{symbol}.fatbin").read_bytes()
+    [ptx] = (text for text in fatbin.split(b"\0") if b".target sm_" in text)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "k.ptx").write_bytes(ptx)
+        assemble = ["ptxas", "-arch=sm_90a", "-lineinfo", "k.ptx", "-o", "k.cubin"]
+        subprocess.run(assemble, cwd=folder, check=True)
+        listing = subprocess.check_output(["nvdisasm", "-c", "-gp", "k.cubin"], cwd=folder, text=True)
+    blocks, line = [Block()], 0
+    for text in listing.splitlines():
+        if found := re.search(r"//## .* line (\d+)", text):
+            line = int(found[1])
+        elif found := re.match(r"(\.L\w+):", text):
+            blocks.append(Block(found[1]))
+        elif found := re.search(r"/\*[0-9a-f]{4,}\*/\s+(@\S+ )?([\w.]+)(?:.*`\((\S+)\))?", text):
+            blocks[-1].instructions.append(Instruction(found[2], bool(found[1]), line))
+            if found[2].startswith(_ENDS_A_BLOCK):
+                blocks[-1].jumps_to = found[3] or ""
+                blocks.append(Block())
+    return [block for block in blocks if block.instructions]
+
+
+def main_loops(blocks: list[Block]) -> set[int]:
+    """The indices of the blocks in the innermost loop around each wgmma."""
+    starts = {block.label: index for index, block in enumerate(blocks) if block.label}
+    loops = [range(starts[b.jumps_to], end + 1) for end, b in enumerate(blocks) if b.jumps_to in starts]
+    return {
+        inside
+        for index, block in enumerate(blocks)
+        if any(i.opcode.startswith("HGMMA") and "x8x" not in i.opcode[:11] for i in block.instructions)
+        for inside in min((loop for loop in loops if index in loop), key=len, default=())
+    }
+
+
+def issued(
+    build: Path, convolution: Convolution, scheme: str, warps: Collection[int], blocks: int = 2
+) -> Counter[str]:
+    """By opcode, what these warps of all blocks issue outside the wgmma loops, in an unsplit call."""
+    simulator = _native.simulator
+    simulator.configure(multiprocessors=blocks, profile=True)
+    plan = _native.cuda.plans(convolution.problem(), simulator.device(), scheme, 1)[0]
+    simulator.reset_counters()
+    operands = [np.zeros(operand.shape, operand.dtype) for operand in convolution.operands]
+    jax.block_until_ready(Candidate("simulator", plan).function(run, convolution)(*operands))
+    runs: Counter[int] = Counter()
+    for (symbol, warp, line), count in simulator.counters()["executed"].items():
+        runs[line] += count * (symbol == plan["symbol"] and warp in warps)
+
+    code, totals = blocks_of(build, plan["symbol"]), Counter[str]()
+    left_out = main_loops(code)
+    for block in (block for index, block in enumerate(code) if index not in left_out):
+        certain = [i for i in block.instructions if not i.is_predicated] or block.instructions
+        times = statistics.median_low(runs[i.line] for i in certain)
+        for instruction in block.instructions:
+            totals[instruction.opcode] += times
+    return +totals
