@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 
 import jax
@@ -54,7 +54,9 @@ def blocks_of(build: Path, symbol: str) -> list[Block]:
         Path(folder, "k.ptx").write_bytes(ptx)
         assemble = ["ptxas", "-arch=sm_90a", "-lineinfo", "k.ptx", "-o", "k.cubin"]
         subprocess.run(assemble, cwd=folder, check=True)
-        listing = subprocess.check_output(["nvdisasm", "-c", "-gp", "k.cubin"], cwd=folder, text=True)
+        listing = subprocess.check_output(
+            ["nvdisasm", "-c", "-gp", "k.cubin"], cwd=folder, text=True
+        )
     blocks, line = [Block()], 0
     for text in listing.splitlines():
         if found := re.search(r"//## .* line (\d+)", text):
@@ -72,22 +74,31 @@ def blocks_of(build: Path, symbol: str) -> list[Block]:
 def main_loops(blocks: list[Block]) -> set[int]:
     """The indices of the blocks in the innermost loop around each wgmma."""
     starts = {block.label: index for index, block in enumerate(blocks) if block.label}
-    loops = [range(starts[b.jumps_to], end + 1) for end, b in enumerate(blocks) if b.jumps_to in starts]
+    loops = [
+        range(starts[b.jumps_to], end + 1) for end, b in enumerate(blocks) if b.jumps_to in starts
+    ]
     return {
         inside
         for index, block in enumerate(blocks)
-        if any(i.opcode.startswith("HGMMA") and "x8x" not in i.opcode[:11] for i in block.instructions)
+        if any(
+            i.opcode.startswith("HGMMA") and "x8x" not in i.opcode[:11] for i in block.instructions
+        )
         for inside in min((loop for loop in loops if index in loop), key=len, default=())
     }
 
 
 def issued(
-    build: Path, convolution: Convolution, scheme: str, warps: Collection[int], blocks: int = 2
+    build: Path,
+    convolution: Convolution,
+    scheme: str,
+    warps: Collection[int],
+    blocks: int = 2,
+    split_k: int = 1,
 ) -> Counter[str]:
-    """By opcode, what these warps of all blocks issue outside the wgmma loops, in an unsplit call."""
+    """By opcode, what these warps of all blocks issue outside the wgmma loops."""
     simulator = _native.simulator
     simulator.configure(multiprocessors=blocks, profile=True)
-    plan = _native.cuda.plans(convolution.problem(), simulator.device(), scheme, 1)[0]
+    plan = _native.cuda.plans(convolution.problem(), simulator.device(), scheme, split_k)[0]
     simulator.reset_counters()
     operands = [np.zeros(operand.shape, operand.dtype) for operand in convolution.operands]
     jax.block_until_ready(Candidate("simulator", plan).function(run, convolution)(*operands))
@@ -103,3 +114,45 @@ def issued(
         for instruction in block.instructions:
             totals[instruction.opcode] += times
     return +totals
+
+
+# What a warp stands still for: its stores to have read, a fence, and global loads.
+_WAITS = {"store waits": "DEPBAR", "fences": "MEMBAR", "loads": "LDG"}
+_SCHEME, _WEIGHTS = "hopper_192x128x64_p192x128_c2", "hopper_weights_192x128x64_p192x128_c2"
+
+
+def _layer(
+    batch: int, channels: int, taps: int, stride: int = 1, operation: int = 0
+) -> Convolution:
+    """Each image gives a cluster of those schemes one tile, or one for each phase."""
+    params = ConvolutionParams((taps, taps), stride, 1, taps // 2, operation=Operation(operation))
+    x_shape = (batch, 16 * stride, 24 * stride, channels)
+    return Convolution.of(params, x_shape, (taps, taps, channels, 128), "bfloat16")
+
+
+def main(build: Path) -> None:
+    """Prints what the manual says of the Hopper kernels' tiles."""
+    tiles = {
+        "1x1, 64 channels": (lambda n: _layer(n, 64, 1), 1),
+        "The same, fused": (lambda n: fused(_layer(n, 64, 1)), 1),
+        "3x3, stride 2, backward-data": (lambda n: _layer(n, 128, 3, 2, 1), 4),
+        "3x3, 128 channels": (lambda n: _layer(n, 128, 3), 1),
+    }
+    rows = {}
+    for name, (layer, phases) in tiles.items():
+        # Two more images, in two blocks. Warps 4 and 8 take their tiles in turn.
+        few, more = (issued(build, layer(n), _SCHEME, (4, 8)) for n in (2, 4))
+        rows[name] = (more - few, 4 * phases)
+    last = issued(build, _layer(1, 384, 1, 1, 2), _WEIGHTS, (4,), blocks=4, split_k=2)
+    rows["A split weight gradient's only tile"] = (last, 4)
+    for name, (counts, tiles_run) in rows.items():
+        kinds = {"instructions": "", **_WAITS}.items()
+        sums = (
+            f"{sum(n for o, n in counts.items() if o.startswith(start)) / tiles_run:.0f} {kind}"
+            for kind, start in kinds
+        )
+        print(f"{name}: {', '.join(sums)}")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -95,6 +95,8 @@ CASES = {
     "im2col": ("hopper", BOTH, image(8), many_images),
     "im2col_rows": ("hopper", [FORWARD], series(1), long_rows),
     "im2col_scattered": ("hopper", [BACKWARD_DATA], STRIDED, many_images_of_x),
+    "im2col_by_phase": ("hopper", [BACKWARD_DATA], image(16, stride=2), many_images_of_x),
+    "im2col_matrix": ("hopper", BOTH, layer((2, 8, 8, 16), 1, 16), many_images),
     "im2col_outputs": ("hopper", [FORWARD], layer((2, 8, 512), 1, 8), many_outputs),
     "im2col_inputs": (
         "hopper",
@@ -103,8 +105,10 @@ CASES = {
         many_inputs,
     ),
     "halo": ("hopper_halo", BOTH, image(16), many_images),
+    "swapped": ("hopper_swapped", BOTH, image(16), many_images),
     "series": ("hopper_series", BOTH, series(2), many_images),
     "im2col_weights": ("hopper_weights", [BACKWARD_WEIGHT], all_pixels(8), many_groups),
+    "tf32_weights": ("hopper_tf32_weights", [BACKWARD_WEIGHT], all_pixels(8), many_groups),
     "halo_weights": ("hopper_halo_weights", [BACKWARD_WEIGHT], all_pixels(8), many_groups),
     "series_weights": (
         *("hopper_series_weights", [BACKWARD_WEIGHT]),
@@ -181,7 +185,8 @@ def test_the_far_corner_is_right(simulator, name, operation):
         multiprocessors=1 << 26, last_blocks=1 if operation == BACKWARD_WEIGHT else 8
     )
     _, _, forward, grow = CASES[name]
-    small = fusing(fused(variant(forward, operation, "bfloat16")), activation=None)
+    dtype = "float32" if "tf32" in name else "bfloat16"
+    small = fusing(fused(variant(forward, operation, dtype)), activation=None)
     huge, operands = grow(small), integer_operands(small)
     if name == "correlate_wide_x":  # The sums that this spoils are made again, element by element.
         operands[0][-1, -1, -1, -1] = np.inf

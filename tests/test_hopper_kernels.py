@@ -2,16 +2,17 @@
 
 import dataclasses
 import functools
+import math
 import runpy
 from pathlib import Path
 
-import jax
 import pytest
 from harness import (
     DTYPES,
     FLOAT32,
     best_plan,
     check_exact,
+    compute,
     counters_and_plan,
     every_operation,
     fusing,
@@ -20,12 +21,15 @@ from harness import (
     needs_cuda_build,
     number_of,
     on_cuda_kernels,
+    random_operands,
+    scheme_named,
     variant,
     with_some_epilogue,
 )
 
 from jaxconv import Operation, TilingScheme, _native
 from jaxconv._tools.bench.layers import OPERATIONS, shipped_layers
+from jaxconv._tools.trials import fused
 
 pytestmark = needs_cuda_build
 
@@ -33,10 +37,16 @@ SCHEMES = [scheme for scheme in TilingScheme.compiled() if scheme.kernel.startsw
 LAYERS = {one.name: one for one in shipped_layers(gpu_sized=True)}
 
 
+def schemes_of(family):
+    return [scheme for scheme in SCHEMES if scheme.kernel == family]
+
+
+def some_scheme(family, *names):
+    return schemes_of(family)[number_of(*names) % len(schemes_of(family))]
+
+
 def im2col_scheme(operation, *names):
-    family = "hopper_weights" if operation == Operation.BACKWARD_WEIGHT else "hopper"
-    schemes = [scheme for scheme in SCHEMES if scheme.kernel == family]
-    return schemes[number_of(*names) % len(schemes)]
+    return some_scheme("hopper" + "_weights" * (operation == Operation.BACKWARD_WEIGHT), *names)
 
 
 EDGES = {
@@ -47,6 +57,9 @@ EDGES = {
     "cropped": layer((2, 12, 13, 16), 3, 8, padding=[(-2, 1), (3, -4)]),
     "tiles_that_see_only_padding": layer((1, 20, 8), 3, 8, dilation=9, padding=[(1100, 1100)]),
     "causal_in_depth": layer((1, 3, 24, 32, 8), (3, 1, 1), 8, padding=[(2, 0), (0, 0), (0, 0)]),
+    "a_matrix_product_in_groups": layer((2, 3, 5, 7, 2 * 48), 1, 2 * 80, groups=2),
+    "one_tap_with_padding": layer((2, 9, 7, 16), 1, 8, padding=[(1, 0), (0, -1)]),
+    "one_tap_with_a_stride": layer((2, 8, 6, 16), 1, 8, stride=2),
     "groups_that_end_within_a_block": layer((2, 40, 3 * 48), 3, 3 * 80, groups=3, padding=1),
 }
 
@@ -58,6 +71,31 @@ def test_edges_are_exact(implementation, name, operation):
     convolution = variant(EDGES[name], operation, "bfloat16")
     convolution = with_some_epilogue(convolution, number_of(name))
     check_exact(convolution, implementation, im2col_scheme(operation, name), poison=True)
+
+
+@pytest.mark.parametrize("name", EDGES)
+@on_cuda_kernels
+def test_edges_are_exact_in_a_float32_weight_gradient(implementation, name):
+    convolution = variant(EDGES[name], Operation.BACKWARD_WEIGHT, "float32")
+    check_exact(convolution, implementation, some_scheme("hopper_tf32_weights", name), poison=True)
+
+
+SWAPPED = {
+    "as_high_as_a_region": layer((2, 28, 16, 64), 3, 64, padding=1),
+    "ragged_everywhere": layer((1, 37, 11, 24), (3, 2), 40, padding=[(2, 1), (0, 1)]),
+    "several_tiles_of_channels": layer((1, 5, 8, 80), 3, 80, padding=1),
+    "groups_in_3d": layer((1, 2, 30, 8, 2 * 16), (2, 3, 1), 2 * 48, groups=2, padding=(1, 1, 0)),
+}
+
+
+@pytest.mark.parametrize("name", SWAPPED)
+@pytest.mark.parametrize("scheme", schemes_of("hopper_swapped"), ids=lambda scheme: scheme.name)
+@on_cuda_kernels
+def test_swapped_operands_are_exact_with_each_channel_its_own_bias(implementation, scheme, name):
+    number = number_of(name, scheme.name)
+    convolution = variant(SWAPPED[name], Operation(number % 2), DTYPES[number % 3])
+    tiling = dataclasses.replace(scheme, split_k=1)
+    check_exact(fused(convolution), implementation, tiling, poison=True)
 
 
 @on_cuda_kernels
@@ -137,6 +175,7 @@ def tiles_along_each_axis(scheme):
             ((rows * blocks // 8, 8), (3, 1), 0),
             ((rows // 8, 8 * blocks), (3, 3), 1),
         ],
+        "hopper_swapped": [((rows // 8, 8), (3, 1), 0), ((rows // 8, 8), (3, 3), 1)],
         "hopper_series": [((rows * blocks // 8,), (8,), 0)],
     }.get(scheme.kernel, [])
 
@@ -182,7 +221,7 @@ def test_plans_count_what_the_kernel_does_and_no_banks_conflict(simulator, schem
         forward = layer((9, 50, 40), 20, 48, padding=[(19, 0)])
     number = number_of(scheme.name)
     operation = Operation.BACKWARD_WEIGHT if "weights" in scheme.kernel else Operation(number % 2)
-    convolution = variant(forward, operation, "bfloat16")
+    convolution = variant(forward, operation, "float32" if "tf32" in scheme.kernel else "bfloat16")
     if number // 2 % 2:
         convolution = convolution.replace(result_dtype=FLOAT32)
     counted, plan = counters_and_plan(simulator, convolution, scheme)
@@ -191,14 +230,37 @@ def test_plans_count_what_the_kernel_does_and_no_banks_conflict(simulator, schem
     assert counted["bank_conflicts_by_line"] == {}
 
 
-@pytest.mark.parametrize("result_dtype", ["bfloat16", "float32"])
-def test_scattered_stores_have_no_bank_conflicts(simulator, result_dtype):
-    forward = layer((1, 8, 8, 48), 3, 16, stride=2, padding=1)
-    convolution = variant(forward, Operation.BACKWARD_DATA, "bfloat16")
-    convolution = convolution.replace(result_dtype=jax.numpy.dtype(result_dtype))
-    for columns in {s.partition[1] % 64: s for s in SCHEMES if s.kernel == "hopper"}.values():
-        counted, _ = counters_and_plan(simulator, convolution, columns)
-        assert counted["bank_conflicts_by_line"] == {}
+@pytest.mark.parametrize(
+    ("channels", "outputs", "stay"),
+    [(64, 64, True), (256, 40, True), (192, 64, False), (64, 192, False)],
+)
+def test_weights_load_once_if_each_stage_always_holds_the_same(simulator, channels, outputs, stay):
+    scheme = scheme_named("hopper_128x64x64_p128x64", split_k=1)
+    convolution = layer((20, 128, channels), 1, outputs, "bfloat16")
+    simulator.configure(multiprocessors=2)
+    plan = best_plan(convolution, simulator.device(), scheme.name, split_k=1)
+    check_exact(convolution, "simulator", scheme)
+    loaded = simulator.counters()["tma_bytes"]
+    assert loaded == plan["loaded_bytes"]
+    steps = 20 * channels // 64 * math.ceil(outputs / 64)
+    assert (loaded < steps * (128 + 64) * 128) == stay
+
+
+@pytest.mark.parametrize(
+    ("dtype", "launches"),
+    [("bfloat16", ["dependent_reduce"]), ("float32", ["transpose", "dependent_reduce"])],
+)
+def test_a_split_gives_the_same_bits_in_any_order_of_blocks(simulator, dtype, launches):
+    scheme = scheme_named("hopper_128x64x64_p128x64", split_k=2)
+    convolution = layer((3, 9, 9, 64), 3, 32, dtype)
+    operands, results = random_operands(convolution), []
+    for seed in (1, 2):
+        simulator.configure(seed=seed)
+        results.append(compute(convolution, operands, "simulator", scheme).tobytes())
+    assert results[0] == results[1]
+    assert set(simulator.counters()["launches"]) == {
+        f"jaxconv_{k}" for k in (scheme.name, *launches)
+    }
 
 
 @functools.cache

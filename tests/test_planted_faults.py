@@ -28,7 +28,7 @@ WRONG, RACE = "Arrays are not equal", "race in shared memory"
 def check(simulator, symbol):
     """What `jaxconv check` runs on this kernel, from the end: several tiles come last."""
     for convolution, candidate in reversed(simulated_trials()):
-        if candidate.plan["symbol"] == symbol:
+        if symbol in candidate.plan["symbols"]:
             simulator.configure(multiprocessors=2)
             check_example(convolution, "simulator", candidate.tiling)
 
@@ -60,13 +60,14 @@ class Edit:
         return text[:start] + self.wrong + text[start + len(self.right) :]
 
 
-REGION = "common/halo/region.cuh"
+REGION, STAGING = "common/halo/region.cuh", "families/hopper/staging.cuh"
+DEPENDENCE = "ptx::wait_for_previous_kernel();"
 SHORT_HALO = Edit("common/traversal.h", "+ axes[i].extent", "+ std::max(axes[i].extent - 1, 0)")
 NARROW_ELEMENT = Edit("families/hopper/arguments.h", "int64_t(pixel) *", "uint32_t(pixel) *")
 TILE_BARRIER = Edit(REGION, "use(tile, stages);\n      __syncthreads();", "use(tile, stages);")
 
 HALO, IM2COL = "hopper_halo_256x32x96_p256x32", "hopper_128x64x64_p128x64"
-NARROW_IM2COL = "hopper_256x32x64_p256x32"
+NARROW_IM2COL, TF32 = "hopper_256x32x64_p256x32", "hopper_tf32_weights_128x128x64_p64x128"
 DEPTHWISE, GROUPED = "depthwise_128x32x7_p8x4_bfloat16", "grouped_64x64x16_p32x32_bfloat16"
 DEPTHWISE_WEIGHT = "depthwise_weight_16x32x7_p1x4_bfloat16"
 PORTABLE = "portable_128x32x32_p32x32_forward_bfloat16"
@@ -100,7 +101,6 @@ FAULTS = {
         far_corners.scheme_for("im2col_scattered", BACKWARD_DATA).name,
         *(NARROW_ELEMENT, "nothing was written", far_corner("im2col_scattered", BACKWARD_DATA)),
     ),
-    "narrow_residual": (HALO, NARROW_ELEMENT, WRONG, far_corner("halo", FORWARD)),
     "narrow_unaligned_row": (
         *(PORTABLE, Edit("common/writer.cuh", "int64_t(row.index)", "uint32_t(row.index)")),
         *("nothing was written", far_corner("portable_unaligned", FORWARD)),
@@ -157,9 +157,27 @@ FAULTS = {
         *(IM2COL, Edit("families/hopper/accumulator.cuh", "ring.await_turn(consumer());", "")),
         *("jaxconv simulator", check),
     ),
+    "early_reduce": (
+        *("dependent_reduce", Edit("families/reduce/reduce.cuh", DEPENDENCE, "")),
+        *("before griddepcontrol.wait", check),
+    ),
+    "early_weights": (
+        *(IM2COL, Edit("families/hopper/pipeline.cuh", DEPENDENCE, "")),
+        *("before griddepcontrol.wait", check),
+    ),
+    "busy_buffers": (
+        *(IM2COL, Edit(STAGING, "      await_free_buffers();\n      for_each", "for_each")),
+        *(RACE, check),
+    ),
+    "busy_ring": ("hopper_256x128x64_p128x128_c2", Edit(STAGING, "ring.drain();", ""), RACE, check),
+    "unfenced_transpose": (
+        *(TF32, Edit("families/hopper/weight_gradient.cuh", "ptx::fence_async_proxy();", "", 0)),
+        *("missing fence.proxy.async", check),
+    ),
     **{
         f"syncwarp_{index}_of_{path.stem}": (
-            *(IM2COL, Edit(str(path.relative_to(KERNELS)), "__syncwarp();", "", index)),
+            TF32 if path.stem == "tf32" or (path.stem, index) == ("ring", 0) else IM2COL,
+            Edit(str(path.relative_to(KERNELS)), "__syncwarp();", "void();", index),
             *(f"{RACE}|can miss a phase", check),
         )
         for path in sorted(KERNELS.rglob("*.cuh"))

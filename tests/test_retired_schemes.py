@@ -110,7 +110,7 @@ def test_a_tiling_runs_on_its_successor_with_its_split_if_possible(
     retire(old, new)
     assert old not in jaxconv.TilingScheme.compiled()
     check_exact(DENSE, "simulator", dataclasses.replace(old, split_k=split_k))
-    assert launched(simulator) == {new.name, *["reduce"] * is_split}
+    assert launched(simulator) == {new.name, *["dependent_reduce"] * is_split}
 
 
 def test_the_handler_needs_no_kernel_for_a_retired_name(simulator, retire, monkeypatch):

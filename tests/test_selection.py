@@ -31,8 +31,8 @@ def remember(monkeypatch, tmp_path):
     """Puts a measurement of conv(X, W) into an empty tuning cache."""
     monkeypatch.setenv("JAXCONV_CACHE_DIR", str(tmp_path))
 
-    def remember(kind, tuned, operation=jaxconv.Operation.FORWARD):
-        (convolution,) = convolutions_in(jaxconv.conv, X, W)
+    def remember(kind, tuned, operation=jaxconv.Operation.FORWARD, channels=64):
+        (convolution,) = convolutions_in(jaxconv.conv, X[..., :channels], W[:, :, :channels])
         key = cache.key_of(convolution.with_operation(operation))
         assert cache.store(cache.user_file(kind), kind, {key: tuned})
 
@@ -96,17 +96,17 @@ def test_measurements_overrule_the_default(pose, remember):
     assert f'scheme = "{slowest["scheme"]}"' in lowered_for("cuda").as_text()
 
 
-def test_a_dense_float32_weight_gradient_is_left_to_xla_until_ours_wins(pose, remember):
-    def runs(dtype="float32", groups=1, **options):
-        w = W[:, :, : 64 // groups].astype(dtype)
+def test_a_portable_float32_weight_gradient_is_left_to_xla_until_ours_wins(pose, remember):
+    def runs(dtype="float32", groups=1, channels=62, **options):
+        x, w = X[..., :channels].astype(dtype), W[:, :, : channels // groups].astype(dtype)
         f = jax.grad(lambda w, x: jaxconv.conv(x, w, groups=groups, **options).sum())
-        traced = jax.jit(f).trace(w, X.astype(dtype))
-        return custom_calls(traced.lower(lowering_platforms=("cuda",)))
+        return custom_calls(jax.jit(f).trace(w, x).lower(lowering_platforms=("cuda",)))
 
     pose(90)
     assert runs() == ["xla"]
-    assert runs("bfloat16") == runs(groups=16) == runs(implementation="cuda") == ["cuda"]
-    remember("Test GPU", cache.Tuned(use_xla=False), jaxconv.Operation.BACKWARD_WEIGHT)
+    assert runs("bfloat16") == runs(implementation="cuda") == ["cuda"]
+    assert runs(channels=64) == runs(groups=16, channels=64) == ["cuda"]
+    remember("Test GPU", cache.Tuned(use_xla=False), jaxconv.Operation.BACKWARD_WEIGHT, channels=62)
     assert runs() == ["cuda"]
 
 

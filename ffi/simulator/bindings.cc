@@ -97,6 +97,7 @@ nb::dict describe_counters() {
   result["loaded_bytes"] = totals.tma_bytes + totals.cp_async_bytes + totals.plain_load_bytes;
   result["tma_bytes"] = totals.tma_bytes;
   result["tma_fill_bytes"] = totals.fill_bytes;
+  result["tma_stored_bytes"] = totals.tma_stored_bytes;
   result["cp_async_bytes"] = totals.cp_async_bytes;
   result["plain_load_bytes"] = totals.plain_load_bytes;
   result["bank_conflicts"] = conflicts;
@@ -113,7 +114,8 @@ void bind_simulator(nb::module_ module) {
   module.def("device", posed_device);
   module.def(
       "configure",
-      [](int architecture, int multiprocessors, uint64_t seed, int64_t last_blocks, bool guess, bool profile) {
+      [](int architecture, int multiprocessors, uint64_t seed, int64_t last_blocks, bool guess,
+         bool profile) {
         configure({architecture, multiprocessors, seed, last_blocks, guess, profile});
       },
       "architecture"_a = defaults.architecture, "multiprocessors"_a = defaults.multiprocessors,

@@ -41,6 +41,7 @@ void Counters::add(const Counters& other) {
   for (const auto& [place, count] : other.executed) executed[place] += count;
   matrix_flops += other.matrix_flops;
   tma_bytes += other.tma_bytes;
+  tma_stored_bytes += other.tma_stored_bytes;
   cp_async_bytes += other.cp_async_bytes;
   plain_load_bytes += other.plain_load_bytes;
   fill_bytes += other.fill_bytes;

@@ -21,6 +21,7 @@ struct Counters {
   std::map<std::string, int64_t> launches;
   int64_t matrix_flops = 0;
   int64_t tma_bytes = 0;  // Whole boxes, with their zero fill. A multicast counts once.
+  int64_t tma_stored_bytes = 0;
   int64_t cp_async_bytes = 0;
   int64_t plain_load_bytes = 0;
   int64_t fill_bytes = 0;  // The part of tma_bytes that lay outside the tensor.

@@ -35,6 +35,9 @@ _SHAPES: tuple[_Shape, ...] = (
     ((2, 17, 18, 40), (7, 7, 1, 40), {"padding": 3, "groups": 40}),
     ((2, 17, 18, 40), (3, 3, 1, 40), {"padding": 1, "stride": 2, "groups": 40}),
     ((2, 70, 72), (4, 1, 72), {"padding": ((3, 0),), "groups": 72}),
+    ((3, 10, 12, 48), (3, 3, 48, 32), {"padding": 1, "stride": 2}),  # Phases of one size.
+    ((3, 9, 11, 72), (1, 1, 72, 136), {}),
+    ((3, 10, 12, 72), (4, 4, 72, 16), {"padding": 1, "stride": 2}),
     # Some tiles see the image with their last column alone, and others with their first.
     ((1, 8, 32, 8), (3, 3, 8, 8), {"padding": (1, 23), "dilation": (1, 23)}),
 )

@@ -1,6 +1,7 @@
 // The ring of stages between producers and consumers. Barriers and their parities stay in here.
 #pragma once
 
+#include "cuda/common/fast_divisor.h"
 #include "cuda/common/ptx/cluster.cuh"
 #include "cuda/common/ptx/mbarrier.cuh"
 #include "cuda/common/ptx/shared.cuh"
@@ -17,19 +18,20 @@ struct Stage {
 // Every thread has its own cursor into the ring.
 template <RingLayout kLayout>
 class Ring {
-  static constexpr int kStages = kLayout.stages;
+  static constexpr int kMost = kLayout.most_stages;
   static constexpr int kCluster = kLayout.cluster;
 
  public:
   // For the whole block. No thread returns before all the cluster's barriers are ready.
-  __device__ Ring() {
+  __device__ explicit Ring(const FastDivisor& stages) : stages_(stages) {
     if (threadIdx.x == 0) {
       // Each block fills part of its peers' stages, so it must hear from their warps too.
       constexpr int kReaders =
           kCluster * kLayout.consumer_warps * (kLayout.ping_pong ? 1 : kLayout.consumers);
-      for (int i = 0; i < kStages; ++i) {
+      for (int i = 0; i < kMost; ++i) {
         ptx::mbarrier_init(stage(i).full, 1);
         ptx::mbarrier_init(stage(i).empty, kReaders);
+        if (kLayout.helper_warps) ptx::mbarrier_init(ready(stage(i)), kLayout.helper_warps);
       }
       for (int i = 0; i < kLayout.consumers; ++i)
         ptx::mbarrier_init(turn(i), kLayout.consumer_warps);
@@ -38,25 +40,39 @@ class Ring {
     kCluster > 1 ? ptx::cluster_sync() : __syncthreads();
   }
 
-  // For producers. The one that `announces` tells the stage how many bytes to expect from all.
-  __device__ Stage next_empty(bool announces) {
+  // For producers. One of them announces the bytes that all will bring, and the others none.
+  __device__ Stage next_empty(int announced_bytes, bool announces = true) {
     const Stage next = stage(index_);
     ptx::mbarrier_wait(next.empty, parity_ ^ 1);
-    if (announces) ptx::mbarrier_arrive_expecting(next.full, kLayout.transaction_bytes);
+    if (announces) ptx::mbarrier_arrive_expecting(next.full, announced_bytes);
     advance();
     return next;
   }
+  __device__ Stage next_empty() { return next_empty(0, false); }
 
-  // A block may not exit while its peers can still arrive on its barriers.
+  // Whether the next stage has been filled before.
+  __device__ bool has_lapped() const { return has_lapped_; }
+
+  // After the last step: returns when all the cluster's warps have released every stage.
   __device__ void drain() {
-    if constexpr (kCluster > 1) {
-      for (int i = 0; i < kStages; ++i) next_empty(/*announces=*/false);
-    }
+#pragma unroll 1
+    for (int i = 0; i < stages_.value; ++i) next_empty();
+  }
+
+  // For helpers: `rework` gets the next stage once it has landed.
+  __device__ void rework_next(auto rework) {
+    const Stage next = stage(index_);
+    ptx::mbarrier_wait(next.full, parity_);
+    rework(next);
+    __syncwarp();
+    if (ptx::lane_index() == 0) ptx::mbarrier_arrive(ready(next));
+    advance();
   }
 
   __device__ Stage next_full() {
     const Stage next = stage(index_);
     ptx::mbarrier_wait(next.full, parity_);
+    if (kLayout.helper_warps) ptx::mbarrier_wait(ready(next), parity_);
     advance();
     return next;
   }
@@ -74,9 +90,9 @@ class Ring {
 
   // Passes over the stages of the other consumer's tile.
   __device__ void skip(int steps) {
-    const uint32_t ahead = index_ + steps;
-    index_ = ahead % kStages;
-    parity_ ^= ahead / kStages % 2;
+    const auto [laps, index] = stages_.divmod(index_ + steps);
+    index_ = index;
+    parity_ ^= laps & 1;
   }
 
   // A parity tells only two laps apart, so a consumer that skipped ahead must not look at the
@@ -99,17 +115,20 @@ class Ring {
   __device__ static uint32_t barrier(int i) {
     return ptx::shared_base() + kLayout.barriers_start + 8 * i;
   }
-  __device__ static uint32_t turn(int consumer) { return barrier(2 * kStages + consumer); }
+  __device__ static uint32_t turn(int consumer) { return barrier(3 * kMost + consumer); }
+  __device__ static uint32_t ready(const Stage& stage) { return stage.empty + 8 * kMost; }
   __device__ static Stage stage(int i) {
     const uint32_t a = ptx::shared_base() + i * kLayout.stage_bytes;
-    return {a, a + kLayout.b_start, barrier(i), barrier(kStages + i)};
+    return {a, a + kLayout.b_start, barrier(i), barrier(kMost + i)};
   }
 
   __device__ void advance() {
-    if (++index_ == kStages) index_ = 0, parity_ ^= 1;
+    if (++index_ == stages_.value) index_ = 0, parity_ ^= 1, has_lapped_ = true;
   }
 
+  const FastDivisor& stages_;
   uint32_t index_ = 0, parity_ = 0, turns_ = 0;
+  bool has_lapped_ = false;
 };
 
 }  // namespace jaxconv::cuda

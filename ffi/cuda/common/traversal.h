@@ -62,14 +62,19 @@ struct Gather {
   bool trims;  // Whether to look for taps that see only padding; it delays every tile.
   Axis axes[kMaxRank];
 
-  // The taps of a phase, less those at either end that see only padding from all the rows.
-  // With causal padding or a wide dilation, that saves much of the work.
-  constexpr Taps taps_for(int phase, int first_row, int rows) const {
+  constexpr Taps all_taps(int phase) const {
     Taps taps{};
     for (int i = kMaxRank - 1; i >= 0; --i) {
       const auto& all = axes[i].taps[phase ? take_digit(phase, axes[i].phases) : 0];
       taps.count[i] = all.count, taps.offset[i] = all.offset, taps.first[i] = all.first;
     }
+    return taps;
+  }
+
+  // The taps of a phase, less those at either end that see only padding from all the rows.
+  // With causal padding or a wide dilation, that saves much of the work.
+  constexpr Taps taps_for(int phase, int first_row, int rows) const {
+    Taps taps = all_taps(phase);
     if (!trims) return taps;
     const Pixel low = traversal.cursor_at(first_row);
     const Pixel high = traversal.cursor_at(first_row + rows - 1);

@@ -57,7 +57,7 @@ struct PointerPlan : Plan {
         split_k == 1 ? epilogue_of(problem, buffers)
                      : Epilogue{.result = buffers.workspace, .result_dtype = Dtype::kFloat32};
     stream.launch(*kernels[0], grid, bound);
-    if (split_k > 1) launch_reduce(stream, problem, buffers, split_k);
+    if (split_k > 1) launch_reduce(stream, problem, buffers, *this);
   }
 
   Problem problem;

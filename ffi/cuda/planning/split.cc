@@ -11,6 +11,9 @@ constexpr int kMaxWaves = 4;
 
 size_t part_bytes(const Problem& problem) { return part_stride(problem) * sizeof(float); }
 
+// Kernels for sm_90 and later let the next one start early.
+bool reduces_early(const Plan& plan) { return plan.kernels[0]->target.architecture >= 90; }
+
 }  // namespace
 
 Epilogue epilogue_of(const Problem& problem, const Buffers& buffers) {
@@ -50,21 +53,24 @@ std::vector<int> split_candidates(const Request& request, int64_t tiles, int64_t
 void add_split(Plan& plan, const Request& request, int splits) {
   plan.split_k = splits;
   if (splits == 1) return;
-  plan.kernels.push_back(&auxiliary_kernel("reduce"));
+  plan.kernels.push_back(&auxiliary_kernel(reduces_early(plan) ? "dependent_reduce" : "reduce"));
   plan.workspace_bytes = splits * part_bytes(request.problem);
   plan.seconds += kLaunchSeconds + memory_seconds(request.device, plan.workspace_bytes);
 }
 
 void launch_reduce(const Stream& stream, const Problem& problem, const Buffers& buffers,
-                   int splits) {
+                   const Plan& plan) {
+  const int splits = plan.split_k;
   constexpr int kThreads = ReduceArguments::kThreads;
   const int64_t groups = part_stride(problem) / ReduceArguments::kElementsPerThread;
   // A small result with many parts would leave the GPU idle, so threads share its parts.
   const int64_t threads_wanted = 4 * kThreads * stream.context.device.multiprocessors;
   int lanes = 1;
   while (lanes < 32 && 4 * lanes <= splits && 2 * lanes * groups <= threads_wanted) lanes *= 2;
-  stream.launch(auxiliary_kernel("reduce"),
-                {.blocks = ceil_div(groups * lanes, kThreads), .threads = kThreads},
+  stream.launch(*plan.kernels.back(),
+                {.blocks = ceil_div(groups * lanes, kThreads),
+                 .threads = kThreads,
+                 .starts_early = reduces_early(plan)},
                 ReduceArguments{.parts = static_cast<const float*>(buffers.workspace),
                                 .part_stride = part_stride(problem),
                                 .elements = problem.result_elements(),

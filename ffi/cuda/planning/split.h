@@ -21,6 +21,6 @@ std::vector<int> split_candidates(const Request& request, int64_t tiles, int64_t
 void add_split(Plan& plan, const Request& request, int splits);
 
 void launch_reduce(const Stream& stream, const Problem& problem, const Buffers& buffers,
-                   int splits);
+                   const Plan& plan);
 
 }  // namespace jaxconv::cuda

@@ -50,8 +50,16 @@ CUfunction Context::function(const Kernel& kernel) {
 void Stream::launch_erased(const Kernel& kernel, const Grid& grid, const void* arguments) const {
   require(grid.blocks <= INT_MAX, kernel.symbol, " would need ", grid.blocks,
           " blocks, more than a grid holds. Split the batch.");
-  CUlaunchAttribute cluster{.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION};
-  cluster.value.clusterDim = {unsigned(grid.cluster), 1, 1};
+  CUlaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (grid.cluster > 1) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attributes[count++].value.clusterDim = {unsigned(grid.cluster), 1, 1};
+  }
+  if (grid.starts_early) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+  }
   const CUlaunchConfig config{.gridDimX = unsigned(grid.blocks),
                               .gridDimY = 1,
                               .gridDimZ = 1,
@@ -60,8 +68,8 @@ void Stream::launch_erased(const Kernel& kernel, const Grid& grid, const void* a
                               .blockDimZ = 1,
                               .sharedMemBytes = unsigned(grid.shared_bytes),
                               .hStream = handle,
-                              .attrs = &cluster,
-                              .numAttrs = grid.cluster > 1};
+                              .attrs = attributes,
+                              .numAttrs = count};
   void* parameters[] = {const_cast<void*>(arguments)};
   context.driver.check(
       context.driver.cuLaunchKernelEx(&config, context.function(kernel), parameters, nullptr),

@@ -34,6 +34,7 @@ struct Grid {
   int threads;
   int shared_bytes = 0;
   int cluster = 1;
+  bool starts_early = false;  // The kernel then waits for the previous one itself: ptx/grid.cuh.
 };
 
 // Launching neither allocates nor waits, so a CUDA graph can capture it.

@@ -79,6 +79,20 @@ TensorMap TensorMap::im2col(Dtype dtype, int rank, int64_t images,
   return map;
 }
 
+TensorMap TensorMap::im2col_of_phase(Dtype dtype, int64_t images,
+                                     const std::array<int64_t, kMaxRank>& sizes,
+                                     const std::array<int64_t, kMaxRank>& every,
+                                     int64_t all_channels, int channels, int pixels) {
+  Traversal whole{.step = {1, 1, 1}};
+  for (int i = 0; i < kMaxRank; ++i) whole.positions[i] = FastDivisor(sizes[i]);
+  TensorMap map = im2col(dtype, kMaxRank, images, sizes, all_channels, whole, channels, pixels);
+  for (int i = 0; i < kMaxRank; ++i) {
+    map.sizes[1 + i] /= every[kMaxRank - 1 - i];
+    map.strides[i] *= every[kMaxRank - 1 - i];
+  }
+  return map;
+}
+
 void TensorMap::set_dense_strides() {
   int64_t stride = size_of(dtype);
   for (cuuint32_t i = 0; i + 1 < axes; ++i) {
@@ -87,22 +101,22 @@ void TensorMap::set_dense_strides() {
   }
 }
 
-CUtensorMap TensorMap::for_loading(const Driver& driver, const void* tensor) const {
-  return encode(driver, const_cast<void*>(tensor), CU_TENSOR_MAP_DATA_TYPE_TFLOAT32);
+void TensorMap::encode_operand(CUtensorMap& map, const Driver& driver, const void* tensor) const {
+  encode(map, driver, tensor, CU_TENSOR_MAP_DATA_TYPE_TFLOAT32);
 }
 
-CUtensorMap TensorMap::for_storing(const Driver& driver, void* tensor) const {
-  return encode(driver, tensor, CU_TENSOR_MAP_DATA_TYPE_FLOAT32);
+void TensorMap::encode_result(CUtensorMap& map, const Driver& driver, const void* tensor) const {
+  encode(map, driver, tensor, CU_TENSOR_MAP_DATA_TYPE_FLOAT32);
 }
 
-CUtensorMap TensorMap::encode(const Driver& driver, void* tensor,
-                              CUtensorMapDataType float32) const {
+void TensorMap::encode(CUtensorMap& map, const Driver& driver, const void* data,
+                       CUtensorMapDataType float32) const {
+  void* tensor = const_cast<void*>(data);
   const auto type = data_type_for(dtype, float32);
   const auto swizzle = swizzle_for(box[0] * size_of(dtype));
   const auto promotion = promotion_for(sizes[0] * size_of(dtype));
   constexpr auto kPlain = CU_TENSOR_MAP_INTERLEAVE_NONE;
   constexpr auto kZeroFill = CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
-  CUtensorMap map;
   driver.check(is_im2col
                    ? driver.cuTensorMapEncodeIm2col(&map, type, axes, tensor, sizes, strides,
                                                     lower_corner, upper_corner, box[0], box[1],
@@ -110,7 +124,6 @@ CUtensorMap TensorMap::encode(const Driver& driver, void* tensor,
                    : driver.cuTensorMapEncodeTiled(&map, type, axes, tensor, sizes, strides, box,
                                                    steps, kPlain, swizzle, promotion, kZeroFill),
                "encoding a tensor map");
-  return map;
 }
 
 }  // namespace jaxconv::cuda

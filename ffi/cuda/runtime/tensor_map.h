@@ -31,9 +31,17 @@ struct TensorMap {
                           const std::array<int64_t, kMaxRank>& sizes, int64_t all_channels,
                           const Traversal& traversal, int channels, int pixels);
 
-  // Loads round float32 to tf32. wgmma would truncate, and bias every sum towards zero.
-  CUtensorMap for_loading(const Driver& driver, const void* tensor) const;
-  CUtensorMap for_storing(const Driver& driver, void* tensor) const;
+  // The same for the pixels of a tensor that lie `every` apart, from whichever comes first. The
+  // traversal then goes through them all, and a store is allowed too.
+  static TensorMap im2col_of_phase(Dtype dtype, int64_t images,
+                                   const std::array<int64_t, kMaxRank>& sizes,
+                                   const std::array<int64_t, kMaxRank>& every, int64_t all_channels,
+                                   int channels, int pixels);
+
+  // They write in place: the driver wants `map` aligned, and GCC does not align a returned one.
+  // Operands round float32 to tf32. wgmma would truncate, and bias every sum towards zero.
+  void encode_operand(CUtensorMap& map, const Driver& driver, const void* tensor) const;
+  void encode_result(CUtensorMap& map, const Driver& driver, const void* tensor) const;
 
   Dtype dtype;
   cuuint32_t axes;
@@ -46,7 +54,8 @@ struct TensorMap {
 
  private:
   void set_dense_strides();
-  CUtensorMap encode(const Driver& driver, void* tensor, CUtensorMapDataType float32) const;
+  void encode(CUtensorMap& map, const Driver& driver, const void* tensor,
+              CUtensorMapDataType float32) const;
 };
 
 // Throws unless a load can start at `lower` and reach `offset` further.

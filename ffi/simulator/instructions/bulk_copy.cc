@@ -198,6 +198,7 @@ void store(Decoder& d) {
           store.transfers.push_back(
               {warp.global(row.address + column, kChunkBytes, true), chunk.data(), kChunkBytes});
         });
+        warp.launch.counters.tma_stored_bytes += store.transfers.size() * kChunkBytes;
         queue.stores.push_back(std::move(store));
       });
 }

@@ -18,8 +18,10 @@ __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-__device__ inline void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+__device__ inline void prefetch_to_l2(const CUtensorMap& map, const int (&at)[5]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global.tile [%0, {%1, %2, %3, %4, %5}];"
+               :
+               : "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
 }
 
 #define JAXCONV_TMA_LOAD(dimensions, mode)                           \
@@ -45,15 +47,19 @@ __device__ inline void load_box(LoadDestination to, const CUtensorMap& map, int4
   }
 }
 
+__device__ inline void load_box(LoadDestination to, const CUtensorMap& map, const int (&at)[5]) {
+  asm volatile(JAXCONV_TMA_LOAD("5d", "tile") " [%0], [%2, {%3, %4, %5, %6, %7}], [%1];"
+               :
+               : "r"(to.address), "r"(to.barrier), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]),
+                 "r"(at[3]), "r"(at[4])
+               : "memory");
+}
+
 // A box of pixels, from a map of (channel, width, height, depth, image).
 __device__ inline void load_region(LoadDestination to, const CUtensorMap& map, int channel,
                                    const Pixel& corner) {
   const auto [d, h, w] = corner.position;
-  asm volatile(JAXCONV_TMA_LOAD("5d", "tile") " [%0], [%2, {%3, %4, %5, %6, %7}], [%1];"
-               :
-               : "r"(to.address), "r"(to.barrier), "l"(&map), "r"(channel), "r"(w), "r"(h), "r"(d),
-                 "r"(corner.image)
-               : "memory");
+  load_box(to, map, {channel, w, h, d, corner.image});
 }
 
 // One row for each of the pixels that follow `first` in the map's traversal, each displaced by
@@ -96,6 +102,18 @@ __device__ inline void store_box(const CUtensorMap& map, const int (&at)[5], uin
       "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];"
       :
       : "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(source)
+      : "memory");
+}
+
+// One row to each of the pixels that follow `first`, in a map with three spatial axes.
+__device__ inline void store_im2col(const CUtensorMap& map, int channel, const Pixel& first,
+                                    uint32_t source) {
+  const auto [d, h, w] = first.position;
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.im2col_no_offs.bulk_group"
+      " [%0, {%1, %2, %3, %4, %5}], [%6];"
+      :
+      : "l"(&map), "r"(channel), "r"(w), "r"(h), "r"(d), "r"(first.image), "r"(source)
       : "memory");
 }
 

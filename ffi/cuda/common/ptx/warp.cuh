@@ -24,6 +24,15 @@ __device__ inline bool elect_one() {
   return elected;
 }
 
+// Each index has a barrier of its own, and none has that of __syncthreads.
+__device__ inline void sync_warpgroup(int index) {
+  asm volatile("bar.sync %0, 128;" ::"r"(1 + index) : "memory");
+}
+
+// Keeps the compiler from moving a use of `value` across a fence, a wait or a branch.
+__device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ inline void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
 template <int kRegisters>
 __device__ inline void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));

@@ -1,5 +1,5 @@
 // The warpgroup matrix instruction: sums[64 x N] += A[64 x K] * B[K x N], asynchronously, with
-// both operands in shared memory and K always 32 bytes.
+// B in shared memory and K always 32 bytes.
 #pragma once
 
 #include "core/types.h"
@@ -33,9 +33,6 @@ template <int kPending>
 __device__ inline void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
-
-// Keeps the compiler from moving a use of `sum` across a fence or a wait.
-__device__ inline void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 
 // The parts of the instruction that depend on the operands. Only 16-bit ones can have M or N
 // contiguous.
@@ -91,6 +88,16 @@ struct WgmmaText<Dtype::kFloat16, kMContiguous, kNContiguous>
                  : JAXCONV_SUMS_##n                                                 \
                  : "l"(a), "l"(b), "C"(Text::kTypes), "C"(Text::kMajors));          \
   }
+
+// With A in registers: rows lane / 4 and that + 8, at k = lane % 4 and then at that + 4.
+#define JAXCONV_WGMMA_TF32(n, a_names, b_name)                                      \
+  __device__ inline void wgmma_tf32(float (&sums)[n / 2], const float (&a)[4], uint64_t b) { \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k8.f32.tf32.tf32"          \
+                 " {" JAXCONV_NAMES_##n "}, {" a_names "}, " b_name ", 1, 1, 1;"    \
+                 : JAXCONV_SUMS_##n                                                 \
+                 : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])),          \
+                   "r"(__float_as_uint(a[2])), "r"(__float_as_uint(a[3])), "l"(b)); \
+  }
 // clang-format on
 
 JAXCONV_WGMMA(32, "%16", "%17", "%18", "%19")
@@ -100,6 +107,11 @@ JAXCONV_WGMMA(96, "%48", "%49", "%50", "%51")
 JAXCONV_WGMMA(128, "%64", "%65", "%66", "%67")
 JAXCONV_WGMMA(160, "%80", "%81", "%82", "%83")
 JAXCONV_WGMMA(192, "%96", "%97", "%98", "%99")
+JAXCONV_WGMMA(224, "%112", "%113", "%114", "%115")
 JAXCONV_WGMMA(256, "%128", "%129", "%130", "%131")
+
+JAXCONV_WGMMA_TF32(64, "%32,%33,%34,%35", "%36")
+JAXCONV_WGMMA_TF32(96, "%48,%49,%50,%51", "%52")
+JAXCONV_WGMMA_TF32(128, "%64,%65,%66,%67", "%68")
 
 }  // namespace jaxconv::cuda::ptx

@@ -3,36 +3,34 @@
 
 #include "cuda/common/ptx/wgmma.cuh"
 #include "cuda/common/ring.cuh"
-#include "cuda/families/hopper/subtile.cuh"
+#include "cuda/families/hopper/partition.cuh"
 
 namespace jaxconv::cuda::hopper {
 
 template <Layout kLayout>
 using RingOf = Ring<kLayout.ring()>;
 
+// Of a plain operand, from its M or N index `first`.
+template <Operand kOperand>
+__device__ uint64_t descriptor_of(uint32_t address, int first) {
+  return ptx::matrix_descriptor(address + kOperand.offset(first, 0), kOperand.span,
+                                kOperand.chunk_bytes(), 8 * kOperand.span);
+}
+
 template <Layout kLayout>
-struct Accumulator {
-  static constexpr int kFragments = kLayout.fragments();
-  static constexpr int kColumns = Layout::padded(kLayout.scheme.partition.n);
+struct Accumulator : Partition<kLayout> {
+  using Own = Partition<kLayout>;
+  using Own::consumer, Own::first_column, Own::first_row;
 
-  // Each fragment is a run of Subtiles.
-  float sums[kFragments][kColumns / 2] = {};
-  int warp;  // Among the consumers' warps.
+  Own::Sums sums = {};
 
-  __device__ int consumer() const { return warp / kWarpgroupWarps; }
-  __device__ int first_row() const {
-    constexpr int kRows = kLayout.scheme.partition.m;
-    return kRows < kLayout.scheme.stage.m ? consumer() * kRows : 0;
-  }
-  __device__ int first_column() const {
-    return kColumns < kLayout.scheme.stage.n ? consumer() * kColumns : 0;
-  }
-  __device__ int warp_row(int fragment) const {
-    return first_row() + fragment * kFragmentRows + warp % kWarpgroupWarps * kWarpRows;
+  // What one wgmma adds to.
+  __device__ auto& fragment(int index) {
+    return reinterpret_cast<float (&)[kLayout.scheme.tile.n / 2]>(sums[index * Own::kFragmentSums]);
   }
 
-  // Calls `multiply` on each of the ring's next `steps` stages. The wgmmas of one step are
-  // issued before those of the last are awaited, so the tensor cores never run dry.
+  // Calls `multiply` on each of the ring's next `steps` stages. The wgmmas of
+  // one step are issued before those of the last are awaited, so the tensor cores never run dry.
   __device__ void sum_over(RingOf<kLayout>& ring, int steps, auto multiply) {
     ring.await_turn(consumer());
     pin();
@@ -54,8 +52,6 @@ struct Accumulator {
   // Starts sums += A * B, over the first `kKBlocks` k-blocks, as one group of wgmmas.
   template <Dtype kDtype, Operand kA, Operand kB, int kKBlocks = kLayout.k_blocks()>
   __device__ void add_product(const Stage& stage) {
-    using Multiplied = float[kLayout.scheme.tile.n / 2];
-    using Text = ptx::WgmmaText<kDtype, !kA.k_contiguous, !kB.k_contiguous>;
     constexpr int kPitch = kLayout.by_columns() ? 1 : kRegionWidth;  // Rows from line to line.
     constexpr int kLineBytes = kPitch * kA.span;
     // Where a fragment has several taps, its chunks overlap: each starts a line after the last.
@@ -64,21 +60,20 @@ struct Accumulator {
         ptx::matrix_descriptor(stage.a + kA.offset(first_row() / kLayout.m_taps, 0), kA.span,
                                kStacked ? kLineBytes : kA.chunk_bytes(),
                                kLayout.by_columns() ? kLayout.column_bytes() : 8 * kA.span);
-    const uint64_t b = ptx::matrix_descriptor(stage.b + kB.offset(first_column(), 0), kB.span,
-                                              kB.chunk_bytes(), 8 * kB.span);
+    const uint64_t b = descriptor_of<kB>(stage.b, first_column());
     ptx::wgmma_fence();
 #pragma unroll
     for (int tap = 0; tap < kLayout.k_taps; ++tap) {
 #pragma unroll
       for (int k_block = 0; k_block < kKBlocks; ++k_block) {
 #pragma unroll
-        for (int f = 0; f < kFragments; ++f) {
+        for (int f = 0; f < (kLayout.swapped ? 1 : Own::kFragments); ++f) {
           const auto [loaded_row, lines_down] = kLayout.source_of_row(f * kFragmentRows);
           const int a_offset = kA.offset(loaded_row / kRegionWidth * kPitch, k_block) +
                                (tap + lines_down) * kLineBytes;
-          ptx::wgmma<Text>(reinterpret_cast<Multiplied&>(sums[f]),
-                           ptx::advance_descriptor(a, a_offset),
-                           ptx::advance_descriptor(b, tap * kB.bytes() + kB.offset(0, k_block)));
+          multiply<kDtype, kA, kB>(
+              f, ptx::advance_descriptor(a, a_offset),
+              ptx::advance_descriptor(b, tap * kB.bytes() + kB.offset(0, k_block)));
         }
       }
     }
@@ -95,43 +90,21 @@ struct Accumulator {
     }
   }
 
-  // Hands `finish` the subtiles that lie within `columns`. Unrolled, this loop would overflow the
-  // instruction cache; and as registers cannot be indexed, each subtile is first moved into place.
-  __device__ void for_each_subtile(int tile_column, int columns, auto finish) const {
-    Subtile<kSubtileColumns> subtile;
-    take(subtile, 0);
-#pragma unroll 1
-    for (int index = 0; index < kSubtiles; take<1>(subtile, ++index)) {
-      subtile.fragment = index / kSubtilesAcross;
-      subtile.row = warp_row(subtile.fragment);
-      subtile.column = tile_column + first_column() + index % kSubtilesAcross * kSubtileColumns;
-      if (subtile.column < columns) finish(subtile);
-    }
-  }
-
  private:
-  static constexpr int kSubtileColumns = kLayout.subtile_columns();
-  static constexpr int kSubtilesAcross = kColumns / kSubtileColumns;
-  static constexpr int kSubtiles = kFragments * kSubtilesAcross;
-
-  template <int kIndex = 0>
-  __device__ void take(Subtile<kSubtileColumns>& subtile, int index) const {
-    if constexpr (kIndex < kSubtiles) {
-      if (index != kIndex) return take<kIndex + 1>(subtile, index);
-      constexpr int kFirst = kIndex % kSubtilesAcross * kSubtileColumns / 2;
-#pragma unroll
-      for (int i = 0; i < kSubtileColumns / 2; ++i) {
-        ptx::pin(subtile.sums[i] = sums[kIndex / kSubtilesAcross][kFirst + i]);
-      }
+  template <Dtype kDtype, Operand kA, Operand kB>
+  __device__ void multiply(int index, uint64_t a, uint64_t b) {
+    if constexpr (kLayout.swapped) {
+      using Text = ptx::WgmmaText<kDtype, !kB.k_contiguous, !kA.k_contiguous>;
+      ptx::wgmma<Text>(fragment(index), b, a);
+    } else {
+      using Text = ptx::WgmmaText<kDtype, !kA.k_contiguous, !kB.k_contiguous>;
+      ptx::wgmma<Text>(fragment(index), a, b);
     }
   }
 
   __device__ void pin() {
 #pragma unroll
-    for (auto& fragment : sums) {
-#pragma unroll
-      for (float& sum : fragment) ptx::pin(sum);
-    }
+    for (float& sum : sums) ptx::pin(sum);
   }
 };
 

@@ -13,15 +13,21 @@ struct MapCoordinates {
   int x, y, z;
 };
 
+// How the rows of a tile reach their places in the result.
+enum class Route {
+  kTiled,      // Through one map of (column, group, x, y, z).
+  kByPhase,    // Through an im2col map for each phase, whose strides skip the other phases.
+  kScattered,  // By ordinary stores.
+};
+
 // The result, as a matrix for each group. Split sums go to the workspace instead, as float32.
 struct Output {
-  CUtensorMap map;  // (column, group, x, y, z)
   Epilogue epilogue;
   int columns;                 // Of one group.
   int channels;                // Of all groups.
   FastDivisor channel_period;  // Of a per-channel operand. Reshaping may repeat the channels.
-  bool scattered;       // The rows of a tile are not evenly spaced, so the map cannot place them.
-  int64_t part_stride;  // Elements from one split's sums to the next's.
+  Route route;
+  int64_t part_bytes;  // From one split's sums to the next's.
 
   constexpr int64_t element(int pixel, int group, int column) const {
     return int64_t(pixel) * channels + (group * columns + column);
@@ -33,19 +39,41 @@ struct Output {
 struct Schedule {
   FastDivisor column_tiles, groups, phases, row_tiles, splits;
   int total;
+  bool is_plain;  // There are only column tiles and row tiles.
+};
+
+// How a call shares out the shared memory between the ring and the staging buffers.
+struct Buffering {
+  struct Room {
+    int first_byte, consumer_bytes;
+    int buffers;  // For each consumer.
+
+    constexpr int start(int consumer) const { return first_byte + consumer * consumer_bytes; }
+  };
+
+  FastDivisor stages;
+  Room own, ring;  // The ring's is free after a block's last tile.
 };
 
 struct Input {
   CUtensorMap map;
-  int rank;
+  int rank;  // Of an im2col map. Zero if the pixels are just the rows of a tiled one.
   int group_channels;
 };
 
 struct ConvolveArguments {
+  static constexpr int kMaxOutputMaps = 8;
+
   Input input;
   CUtensorMap weights;  // (contiguous channel, group, other channel, tap)
+  // The result's, and then from `residual_maps` on the residual's.
+  CUtensorMap output_maps[kMaxOutputMaps];
+  int residual_maps;
   Output output;
   Schedule schedule;
+  Buffering buffering;
+  int even_steps;     // Of every tile, if all have the same taps and no sum is split; or else 0.
+  bool weights_stay;  // Each stage always holds the same weights, so they load only once.
   Dtype dtype;
   bool weights_k_contiguous;
   FastDivisor channel_blocks;  // A step of the reduction is one tap of one block of channels.
@@ -59,8 +87,10 @@ struct ConvolveArguments {
 struct WeightGradientArguments {
   Input input;
   CUtensorMap output_gradient;  // (channel, group, pixel, 1), or regions like the input's.
+  CUtensorMap result;
   Output output;
   Schedule schedule;
+  Buffering buffering;
   Dtype dtype;
   int steps;                       // A step of the reduction is a run of pixels, or a region.
   int whole_steps, last_k_blocks;  // In a series, the other steps' wgmmas stop at its end.

@@ -19,15 +19,21 @@ class ConvolveTile : public WorkTile<Rows::kLayout> {
   using Base::column, Base::group, Base::phase, Base::row, Base::split;
   using Base::first_step, Base::steps, Base::kLayout;
   static constexpr int kProducers = 2;  // One for each operand.
-  static constexpr bool kFuses = true, kMayScatter = Rows::kMayScatter;
+  static constexpr bool kFuses = true, kHasPhases = Rows::kHasPhases;
 
   __device__ static void prefetch_maps(const Arguments& a) {
     ptx::prefetch_map(a.input.map);
     ptx::prefetch_map(a.weights);
+    if (a.output.route != Route::kScattered) ptx::prefetch_map(a.output_maps[0]);
   }
 
   __device__ ConvolveTile(const Arguments& a, int index) : Base(a.schedule, index), a_(a) {
-    if (a.schedule.phases.value > 1) {
+    if (a.even_steps) {
+      taps_ = a.gather.all_taps(0);
+      steps = a.even_steps;
+      return;
+    }
+    if (kHasPhases && a.schedule.phases.value > 1) {
       // Phases differ in length. Rotating them from wave to wave gives every block a fair mix.
       const int run = a.schedule.column_tiles.value * a.schedule.groups.value;
       phase = a.schedule.phases.divmod(phase + a.wave.divide(index - phase * run)).remainder;
@@ -58,12 +64,45 @@ class ConvolveTile : public WorkTile<Rows::kLayout> {
     }
   }
 
-  __device__ MapCoordinates map_coordinates(int tile_row) const {
-    return Rows::map_coordinates(a_.gather, row, tile_row, split);
+  // These take a warp's box, by its first row and column within the tile.
+  __device__ void store_result(int box_row, int box_column, uint32_t source) const {
+    if (is_by_phase()) {
+      // This map knows no groups, so it would not stop at this one's edge.
+      const Pixel first = a_.gather.traversal.count_to(row + box_row);
+      if (first.image >= a_.gather.images || column + box_column >= a_.output.columns) return;
+      return ptx::store_im2col(a_.output_maps[phase], channel_of(box_column), first, source);
+    }
+    if (kLayout.scheme.stage.m % kFragmentRows && box_row >= kLayout.scheme.stage.m) return;
+    const auto [x, y, z] = Rows::map_coordinates(a_.gather, row, box_row, split);
+    ptx::store_box(a_.output_maps[0], {column + box_column, group, x, y, z}, source);
   }
-  __device__ int pixel(int tile_row) const { return Rows::pixel(a_.gather, phase, row, tile_row); }
+
+  __device__ void load_residual(ptx::LoadDestination to, int box_row, int box_column) const {
+    const CUtensorMap& map = a_.output_maps[a_.residual_maps + phase];
+    if (is_by_phase()) {
+      const Pixel first = a_.gather.traversal.count_to(row + box_row);
+      return ptx::load_im2col(to, map, kMaxRank, channel_of(box_column), first, {});
+    }
+    const auto [x, y, z] = Rows::map_coordinates(a_.gather, row, box_row, 0);
+    ptx::load_box(to, map, {column + box_column, group, x, y, z});
+  }
+
+  __device__ void prefetch_residual(int box_row, int box_column) const {
+    const auto [x, y, z] = Rows::map_coordinates(a_.gather, row, box_row, 0);
+    ptx::prefetch_to_l2(a_.output_maps[a_.residual_maps], {column + box_column, group, x, y, z});
+  }
+
+  // The row of the result that a row of the tile is, or -1.
+  __device__ int pixel(int tile_row) const {
+    return a_.gather.result_pixel(phase, a_.gather.traversal.count_to(row + tile_row));
+  }
 
  private:
+  __device__ bool is_by_phase() const { return kHasPhases && a_.output.route == Route::kByPhase; }
+  __device__ int channel_of(int box_column) const {
+    return group * a_.output.columns + column + box_column;
+  }
+
   // Calls `visit(tap, channel)` for each of the tile's steps.
   __device__ void for_each_step(auto visit) const {
     auto [taps_before, block] = a_.channel_blocks.divmod(first_step);
@@ -91,7 +130,7 @@ class ConvolveTile : public WorkTile<Rows::kLayout> {
       for (int i = 0; i < kMaxRank; ++i) {
         offset[i] = taps_.offset[i] + tap[i] * a_.gather.axes[i].spacing.value;
       }
-      const Stage stage = ring.next_empty(/*announces=*/false);
+      const Stage stage = ring.next_empty();
       Rows::load({stage.a, stage.full}, a_.input, group * a_.input.group_channels + channel, cursor,
                  offset);
     });
@@ -100,11 +139,12 @@ class ConvolveTile : public WorkTile<Rows::kLayout> {
   __device__ void load_weights(RingOf<kLayout>& ring) const {
     constexpr Operand kAlong = kLayout.b_along_k(), kAcross = kLayout.b_across_k();
     for_each_step([&](const int (&tap)[kMaxRank], int channel) {
+      if (a_.weights_stay && ring.has_lapped()) return void(ring.next_empty(kLayout.a_bytes()));
       int index = 0;
 #pragma unroll
       for (int i = 0; i < kMaxRank; ++i)
         index += taps_.first[i] + tap[i] * a_.gather.axes[i].tap_step;
-      const Stage stage = ring.next_empty(/*announces=*/true);
+      const Stage stage = ring.next_empty(kLayout.a_bytes() + kLayout.b_bytes());
 #pragma unroll
       for (int i = 0; i < kLayout.k_taps; ++i, index += a_.line_tap_step) {
         const ptx::LoadDestination to{stage.b + i * kAlong.bytes(), stage.full};
@@ -140,6 +180,9 @@ using Convolve = Pipeline<ConvolveTile<Im2colRows<kScheme>>>;
 
 template <Scheme kScheme>
 using ConvolveHalo = Pipeline<ConvolveTile<HaloRows<kScheme, kImageHalo>>>;
+
+template <Scheme kScheme>
+using ConvolveSwapped = Pipeline<ConvolveTile<HaloRows<kScheme, kSwappedImageHalo>>>;
 
 template <Scheme kScheme>
 using ConvolveSeries = Pipeline<ConvolveTile<HaloRows<kScheme, kSeriesHalo>>>;

@@ -6,8 +6,10 @@ namespace jaxconv::cuda::hopper {
 namespace {
 
 // Fitted to a sweep of all schemes on an H200, with the machine model's rates of TMA and wgmma.
+// The kernels that were timed took a round for every buffer, and stored phases without TMA. So
+// these are upper bounds, until a new sweep refits them.
 constexpr double kTileCycles = 2400;  // Finding the tile, and draining the tensor cores.
-constexpr double kBoxCycles = 670, kScatterCycles = 500;  // For each staging buffer of a warp.
+constexpr double kPhaseCycles = 500;  // For each buffer.
 
 int loaded_bytes(const Layout& layout) {
   return layout.a_bytes() + layout.b_bytes() / layout.scheme.cluster;
@@ -17,7 +19,10 @@ double step_cycles(const Layout& layout, const Work& work) {
   const auto& [tile, partition, stage, stages, swizzle, double_buffered, cluster] = layout.scheme;
   const double wgmmas = layout.k_taps * work.k_blocks * stage.m / tile.m * stage.n / tile.n;
   const double multiplying = kWgmmaCyclesPerColumn * wgmmas * tile.n;
-  const double reading = wgmmas * (tile.m + tile.n) * kKBlockBytes / kSharedBytesPerCycle;
+  // wgmma reads the stage, TMA writes it, and in tf32 the helpers read and write B once more.
+  const double stage_bytes = layout.a_bytes() + (1 + 2 * layout.transposes) * layout.b_bytes();
+  const double reading =
+      (wgmmas * (tile.m + tile.n) * kKBlockBytes + stage_bytes) / kSharedBytesPerCycle;
   const double rows = layout.a_bytes() / swizzle;
   const double loading =
       std::max(loaded_bytes(layout) / kL2PortBytesPerCycle, rows * kTmaRowCycles) +
@@ -26,12 +31,15 @@ double step_cycles(const Layout& layout, const Work& work) {
 }
 
 double storing_cycles(const Layout& layout, const Work& work, Dtype written) {
-  const int row_bytes = Layout::padded(layout.scheme.partition.n) * size_of(written);
-  const int boxes = layout.fragments() * row_bytes / layout.staging_span(size_of(written));
-  return kTileCycles + boxes * (kBoxCycles + work.scattered * kScatterCycles);
+  const int buffers = layout.buffers_in_partition(size_of(written));
+  return kTileCycles + buffers * (kRoundCycles + work.has_phases * kPhaseCycles);
 }
 
 }  // namespace
+
+double summing_cycles(const Layout& layout, const Work& work, int splits) {
+  return work.steps / splits * step_cycles(layout, work);
+}
 
 void estimate(Plan& plan, const Request& request, const Layout& layout, const Work& work,
               int splits) {
@@ -43,7 +51,7 @@ void estimate(Plan& plan, const Request& request, const Layout& layout, const Wo
                       kKBlockBytes / size;
   plan.loaded_bytes = steps * loaded_bytes(layout);
 
-  const double summing = work.steps / splits * step_cycles(layout, work);
+  const double summing = summing_cycles(layout, work, splits);
   const double storing =
       storing_cycles(layout, work, splits > 1 ? Dtype::kFloat32 : problem.result_dtype);
   const double waves =

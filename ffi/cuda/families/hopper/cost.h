@@ -14,8 +14,14 @@ struct Work {
   double k_blocks;     // wgmmas along K, for each tap of a step.
   double overhanging;  // The share of the rows of A that end past the tensor's last channel.
   double straddling;   // The share that lie in two lines of the cache.
-  bool scattered;
+  bool has_phases;
 };
+
+// A warp waits for its staging buffers, fills them, and sends them.
+inline constexpr double kRoundCycles = 670;
+
+// Of one tile's main loop.
+double summing_cycles(const Layout& layout, const Work& work, int splits);
 
 // Sets the plan's time, matrix work and traffic.
 void estimate(Plan& plan, const Request& request, const Layout& layout, const Work& work,

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "cuda/common/phases.h"
+#include "cuda/families/hopper/reshape.h"
 
 namespace jaxconv::cuda::hopper {
 namespace {
@@ -109,6 +110,10 @@ TensorMap map_of(const Gather& gather, const Layout& layout, const Problem& prob
     return TensorMap::tiled(problem.lhs_dtype,
                             {channels, w.source_size, h.source_size, d.source_size, problem.batch},
                             {box_channels, w.extent + 1, h.extent + 1, 1, 1});
+  }
+  if (is_matrix_product(problem)) {
+    return TensorMap::tiled(problem.lhs_dtype, {channels, problem.batch, 1, 1},
+                            {box_channels, pixels, 1, 1});
   }
   return TensorMap::im2col(problem.lhs_dtype, problem.rank, problem.batch,
                            {d.source_size, h.source_size, w.source_size}, channels,

@@ -1,6 +1,6 @@
 // How a Hopper block divides its threads and its shared memory. Planner and kernel both read it.
 //
-//   | stage 0: A, B | stage 1: A, B | ... | each consumer warp's staging buffers | barriers |
+//   | stage 0: A, B | stage 1: A, B | ... | each consumer's staging buffers | barriers |
 #pragma once
 
 #include <algorithm>
@@ -13,18 +13,14 @@ namespace jaxconv::cuda::hopper {
 
 inline constexpr int kWarpgroupWarps = 4;
 inline constexpr int kConsumers = 2;  // Warpgroups. One more holds the producers.
-inline constexpr int kThreads = (1 + kConsumers) * kWarpgroupWarps * 32;
-inline constexpr int kSharedBytes = 227 * 1024;
+inline constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
+inline constexpr int kSharedBytes = 227 * 1024, kBarriersStart = kSharedBytes - 1024;
 
 inline constexpr int kFragmentRows = 64;  // M of one wgmma...
 inline constexpr int kWarpRows = 16;      // ...of which each warp holds this many.
 inline constexpr int kKBlockBytes = 32;   // K of one wgmma.
 
-// wgmma can transpose only elements of this size, so no others lie across K.
-inline constexpr int kAcrossKElementBytes = 2;
-
-// A warp hands results to TMA in boxes of kWarpRows rows.
-inline constexpr int kStagingBytes = kWarpRows * 128;
+inline constexpr int kWidestSpan = 128;  // Of a swizzled row, in bytes.
 
 // A line of a region is one period of the swizzle, so an operand may start at any line.
 inline constexpr int kRegionWidth = 8;
@@ -35,7 +31,7 @@ inline constexpr int kSwizzlePeriod = 1024;
 // The 16-byte vectors of each `span`-byte row are permuted so that the same vector of eight
 // consecutive rows never shares a bank. TMA and wgmma apply the same rule.
 JAXCONV_HOST_DEVICE constexpr uint32_t swizzled(uint32_t address, int span) {
-  return address ^ ((address >> 7) % (span / 16) << 4);
+  return address ^ (address >> 3 & (span - 16));
 }
 
 // One operand of a stage: `chunks` blocks, each of `rows` swizzled rows of `span` bytes.
@@ -44,53 +40,67 @@ JAXCONV_HOST_DEVICE constexpr uint32_t swizzled(uint32_t address, int span) {
 struct Operand {
   bool k_contiguous;
   int span, rows, chunks;
+  int element_bytes = 0;  // Matters only across K.
 
   static constexpr Operand along_k(int size, int span) { return {true, span, size, 1}; }
-  static constexpr Operand across_k(int size, int k_bytes, int span) {
-    return {false, span, k_bytes / kAcrossKElementBytes, size * kAcrossKElementBytes / span};
+  static constexpr Operand across_k(int size, int k_bytes, int span, int element_bytes) {
+    return {false, span, k_bytes / element_bytes, size * element_bytes / span, element_bytes};
   }
 
   constexpr int chunk_bytes() const { return rows * span; }
   constexpr int bytes() const { return chunks * chunk_bytes(); }
-  constexpr int chunk_width() const { return span / kAcrossKElementBytes; }
+  constexpr int chunk_width() const { return k_contiguous ? 0 : span / element_bytes; }
 
   // Where the wgmma operand that starts at M or N index `first`, in k-block `k_block`, begins.
   constexpr int offset(int first, int k_block) const {
     return k_contiguous ? first * span + k_block * kKBlockBytes
                         : first / chunk_width() * chunk_bytes() +
-                              k_block * kKBlockBytes / kAcrossKElementBytes * span;
+                              k_block * kKBlockBytes / element_bytes * span;
   }
 };
 
-// What one load of A serves. With a halo, that is several taps: part of the reduction in forward
-// and backward-data, and successive rows in backward-weight.
-struct Halo {
+// What sets the Hopper families apart.
+struct Variant {
+  // What one load of A serves. With a halo, that is several taps: part of the reduction in forward
+  // and backward-data, and successive rows in backward-weight.
   int k_taps = 1, m_taps = 1;
   // The layer is 1D: a region's lines are positions, and its columns are images.
   bool series = false;
+  // wgmma takes the tile's 64 columns as its M, and all the tile's rows as its N.
+  bool swapped = false;
+  // float32 lies across K, and one more warpgroup transposes B: see tf32.cuh.
+  bool transposes = false;
 
   constexpr int taps() const { return k_taps * m_taps; }
 };
 
-inline constexpr Halo kImageHalo{.k_taps = 3}, kImageWeightHalo{.m_taps = 3};
-inline constexpr Halo kSeriesHalo{.k_taps = 4, .series = true};
-inline constexpr Halo kSeriesWeightHalo{.m_taps = 16, .series = true};
+inline constexpr Variant kImageHalo{.k_taps = 3}, kImageWeightHalo{.m_taps = 3};
+inline constexpr Variant kSwappedImageHalo{.k_taps = 3, .swapped = true};
+inline constexpr Variant kSeriesHalo{.k_taps = 4, .series = true};
+inline constexpr Variant kSeriesWeightHalo{.m_taps = 16, .series = true};
+inline constexpr Variant kTf32Weights{.transposes = true};
 
-struct Layout : Halo {
+struct Layout : Variant {
   Scheme scheme;
 
-  constexpr Layout(const Scheme& scheme, const Halo& halo) : Halo(halo), scheme(scheme) {}
+  constexpr Layout(const Scheme& scheme, const Variant& variant)
+      : Variant(variant), scheme(scheme) {}
+
+  constexpr int threads() const { return (1 + kConsumers + transposes) * kWarpgroupWarps * 32; }
+
+  // Of an operand that lies across K. wgmma itself can transpose only 16-bit elements.
+  constexpr int across_k_bytes() const { return transposes ? 4 : 2; }
 
   // Consumers either share each tile, or take whole tiles in turn ("ping-pong"), so that one
   // multiplies while the other stores.
   constexpr bool ping_pong() const {
     return scheme.partition.m == scheme.stage.m && scheme.partition.n == scheme.stage.n;
   }
-  constexpr int fragments() const { return scheme.partition.m / kFragmentRows; }
+  constexpr int fragments() const { return ceil_div(scheme.partition.m, kFragmentRows); }
   constexpr int tap_k_bytes() const { return scheme.stage_k_bytes() / k_taps; }
   constexpr int k_blocks() const { return tap_k_bytes() / kKBlockBytes; }
   // In backward-weight, K is pixels.
-  constexpr int step_pixels() const { return scheme.stage_k_bytes() / kAcrossKElementBytes; }
+  constexpr int step_pixels() const { return scheme.stage_k_bytes() / across_k_bytes(); }
 
   constexpr bool has_halo() const { return taps() > 1; }
   constexpr int halo_lines() const { return taps() - 1; }
@@ -105,7 +115,7 @@ struct Layout : Halo {
   // In backward-weight, so many rows have one tap, and the next ones the tap below. A series stacks
   // narrow chunks this way, so that 48 channels fill whole fragments.
   constexpr int tap_rows() const {
-    return series && m_taps > 1 ? scheme.swizzle / kAcrossKElementBytes : kFragmentRows;
+    return series && m_taps > 1 ? scheme.swizzle / across_k_bytes() : kFragmentRows;
   }
   // Which of the loaded rows a row of the product is, and how many lines down it reads.
   constexpr std::pair<int, int> source_of_row(uint32_t row) const {
@@ -118,25 +128,24 @@ struct Layout : Halo {
   // Loads and stores move at least 32 columns at a time, whatever wgmma multiplies.
   static constexpr int padded(int columns) { return round_up(columns, 32); }
 
-  // The widest chunk of B, and subtile of the sums, that divides a consumer's columns.
-  constexpr int subtile_columns() const { return padded(scheme.partition.n) % 64 == 0 ? 64 : 32; }
-  constexpr int staging_span(int element_bytes) const {
-    return std::min(subtile_columns() * element_bytes, kStagingBytes / kWarpRows);
+  // The widest swizzled row that divides a consumer's columns: a chunk of B, or a staging buffer.
+  constexpr int span_of(int element_bytes) const {
+    return padded(scheme.partition.n) * element_bytes % kWidestSpan ? kWidestSpan / 2 : kWidestSpan;
   }
 
   constexpr Operand a_along_k() const {
     return Operand::along_k(scheme.stage.m + halo_rows(), scheme.swizzle);
   }
   constexpr Operand a_across_k() const {
-    const int k_bytes = scheme.stage_k_bytes() + halo_rows() * kAcrossKElementBytes;
-    return Operand::across_k(scheme.stage.m / m_taps, k_bytes, scheme.swizzle);
+    const int k_bytes = scheme.stage_k_bytes() + halo_rows() * across_k_bytes();
+    return Operand::across_k(scheme.stage.m / m_taps, k_bytes, scheme.swizzle, across_k_bytes());
   }
   constexpr Operand b_along_k() const {
     return Operand::along_k(padded(scheme.stage.n), scheme.swizzle);
   }
   constexpr Operand b_across_k() const {
-    return Operand::across_k(padded(scheme.stage.n), tap_k_bytes(),
-                             subtile_columns() * kAcrossKElementBytes);
+    return Operand::across_k(padded(scheme.stage.n), tap_k_bytes(), span_of(across_k_bytes()),
+                             across_k_bytes());
   }
 
   constexpr int a_bytes() const { return (k_taps > 1 ? a_along_k() : a_across_k()).bytes(); }
@@ -144,32 +153,32 @@ struct Layout : Halo {
   constexpr int b_start() const { return round_up(a_bytes(), kSwizzlePeriod); }
   constexpr int stage_bytes() const { return b_start() + b_bytes(); }
 
-  constexpr int barrier_bytes() const {
-    return RingLayout::barrier_bytes(scheme.stages, kConsumers);
+  // A staging buffer is some columns of a fragment. `size` is that of a result, in bytes.
+  constexpr int buffer_bytes(int size) const { return kFragmentRows * span_of(size); }
+  constexpr int buffer_columns(int size) const {
+    return size == 2 ? span_of(2) / 2 : span_of(4) / 4;
   }
-
-  // For each warp: as many as there is room for, up to four.
-  constexpr int staging_buffers() const {
-    const int room = kSharedBytes - staging_start() - barrier_bytes();
-    return std::min(4, room / (kConsumers * kWarpgroupWarps * kStagingBytes));
+  constexpr int buffers_in_partition(int size) const {
+    return fragments() * padded(scheme.partition.n) / buffer_columns(size);
   }
-  constexpr int staging_start() const { return scheme.stages * stage_bytes(); }
-  constexpr int barriers_start() const {
-    return staging_start() + kConsumers * kWarpgroupWarps * staging_buffers() * kStagingBytes;
+  // For each consumer, beside a ring of so many stages.
+  constexpr int room_for_buffers(int stages, int size) const {
+    return (kBarriersStart - stages * stage_bytes()) / (kConsumers * buffer_bytes(size));
   }
-  constexpr int shared_bytes() const { return barriers_start() + barrier_bytes(); }
 
   constexpr RingLayout ring() const {
-    return {.stages = scheme.stages,
+    return {.most_stages = scheme.stages,
             .stage_bytes = stage_bytes(),
             .b_start = b_start(),
-            .transaction_bytes = a_bytes() + b_bytes(),
-            .barriers_start = barriers_start(),
+            .barriers_start = kBarriersStart,
             .cluster = scheme.cluster,
             .consumers = kConsumers,
             .consumer_warps = kWarpgroupWarps,
-            .ping_pong = ping_pong()};
+            .ping_pong = ping_pong(),
+            .helper_warps = transposes * kWarpgroupWarps};
   }
+  // One for each consumer warp.
+  constexpr int residual_barriers_start() const { return kBarriersStart + ring().barrier_bytes(); }
 };
 
 }  // namespace jaxconv::cuda::hopper

@@ -3,16 +3,16 @@
 #include <cmath>
 
 #include "core/error.h"
-#include "cuda/families/hopper/reshape.h"
+#include "cuda/families/hopper/buffering.h"
 #include "cuda/planning/machine_model.h"
 #include "cuda/planning/split.h"
 
 namespace jaxconv::cuda::hopper {
 
-PipelinePlan::PipelinePlan(const Request& request, const Kernel& kernel, const Halo& halo)
+PipelinePlan::PipelinePlan(const Request& request, const Kernel& kernel, const Variant& variant)
     : original_(request.problem),
-      problem_(halo.series ? as_one_image(original_) : reshaped_for_tma(original_)),
-      layout_(kernel.scheme, halo),
+      problem_(variant.series ? as_one_image(original_) : reshaped_for_tma(original_)),
+      layout_(kernel.scheme, variant),
       clusters_(request.device.multiprocessors / kernel.scheme.cluster) {
   kernels = {&kernel};
   const int multiple = kRowAlignment / size_of(problem_.lhs_dtype);
@@ -41,7 +41,7 @@ void PipelinePlan::cut_into_tiles(const Matrices& matrices) {
                .groups = FastDivisor(problem_.groups),
                .phases = FastDivisor(matrices.phases),
                .row_tiles = FastDivisor(row_tiles)};
-  work_.scattered = matrices.phases > 1;
+  work_.has_phases = matrices.phases > 1;
   work_.tiles = row_tiles * column_tiles * problem_.groups * matrices.phases;
 }
 
@@ -71,11 +71,16 @@ void PipelinePlan::split_into(const Request& request, int splits) {
   schedule_.splits = FastDivisor(splits);
   schedule_.total = work_.tiles * splits;
   tiles_per_block = ceil_div(work_.tiles * splits, clusters_);
+  schedule_.is_plain = schedule_.total == schedule_.column_tiles.value * schedule_.row_tiles.value;
   estimate(*this, request, layout_, work_, splits);
   add_split(*this, request, splits);
   seconds += own_seconds_;
   workspace_bytes = round_up(workspace_bytes, kWorkspaceAlignment) + own_workspace_bytes_;
-  output_map_ = make_output_map();
+  const bool reads_residual = splits == 1 && original_.fusion.has(kResidual);
+  buffering_ =
+      share_out_memory(layout_, size_of(written_dtype()), reads_residual,
+                       tiles_per_block > 1 ? summing_cycles(layout_, work_, splits) : INFINITY);
+  complete();
 }
 
 void* PipelinePlan::own_workspace(const Buffers& buffers) const {
@@ -86,33 +91,33 @@ TensorMap PipelinePlan::output_map(int64_t x, int64_t y, int64_t z, int width) c
   const Dtype dtype = written_dtype();
   return TensorMap::tiled(
       dtype, {problem_.result_channels() / problem_.groups, problem_.groups, x, y, z * split_k},
-      {layout_.staging_span(size_of(dtype)) / size_of(dtype), 1, width, kWarpRows / width, 1});
+      {layout_.buffer_columns(size_of(dtype)), 1, width, kWarpRows / width, 1});
 }
 
-Output PipelinePlan::output(const Driver& driver, const Buffers& buffers) const {
+Output PipelinePlan::output(const Buffers& buffers) const {
   const Epilogue epilogue =
       split_k > 1 ? Epilogue{.result = buffers.workspace, .result_dtype = Dtype::kFloat32}
                   : epilogue_of(original_, buffers);
-  return {.map = output_map_.for_storing(driver, epilogue.result),
-          .epilogue = epilogue,
+  return {.epilogue = epilogue,
           .columns = int(problem_.result_channels() / problem_.groups),
           .channels = int(problem_.result_channels()),
           .channel_period = FastDivisor(original_.result_channels()),
-          .scattered = work_.scattered,
-          .part_stride = part_stride(original_)};
+          .route = route_,
+          .part_bytes = part_stride(original_) * int64_t{sizeof(float)}};
 }
 
-Grid PipelinePlan::grid() const {
+Grid PipelinePlan::grid(bool starts_early) const {
   const int cluster = layout_.scheme.cluster;
   return {.blocks = std::min(clusters_, schedule_.total) * cluster,
-          .threads = kThreads,
-          .shared_bytes = layout_.shared_bytes(),
-          .cluster = cluster};
+          .threads = layout_.threads(),
+          .shared_bytes = kSharedBytes,
+          .cluster = cluster,
+          .starts_early = starts_early};
 }
 
 void PipelinePlan::launch(const Stream& stream, const Buffers& buffers) const {
   launch_kernel(stream, buffers);
-  if (split_k > 1) launch_reduce(stream, original_, buffers, split_k);
+  if (split_k > 1) launch_reduce(stream, original_, buffers, *this);
 }
 
 }  // namespace jaxconv::cuda::hopper

@@ -3,6 +3,7 @@
 
 #include "cuda/families/hopper/arguments.h"
 #include "cuda/families/hopper/cost.h"
+#include "cuda/families/hopper/reshape.h"
 #include "cuda/runtime/tensor_map.h"
 
 namespace jaxconv::cuda::hopper {
@@ -20,7 +21,7 @@ class PipelinePlan : public Plan {
 
  protected:
   // Throws std::invalid_argument unless TMA can address the tensors.
-  PipelinePlan(const Request& request, const Kernel& kernel, const Halo& halo);
+  PipelinePlan(const Request& request, const Kernel& kernel, const Variant& variant);
 
   // For the constructor of each plan, which then sets `work_`.
   void cut_into_tiles(const Matrices& matrices);
@@ -42,30 +43,32 @@ class PipelinePlan : public Plan {
 
   // The result, or the split sums, in boxes `width` wide. The split's parts extend `z`.
   TensorMap output_map(int64_t x, int64_t y, int64_t z, int width = kWarpRows) const;
-  Output output(const Driver& driver, const Buffers& buffers) const;
-  Grid grid() const;
+  Output output(const Buffers& buffers) const;
+  Grid grid(bool starts_early = false) const;
 
-  // The map of what the kernel writes; called once the split is known.
-  virtual TensorMap make_output_map() const = 0;
+  // Called once the split is known, to set `output_map_` and whatever else depends on it.
+  virtual void complete() = 0;
   virtual void launch_kernel(const Stream& stream, const Buffers& buffers) const = 0;
 
   Problem original_;
   Problem problem_;  // Reshaped for TMA.
   Layout layout_;
   Schedule schedule_;
+  Buffering buffering_;
   Work work_;
+  Route route_ = Route::kTiled;
+  TensorMap output_map_;
   int clusters_;
   size_t own_workspace_bytes_ = 0;  // Follows the split sums.
   double own_seconds_ = 0;
 
+  int im2col_rank() const { return is_matrix_product(problem_) ? 0 : problem_.rank; }
   void* own_workspace(const Buffers& buffers) const;
   Dtype written_dtype() const { return split_k > 1 ? Dtype::kFloat32 : problem_.result_dtype; }
 
  private:
   std::vector<int> splits_for(const Request& request) const;
   void split_into(const Request& request, int splits);
-
-  TensorMap output_map_;
 };
 
 }  // namespace jaxconv::cuda::hopper

@@ -13,13 +13,13 @@ constexpr double kWorthTrimming = 0.96;
 
 class ConvolvePlan : public PipelinePlan {
  public:
-  static Plans offer(const Request& request, const Kernel& kernel, const Halo& halo) {
-    return with_splits(request, ConvolvePlan(request, kernel, halo));
+  static Plans offer(const Request& request, const Kernel& kernel, const Variant& variant) {
+    return with_splits(request, ConvolvePlan(request, kernel, variant));
   }
 
  private:
-  ConvolvePlan(const Request& request, const Kernel& kernel, const Halo& halo)
-      : PipelinePlan(request, kernel, halo), gather_(make_gather(problem_, layout_)) {
+  ConvolvePlan(const Request& request, const Kernel& kernel, const Variant& variant)
+      : PipelinePlan(request, kernel, variant), gather_(make_gather(problem_, layout_)) {
     const bool forward = problem_.operation == Operation::kForward;
     depth_ = forward ? problem_.group_inputs() : problem_.group_outputs();
     const int64_t columns = forward ? problem_.group_outputs() : problem_.group_inputs();
@@ -86,12 +86,64 @@ class ConvolvePlan : public PipelinePlan {
     return taps / samples / schedule_.phases.value;
   }
 
-  TensorMap make_output_map() const override {
+  void complete() override {
+    output_map_ = schedule_.phases.value > 1 ? map_of_phases() : map_of_tiles();
+    const bool is_even = split_k == 1 && schedule_.phases.value == 1 && !gather_.trims;
+    even_steps_ = is_even ? int(work_.steps) : 0;
+
+    // A block then keeps to the same columns, and a stage to the same step.
+    const int columns = schedule_.column_tiles.value * schedule_.groups.value;
+    weights_stay_ = even_steps_ && tiles_per_block > 1 && clusters_ % columns == 0 &&
+                    buffering_.stages.value % even_steps_ == 0;
+    if (weights_stay_) loaded_bytes -= steps_after_first_lap() * layout_.b_bytes();
+  }
+
+  // Of all the clusters together.
+  double steps_after_first_lap() const {
+    const auto [each, spare] = FastDivisor(clusters_).divmod(schedule_.total);
+    const auto later = [&](double tiles) {
+      return std::max(0., tiles * even_steps_ - buffering_.stages.value);
+    };
+    return spare * later(each + 1) + (clusters_ - spare) * later(each);
+  }
+
+  TensorMap map_of_tiles() const {
     if (!layout_.has_halo())
       return output_map(problem_.result_elements() / problem_.result_channels(), 1, 1);
     const auto& [d, h, w] = gather_.axes;
     if (layout_.series) return output_map(h.result_size, w.result_size, 1, kRegionWidth);
     return output_map(w.result_size, h.result_size, d.result_size * problem_.batch, kRegionWidth);
+  }
+
+  // The phases share one traversal, so they must be of one size. An im2col map has no axis for a
+  // group or a part of a split sum, at whose edge it would stop.
+  TensorMap map_of_phases() {
+    const auto& [d, h, w] = gather_.axes;
+    const int width = layout_.buffer_columns(size_of(written_dtype()));
+    const int maps = schedule_.phases.value * (1 + original_.fusion.has(kResidual));
+    const bool are_alike = std::ranges::all_of(gather_.axes, [](const Gather::Axis& axis) {
+      return axis.result_size % axis.phases.value == 0;
+    });
+    const bool fits = are_alike && split_k == 1 && maps <= ConvolveArguments::kMaxOutputMaps &&
+                      (problem_.groups == 1 || problem_.group_inputs() % width == 0) &&
+                      problem_.result_bytes() / problem_.batch <= kMaxStrideBytes;
+    route_ = fits ? Route::kByPhase : Route::kScattered;
+    if (!fits) return {};
+    return TensorMap::im2col_of_phase(written_dtype(), problem_.batch,
+                                      {d.result_size, h.result_size, w.result_size},
+                                      {d.phases.value, h.phases.value, w.phases.value},
+                                      problem_.input_channels, width, kWarpRows);
+  }
+
+  // One for each phase, or none. Returns how many.
+  int encode_output_maps(const Driver& driver, const void* tensor, CUtensorMap* maps) const {
+    if (!tensor || route_ == Route::kScattered) return 0;
+    const int64_t pixel_bytes = problem_.result_channels() * size_of(written_dtype());
+    for (int phase = 0; phase < schedule_.phases.value; ++phase) {
+      const int64_t first = gather_.result_pixel(phase, {}) * pixel_bytes;
+      output_map_.encode_result(maps[phase], driver, static_cast<const char*>(tensor) + first);
+    }
+    return schedule_.phases.value;
   }
 
   const void* transpose_weights(const Stream& stream, const Buffers& buffers) const {
@@ -114,24 +166,31 @@ class ConvolvePlan : public PipelinePlan {
     const Driver& driver = stream.context.driver;
     const void* weights = transposes() ? transpose_weights(stream, buffers) : buffers.rhs;
     const int last_block = depth_ - (blocks() - 1) * block_channels();
-    stream.launch(*kernels[0], grid(),
-                  ConvolveArguments{.input = {input_.for_loading(driver, buffers.lhs),
-                                              problem_.rank, int(depth_)},
-                                    .weights = weights_.for_loading(driver, weights),
-                                    .output = output(driver, buffers),
-                                    .schedule = schedule_,
-                                    .dtype = problem_.lhs_dtype,
-                                    .weights_k_contiguous = k_contiguous(),
-                                    .channel_blocks = FastDivisor(blocks()),
-                                    .block_channels = block_channels(),
-                                    .line_tap_step = gather_.axes[1].tap_step / layout_.k_taps,
-                                    .last_k_blocks = ceil_div(last_block, k_block_channels()),
-                                    .wave = FastDivisor(clusters_),
-                                    .gather = gather_});
+    ConvolveArguments a{.input = {.rank = im2col_rank(), .group_channels = int(depth_)},
+                        .output = output(buffers),
+                        .schedule = schedule_,
+                        .buffering = buffering_,
+                        .even_steps = even_steps_,
+                        .weights_stay = weights_stay_,
+                        .dtype = problem_.lhs_dtype,
+                        .weights_k_contiguous = k_contiguous(),
+                        .channel_blocks = FastDivisor(blocks()),
+                        .block_channels = block_channels(),
+                        .line_tap_step = gather_.axes[1].tap_step / layout_.k_taps,
+                        .last_k_blocks = ceil_div(last_block, k_block_channels()),
+                        .wave = FastDivisor(clusters_),
+                        .gather = gather_};
+    input_.encode_operand(a.input.map, driver, buffers.lhs);
+    weights_.encode_operand(a.weights, driver, weights);
+    a.residual_maps = encode_output_maps(driver, a.output.epilogue.result, a.output_maps);
+    encode_output_maps(driver, a.output.epilogue.residual, a.output_maps + a.residual_maps);
+    stream.launch(*kernels[0], grid(/*starts_early=*/transposes()), a);
   }
 
   Gather gather_;
   int64_t depth_;  // Channels of a group in the reduction.
+  int even_steps_ = 0;
+  bool weights_stay_ = false;
   TensorMap input_, weights_;
 };
 
@@ -144,6 +203,10 @@ Plans plan_hopper(const Request& request, const Kernel& kernel) {
 
 Plans plan_hopper_halo(const Request& request, const Kernel& kernel) {
   return hopper::ConvolvePlan::offer(request, kernel, hopper::kImageHalo);
+}
+
+Plans plan_hopper_swapped(const Request& request, const Kernel& kernel) {
+  return hopper::ConvolvePlan::offer(request, kernel, hopper::kSwappedImageHalo);
 }
 
 Plans plan_hopper_series(const Request& request, const Kernel& kernel) {

@@ -9,14 +9,15 @@ namespace {
 
 class WeightGradientPlan : public PipelinePlan {
  public:
-  static Plans offer(const Request& request, const Kernel& kernel, const Halo& halo) {
-    return with_splits(request, WeightGradientPlan(request, kernel, halo));
+  static Plans offer(const Request& request, const Kernel& kernel, const Variant& variant) {
+    return with_splits(request, WeightGradientPlan(request, kernel, variant));
   }
 
  private:
-  WeightGradientPlan(const Request& request, const Kernel& kernel, const Halo& halo)
-      : PipelinePlan(request, kernel, halo) {
-    require(size_of(problem_.lhs_dtype) == kAcrossKElementBytes, "takes only 16-bit operands");
+  WeightGradientPlan(const Request& request, const Kernel& kernel, const Variant& variant)
+      : PipelinePlan(request, kernel, variant) {
+    require(size_of(problem_.lhs_dtype) == layout_.across_k_bytes(), "takes only ",
+            8 * layout_.across_k_bytes(), "-bit operands");
     // x is read just as in the forward pass.
     Problem forward = problem_;
     forward.operation = Operation::kForward;
@@ -30,7 +31,7 @@ class WeightGradientPlan : public PipelinePlan {
         gather.taps_for(0, 0, 1).total() * int64_t{chunks} * a.chunk_width();
     cut_into_tiles({.rows = round_up(loaded_rows, layout_.tap_rows()) * layout_.m_taps,
                     .columns = problem_.group_outputs()});
-    fixed_ = {.input = {.rank = problem_.rank, .group_channels = int(problem_.group_inputs())},
+    fixed_ = {.input = {.rank = im2col_rank(), .group_channels = int(problem_.group_inputs())},
               .dtype = problem_.lhs_dtype,
               .steps = int(ceil_div(problem_.output_pixels(), layout_.step_pixels())),
               .channel_chunks = FastDivisor(chunks),
@@ -84,16 +85,18 @@ class WeightGradientPlan : public PipelinePlan {
         {channels, kRegionWidth, layout_.region_height(), 1, 1});
   }
 
-  TensorMap make_output_map() const override {
-    return output_map(problem_.group_inputs(), problem_.taps(), 1);
+  void complete() override {
+    output_map_ = output_map(problem_.group_inputs(), problem_.taps(), 1);
   }
 
   void launch_kernel(const Stream& stream, const Buffers& buffers) const override {
     const Driver& driver = stream.context.driver;
     WeightGradientArguments arguments = fixed_;
-    arguments.input.map = input_.for_loading(driver, buffers.lhs);
-    arguments.output_gradient = output_gradient_.for_loading(driver, buffers.rhs);
-    arguments.output = output(driver, buffers);
+    input_.encode_operand(arguments.input.map, driver, buffers.lhs);
+    output_gradient_.encode_operand(arguments.output_gradient, driver, buffers.rhs);
+    arguments.output = output(buffers);
+    output_map_.encode_result(arguments.result, driver, arguments.output.epilogue.result);
+    arguments.buffering = buffering_;
     arguments.schedule = schedule_;
     stream.launch(*kernels[0], grid(), arguments);
   }
@@ -107,6 +110,10 @@ class WeightGradientPlan : public PipelinePlan {
 
 Plans plan_hopper_weights(const Request& request, const Kernel& kernel) {
   return hopper::WeightGradientPlan::offer(request, kernel, {});
+}
+
+Plans plan_hopper_tf32_weights(const Request& request, const Kernel& kernel) {
+  return hopper::WeightGradientPlan::offer(request, kernel, hopper::kTf32Weights);
 }
 
 Plans plan_hopper_halo_weights(const Request& request, const Kernel& kernel) {

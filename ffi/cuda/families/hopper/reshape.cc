@@ -11,12 +11,7 @@ bool windows_tile(const Axis& axis) {
          axis.input == axis.output * axis.stride;
 }
 
-}  // namespace
-
-Problem reshaped_for_tma(Problem problem) {
-  if (windows_tile(problem.axes.back())) fold_width_into_channels(problem);
-  if (problem.operation == Operation::kBackwardData) return problem;
-
+void remove_needless_strides(Problem& problem) {
   // Along the outermost axis, each window can be an image of its own...
   Axis& outer = problem.axes[kMaxRank - problem.rank];
   if (outer.stride > kMaxTraversalStep && windows_tile(outer)) {
@@ -26,6 +21,22 @@ Problem reshaped_for_tma(Problem problem) {
   // ...and a single window takes no stride.
   for (Axis& axis : problem.axes) {
     if (axis.output == 1) axis.stride = 1;
+  }
+}
+
+}  // namespace
+
+bool is_matrix_product(const Problem& problem) {
+  return std::ranges::all_of(
+      problem.axes, [](const Axis& axis) { return axis.kernel == 1 && windows_tile(axis); });
+}
+
+Problem reshaped_for_tma(Problem problem) {
+  if (windows_tile(problem.axes.back())) fold_width_into_channels(problem);
+  if (problem.operation != Operation::kBackwardData) remove_needless_strides(problem);
+  if (is_matrix_product(problem)) {
+    problem.batch = problem.input_pixels();
+    problem.axes = {};
   }
   return problem;
 }

@@ -2,9 +2,7 @@
 // the results go.
 #pragma once
 
-#include "cuda/common/ptx/tma.cuh"
-#include "cuda/families/hopper/arguments.h"
-#include "cuda/families/hopper/layout.h"
+#include "cuda/families/hopper/tile.cuh"
 
 namespace jaxconv::cuda::hopper {
 
@@ -13,28 +11,24 @@ namespace jaxconv::cuda::hopper {
 template <Scheme kScheme>
 struct Im2colRows {
   static constexpr Layout kLayout{kScheme, {}};
-  static constexpr bool kMayScatter = true;
+  static constexpr bool kHasPhases = true;
 
   __device__ static void load(ptx::LoadDestination to, const Input& input, int channel,
                               const Pixel& cursor, const int (&offset)[kMaxRank]) {
-    ptx::load_im2col(to, input.map, input.rank, channel, cursor, offset);
+    load_pixels(to, input, channel, cursor, offset);
   }
 
   __device__ static MapCoordinates map_coordinates(const Gather&, int first, int row, int split) {
     return {first + row, 0, split};
   }
-
-  __device__ static int pixel(const Gather& gather, int phase, int first, int row) {
-    return gather.result_pixel(phase, gather.traversal.count_to(first + row));
-  }
 };
 
 // A region of one image, kRegionWidth wide, loaded with a halo below it. One load serves several
 // taps of a kernel column: the next tap's operand is the same rows, one line further down.
-template <Scheme kScheme, Halo kHalo>
+template <Scheme kScheme, Variant kVariant>
 struct HaloRows {
-  static constexpr Layout kLayout{kScheme, kHalo};
-  static constexpr bool kMayScatter = false;
+  static constexpr Layout kLayout{kScheme, kVariant};
+  static constexpr bool kHasPhases = false;
 
   __device__ static void load(ptx::LoadDestination to, const Input& input, int channel,
                               const Pixel& cursor, const int (&offset)[kMaxRank]) {
@@ -51,10 +45,6 @@ struct HaloRows {
         at.image < gather.images ? at.position[2] : gather.axes[2].result_size, at.position[1],
         plane + at.position[0]};
     return kLayout.by_columns() ? MapCoordinates{line.y, line.x, line.z} : line;
-  }
-
-  __device__ static int pixel(const Gather& gather, int /*phase*/, int first, int row) {
-    return gather.result_pixel(0, place(gather, first, row));
   }
 
  private:

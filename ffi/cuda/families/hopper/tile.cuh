@@ -7,22 +7,31 @@
 
 namespace jaxconv::cuda::hopper {
 
+// One row for each pixel from `cursor` on, displaced by `offset`.
+__device__ inline void load_pixels(ptx::LoadDestination to, const Input& input, int channel,
+                                   const Pixel& cursor, const int (&offset)[kMaxRank]) {
+  if (input.rank == 0) return ptx::load_box<1>(to, input.map, {channel, cursor.image, 0, 0});
+  ptx::load_im2col(to, input.map, input.rank, channel, cursor, offset);
+}
+
 // The blocks of a cluster take neighbouring rows of the same columns, so they need the same B.
 template <Layout kTileLayout>
 struct WorkTile {
   static constexpr Layout kLayout = kTileLayout;
   static constexpr Scheme kScheme = kLayout.scheme;
 
-  int column, group, phase, row, split;
-  int first_step, steps;
+  int column, group = 0, phase = 0, row, split = 0;
+  int first_step = 0, steps;
 
   __device__ WorkTile(const Schedule& schedule, int index) {
     column = take_digit(index, schedule.column_tiles) * kScheme.stage.n;
-    group = take_digit(index, schedule.groups);
-    phase = take_digit(index, schedule.phases);
-    row = (take_digit(index, schedule.row_tiles) * kScheme.cluster + rank()) *
-          kLayout.positions_per_tile();
-    split = index;
+    if (!schedule.is_plain) {
+      group = take_digit(index, schedule.groups);
+      phase = take_digit(index, schedule.phases);
+      const auto [part, row_tile] = schedule.row_tiles.divmod(index);
+      split = part, index = row_tile;
+    }
+    row = (index * kScheme.cluster + rank()) * kLayout.positions_per_tile();
   }
 
   __device__ static int rank() { return blockIdx.x % kScheme.cluster; }

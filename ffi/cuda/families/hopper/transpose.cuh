@@ -1,6 +1,7 @@
 // tf32 wgmma needs the reduction contiguous, so a float32 forward pass first turns its weights.
 #pragma once
 
+#include "cuda/common/ptx/grid.cuh"
 #include "cuda/common/ptx/shared_pointer.cuh"
 #include "cuda/common/scheme.h"
 #include "cuda/families/hopper/transpose.h"
@@ -15,6 +16,7 @@ struct Transpose {
 
   // One block turns one square.
   __device__ static void run(const Arguments& a) {
+    ptx::let_next_kernel_start();
     auto& square = *reinterpret_cast<Arguments::Square*>(ptx::shared_memory());
     const int output_squares = ceil_div(a.outputs, kSide),
               input_squares = ceil_div(a.inputs, kSide);

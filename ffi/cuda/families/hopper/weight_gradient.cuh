@@ -3,12 +3,15 @@
 //   dw[(tap, c), channel] = sum over pixels of  x[pixel + tap, c] * dy[pixel, channel]
 //                                               A                   B
 //
-// Pixels are the reduction, so both operands lie across K. 16-bit wgmma reads them as they are.
+// Pixels are the reduction, so both operands lie across K. 16-bit wgmma reads them as they are,
+// and tf32.cuh has the way round for float32.
+//
 // A step is a run of pixels, with one im2col load for each chunk of A. With a halo it is a region
 // instead, and each chunk serves the rows of several taps of a kernel column.
 #pragma once
 
 #include "cuda/families/hopper/pipeline.cuh"
+#include "cuda/families/hopper/tf32.cuh"
 #include "cuda/families/hopper/tile.cuh"
 
 namespace jaxconv::cuda::hopper {
@@ -25,11 +28,12 @@ class WeightGradientTile : public WorkTile<kTileLayout> {
   // A stage takes many small loads, more than one thread can issue in time.
   static constexpr int kProducers =
       kLayout.series ? kWarpgroupWarps : std::min(kWarpgroupWarps, kA.chunks + kB.chunks);
-  static constexpr bool kFuses = false, kMayScatter = false;
+  static constexpr bool kFuses = false, kHasPhases = false;
 
   __device__ static void prefetch_maps(const Arguments& a) {
     ptx::prefetch_map(a.input.map);
     ptx::prefetch_map(a.output_gradient);
+    ptx::prefetch_map(a.result);
   }
 
   __device__ WeightGradientTile(const Arguments& a, int index) : Base(a.schedule, index), a_(a) {
@@ -46,7 +50,7 @@ class WeightGradientTile : public WorkTile<kTileLayout> {
 #pragma unroll 1
     for (int step = first_step; step < first_step + steps; ++step) {
       const Pixel cursor = a_.traversal.cursor_at(step);
-      const Stage stage = ring.next_empty(/*announces=*/producer == 0);
+      const Stage stage = next_empty(ring, producer);
       load_lines<kA>({stage.a, stage.full}, a_.input.map, source.channel,
                      cursor.moved_by(source.offset), producer);
       load_lines<kB>({stage.b, stage.full}, a_.output_gradient, group * a_.output.columns + column,
@@ -68,7 +72,7 @@ class WeightGradientTile : public WorkTile<kTileLayout> {
     for (int step = first_step; step < first_step + steps; ++step) {
       const int position = kLayout.has_halo() ? step : step * kLayout.step_pixels();
       const Pixel cursor = a_.traversal.cursor_at(position);
-      const Stage stage = ring.next_empty(/*announces=*/producer == 0);
+      const Stage stage = next_empty(ring, producer);
 #pragma unroll
       for (int i = 0; i < kShare; ++i) {
         const int chunk = producer + i * kProducers;
@@ -81,21 +85,40 @@ class WeightGradientTile : public WorkTile<kTileLayout> {
     }
   }
 
-  __device__ void multiply(RingOf<kLayout>& ring, Accumulator<kLayout>& accumulator) const {
-    static_assert(kEveryDtype<Dtype::kBfloat16, Dtype::kFloat16, Dtype::kFloat32>);
-    // The planner refuses float32.
-    a_.dtype == Dtype::kFloat16 ? multiply_as<Dtype::kFloat16>(ring, accumulator)
-                                : multiply_as<Dtype::kBfloat16>(ring, accumulator);
+  __device__ void transpose(RingOf<kLayout>& ring, int warp) const {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      ring.rework_next([&](const Stage& stage) {
+#pragma unroll 1
+        for (int chunk = warp; chunk < kB.chunks; chunk += kWarpgroupWarps) {
+          transpose_square(stage.b + chunk * kB.chunk_bytes());
+        }
+        ptx::fence_async_proxy();
+      });
+    }
   }
 
-  __device__ MapCoordinates map_coordinates(int tile_row) const {
-    const auto [loaded_row, lines_down] = Layout(kLayout).source_of_row(row + tile_row);
+  // The kernel is offered float32 if, and only if, it transposes.
+  __device__ void multiply(RingOf<kLayout>& ring, Accumulator<kLayout>& accumulator) const {
+    static_assert(kEveryDtype<Dtype::kBfloat16, Dtype::kFloat16, Dtype::kFloat32>);
+    if constexpr (kLayout.transposes) {
+      ProductFromRegisters<kLayout> product(accumulator);
+      accumulator.sum_over(ring, steps, [&](const Stage& stage) { product.add(stage); });
+    } else {
+      a_.dtype == Dtype::kFloat16 ? multiply_as<Dtype::kFloat16>(ring, accumulator)
+                                  : multiply_as<Dtype::kBfloat16>(ring, accumulator);
+    }
+  }
+
+  // A warp's box, by its first row and column within the tile.
+  __device__ void store_result(int box_row, int box_column, uint32_t source) const {
+    const auto [loaded_row, lines_down] = Layout(kLayout).source_of_row(row + box_row);
     auto [tap, channel] = tap_and_channel(loaded_row);
     if constexpr (kLayout.has_halo()) {
       const auto [d, w] = a_.kernel[2].divmod(tap);
       tap = (d * kLayout.m_taps + lines_down) * a_.kernel[2].value + w;
     }
-    return {channel, tap, split};
+    ptx::store_box(a_.result, {column + box_column, group, channel, tap, split}, source);
   }
 
  private:
@@ -103,6 +126,12 @@ class WeightGradientTile : public WorkTile<kTileLayout> {
     int channel;
     int offset[kMaxRank];
   };
+
+  __device__ static Stage next_empty(RingOf<kLayout>& ring, int producer) {
+    const Stage stage = ring.next_empty(kA.bytes() + kB.bytes(), /*announces=*/producer == 0);
+    if (kLayout.transposes) ptx::fence_async_proxy();  // Ordinary loads have read the stage.
+    return stage;
+  }
 
   __device__ static FastDivisor::Result divmod(uint32_t a, uint32_t b) {
     return {int(a / b), int(a % b)};
@@ -146,7 +175,7 @@ class WeightGradientTile : public WorkTile<kTileLayout> {
     if constexpr (kLayout.has_halo()) {
       ptx::load_region(to, a_.input.map, source.channel, cursor.moved_by(source.offset));
     } else {
-      ptx::load_im2col(to, a_.input.map, a_.input.rank, source.channel, cursor, source.offset);
+      load_pixels(to, a_.input, source.channel, cursor, source.offset);
     }
   }
 
@@ -180,6 +209,9 @@ class WeightGradientTile : public WorkTile<kTileLayout> {
 
 template <Scheme kScheme>
 using WeightGradient = Pipeline<WeightGradientTile<Layout{kScheme, {}}>>;
+
+template <Scheme kScheme>
+using WeightGradientTf32 = Pipeline<WeightGradientTile<Layout{kScheme, kTf32Weights}>>;
 
 template <Scheme kScheme>
 using WeightGradientHalo = Pipeline<WeightGradientTile<Layout{kScheme, kImageWeightHalo}>>;

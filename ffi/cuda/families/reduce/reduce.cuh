@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
+#include "cuda/common/ptx/grid.cuh"
 #include "cuda/common/split_sum.h"
 
 namespace jaxconv::cuda {
@@ -46,6 +47,14 @@ struct Reduce {
     const auto channel_of = [&](int i) { return (int(first) + i) % a.channels; };
     const EpilogueSteps<ChannelRun<kCount>> steps(e, count, channel_of);
     steps.finish(ElementFragment<kCount>{sums, e, e.result_dtype, first, count});
+  }
+};
+
+// From sm_90 on, it is launched while the kernel that writes the parts still runs.
+struct DependentReduce : Reduce {
+  __device__ static void run(const Arguments& a) {
+    ptx::wait_for_previous_kernel();
+    Reduce::run(a);
   }
 };
 
