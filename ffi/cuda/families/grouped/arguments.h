@@ -1,6 +1,6 @@
-// What the kernels for groups of 4 or 8 channels and their planners share.
+// What the kernels for groups of 2, 4 or 8 channels and their planners share.
 //
-// They work on octets: eight neighbouring channels, which are one group or two.
+// They work on octets: eight neighbouring channels, which are one, two or four groups.
 #pragma once
 
 #include "cuda/common/halo/tiling.h"
@@ -9,6 +9,8 @@
 namespace jaxconv::cuda {
 
 inline constexpr int kOctet = 8;
+inline constexpr int kOctetsInWarp =
+    4;  // In forward and backward-data: one for each lane of a row.
 // In backward-weight, shared memory starts with zeros, for the positions past the edge to read.
 inline constexpr int kGroupedZeroBytes = 128;
 
@@ -22,8 +24,10 @@ struct GroupedLayout {
 
   // Forward and backward-data have slices of so many bytes, whatever the type.
   constexpr int slice_bytes() const { return Scheme::kKUnitBytes * scheme.stage.n; }
-  // For one step, of four taps.
-  constexpr int weight_step_bytes() const { return 4 * kOctet * slice_bytes(); }
+  // For one step, of four taps. A group of 4 holds its weights twice.
+  constexpr int weight_step_bytes(int group_channels) const {
+    return 4 * (group_channels == 2 ? 2 : kOctet) * slice_bytes();
+  }
 
   // Backward-weight multiplies pairs of taps. The last pair's spare half loads dy.
   constexpr int taps_in_block() const { return scheme.stage.m / kOctet - 1; }
@@ -44,7 +48,8 @@ struct GroupedArguments {
   FastDivisor slices, tap_blocks;
   int tile_step;
   FastDivisor steps;  // In the phase that has the most.
-  int tile_offset;    // In shared memory, past what stays there.
+  int taps_offset;    // In shared memory, past the weights.
+  int tile_offset;    // And past all that stays there.
 
   void bind(const char* lhs_data, const char* rhs_data) {
     source.data = lhs_data, rhs.data = rhs_data;

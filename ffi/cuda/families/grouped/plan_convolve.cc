@@ -49,8 +49,10 @@ class ConvolvePlanner : GroupedPlanner {
     a.region =
         source_region(tiling, {bytes, bytes + 16, a.source.copy_bytes, layout_.threads(), 1, 64});
     a.steps = FastDivisor(std::ranges::max(phase_steps));
-    a.tile_offset =
-        round_up(tiling.phases * a.steps.value * (layout_.weight_step_bytes() + 32), 128);
+    const int all_steps = tiling.phases * a.steps.value;
+    const int step_bytes = layout_.weight_step_bytes(a.group_channels);
+    a.taps_offset = all_steps * step_bytes;
+    a.tile_offset = round_up(a.taps_offset + all_steps * 32, 128);
     Workload w{.grid = {a.slices.value, layout_.threads(),
                         a.tile_offset + kernel_.scheme.stages * a.region.bytes},
                .most_resident = layout_.blocks_per_multiprocessor()};
@@ -60,7 +62,8 @@ class ConvolvePlanner : GroupedPlanner {
     const int partitions = ceil_div(tiling.positions, rows) * across,
               warps = layout_.threads() / 32;
     const double tiles = ceil_div(tiling.tiles, a.tile_step);
-    const double mmas = steps * rows / 4 * element_bytes_;  // Of one partition, in all phases.
+    // Of one partition, in all phases. Two half_mma count as one.
+    const double mmas = steps * rows / 4 * element_bytes_;
     const double instructions = mmas * kMmaInstructions +
                                 tiling.phases * (a.destination.aligned ? kAlignedStoreInstructions
                                                                        : kRaggedStoreInstructions);
@@ -81,7 +84,7 @@ class ConvolvePlanner : GroupedPlanner {
     w.issued_flops =
         mma_flops(problem_.lhs_dtype) * mmas * partitions * tiling.tiles * a.slices.value;
     w.loaded_bytes = tiling.source_pixels * a.source.row_bytes +
-                     double(a.tile_step) * a.taps * kOctet * a.source.row_bytes;
+                     double(a.tile_step) * a.taps * step_bytes / (4 * bytes) * a.source.row_bytes;
     return {a, w};
   }
 };

@@ -1,4 +1,4 @@
-// What the planners for groups of 4 or 8 channels share.
+// What the planners for groups of 2, 4 or 8 channels share.
 #pragma once
 
 #include "cuda/families/grouped/arguments.h"
@@ -11,8 +11,8 @@ class GroupedPlanner : protected PointerPlanner<GroupedLayout> {
   GroupedPlanner(const Request& request, const Kernel& kernel)
       : PointerPlanner(request, kernel), channels_(problem_.input_channels) {
     const int64_t group = problem_.group_inputs();
-    require((group == 4 || group == kOctet) && problem_.group_outputs() == group,
-            "takes groups from 4 to 4 or from 8 to 8 channels, not from ", group, " to ",
+    require((group == 2 || group == 4 || group == kOctet) && problem_.group_outputs() == group,
+            "takes groups from 2 to 2, 4 to 4 or 8 to 8 channels, not from ", group, " to ",
             problem_.group_outputs());
     require(problem_.taps() <= kMaxTaps && problem_.w_elements() < 1 << 30, "takes at most ",
             kMaxTaps, " taps and 2^30 weights");

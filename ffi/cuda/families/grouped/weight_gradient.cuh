@@ -1,5 +1,5 @@
-// Backward-weight for groups of 4 or 8 channels. A block has one slice of the channels, a few taps
-// and its share of the tiles; each warp has one octet.
+// Backward-weight for groups of 2, 4 or 8 channels. A block has one slice of the channels, a few
+// taps and its share of the tiles; each warp has one octet.
 //
 //   x, dy --cp.async--> two regions --ldmatrix--> registers --mma--> sums --> result, or a part
 //

@@ -2,6 +2,7 @@
 //
 // They serve layers between a thin tensor, of a few channels, and a wide one: stems, where x is
 // thin, and layers that end in an image, where y is. Each tap and thin channel make one "term".
+// A block keeps to one group, and channels are counted within it unless they are called "all".
 //
 //   expand     thin -> wide      positions x terms  times  terms x wide channels
 //   contract   wide -> thin      pixels x wide channels  times  wide channels x terms, then the
@@ -37,17 +38,22 @@ struct ThinArguments {
   const char* weights;
   Destination destination;
   Tiling tiling;
-  // A row of the thin tensor moves by aligned copies, whatever the size of its pixels.
-  // `pixels` is the same memory, seen pixel by pixel. In contract it holds one term's products.
+  // A line of the thin tensor moves by aligned copies, whatever the size of its pixels: `thin` and
+  // `thin_region` see it as one long pixel. `pixels` is the same memory, seen pixel by pixel. In
+  // contract it holds one term's products.
   Region thin_region, pixels, wide_region;
+  // The copies take so many channels of each pixel, and leave out so many of other groups.
+  FastDivisor copied_channels;
+  int skipped_channels;
 
   FastDivisor thin_channels, kernel[kMaxRank];
   int wide_channels, terms;
-  int thin_stride, wide_stride;  // In the weights.
+  int all_thin_channels;
+  int tap_stride, group_stride, thin_stride, wide_stride;  // In the weights.
   bool x_is_thin, lhs_is_thin;
 
   // A block's index has these digits, the fastest first, and then its first tile.
-  FastDivisor slices, term_blocks;
+  FastDivisor slices, groups, term_blocks;
   int tile_step;
   int k_steps;             // Of 32 bytes, in expand and contract.
   int tile_offset;         // In shared memory, past what stays there.

@@ -18,18 +18,20 @@ struct Contract {
   static constexpr int kBlocksPerMultiprocessor = kLayout.blocks_per_multiprocessor();
 
   __device__ static void run(const Arguments& a) {
-    stage_weights(a);
+    const auto [first_tile, group_index] = a.groups.divmod(blockIdx.x);
+    const Group group(a, group_index);
+    stage_weights(a, group);
 #pragma unroll 1
-    for (uint32_t index = blockIdx.x; index < a.tiling.tiles; index += a.tile_step) {
+    for (uint32_t index = first_tile; index < a.tiling.tiles; index += a.tile_step) {
       const Tile tile(a.tiling, index);
       __syncthreads();
 #pragma unroll 1
       for (int first = threadIdx.x / 32 * kRows; first < region_pixels(a);
            first += kScheme.stage.m) {
-        multiply(a, tile, first);
+        multiply(a, tile, group, first);
       }
       __syncthreads();
-      add_up(a, tile);
+      add_up(a, tile, group);
     }
   }
 
@@ -50,7 +52,7 @@ struct Contract {
     return ptx::shared_memory() + a.tile_offset + term * a.pixels.bytes;
   }
 
-  __device__ static void stage_weights(const Arguments& a) {
+  __device__ static void stage_weights(const Arguments& a, Group group) {
     const int pairs = a.term_blocks.value * a.k_steps * kPairs;
     stage_fragment_pairs<kDtype, kThreads>(
         ptx::shared_memory(), pairs, a.weights, [&](int pair, int word, int element) {
@@ -60,7 +62,8 @@ struct Contract {
           const int channel = byte / size_of(kDtype) + element;
           const auto [tap, thin_channel] = a.thin_channels.divmod(term);
           const bool exists = term < a.terms && channel < a.wide_channels;
-          return exists ? weight_index(a, tap, thin_channel) + channel * a.wide_stride : kAbsent;
+          const int first = group.weight + weight_index(a, tap, thin_channel);
+          return exists ? first + channel * a.wide_stride : kAbsent;
         });
   }
 
@@ -73,20 +76,21 @@ struct Contract {
   }
 
   __device__ static void load(Pixels& pixels, const Arguments& a, const Row (&rows)[kRows / 8],
-                              int step) {
+                              Group group, int step) {
 #pragma unroll
     for (int i = 0; i < kRows / 8; ++i) {
       const uint32_t byte = 32 * step + 16 * ptx::mma_slot();
-      const char* address = address_in(a.wide, rows[i].index, byte);
+      const char* address =
+          address_in(a.wide, rows[i].index, group.wide_channel * size_of(kDtype) + byte);
 #pragma unroll
       for (int j = 0; j < kLoads; ++j) {
-        const bool exists = rows[i].exists && byte + 64 * j < a.wide.row_bytes;
+        const bool exists = rows[i].exists && byte + 64 * j < a.wide_channels * size_of(kDtype);
         pixels[i][j] = exists ? load_words<4>(address + 64 * j) : Words<4>{};
       }
     }
   }
 
-  __device__ static void multiply(const Arguments& a, const Tile& tile, int first) {
+  __device__ static void multiply(const Arguments& a, const Tile& tile, Group group, int first) {
     Row rows[kRows / 8];
 #pragma unroll
     for (int i = 0; i < kRows / 8; ++i)
@@ -97,7 +101,7 @@ struct Contract {
       Sums sums = {};
 #pragma unroll 1
       for (int step = 0; step < a.k_steps; step += kSteps) {
-        if (block == 0 || a.k_steps > kSteps) load(pixels, a, rows, step);
+        if (block == 0 || a.k_steps > kSteps) load(pixels, a, rows, group, step);
 #pragma unroll
         for (int k = 0; k < kSteps; ++k) {
           uint32_t fragments[kRows / 16][4];
@@ -127,7 +131,7 @@ struct Contract {
   }
 
   // A warp takes 32 positions of one phase at a time.
-  __device__ static void add_up(const Arguments& a, const Tile& tile) {
+  __device__ static void add_up(const Arguments& a, const Tile& tile, Group group) {
     const int channels = a.thin_channels.value;
     const auto add_batch = [&](int index, int first) {
       const TilePhase phase(a.tiling, tile, index);
@@ -137,9 +141,8 @@ struct Contract {
       for (int channel = 0; row.exists && channel < channels; channel += kRun) {
         float sums[1][kRun] = {};
         add_taps(sums[0], a, phase, position, channel);
-        Writer<kDtype, kRun>(a.destination, 0, channel, channels - channel).write(sums, [&](int) {
-          return row;
-        });
+        Writer<kDtype, kRun>(a.destination, 0, group.thin_channel + channel, channels - channel)
+            .write(sums, [&](int) { return row; });
       }
     };
     const int warp = threadIdx.x / 32;

@@ -20,6 +20,7 @@ struct Correlate {
   __device__ static void run(const Arguments& a) {
     int part = blockIdx.x;
     const Slice slice{take_digit(part, a.slices) * kSlice, a.wide_channels};
+    const Group group(a, take_digit(part, a.groups));
     const int first_place = take_digit(part, a.term_blocks) * a.term_warps.value * kRows;
     const auto [worker, term_warp] = a.term_warps.divmod(threadIdx.x / 32);
 
@@ -36,15 +37,17 @@ struct Correlate {
         a.tiling, part, a.tile_step, ptx::shared_memory(),
         a.wide_region.bytes + a.thin_region.bytes,
         [&](const Tile& tile, char* stage) {
-          copy_region<kDtype>(stage, a.wide_region, a.wide, tile.result, slice);
-          copy_thin_region<kDtype>(stage + a.wide_region.bytes, a, tile);
+          copy_region<kDtype>(
+              stage, a.wide_region, a.wide, tile.result,
+              Slice{group.wide_channel + slice.first, group.wide_channel + slice.channels});
+          copy_thin_region<kDtype>(stage + a.wide_region.bytes, a, tile, group);
         },
         [&](const Tile& tile, const char* stage) {
-          multiply(sums, a, tile, stage, offsets, worker);
+          multiply(sums, a, tile, group, stage, offsets, worker);
         });
     spread(sums);
     __syncthreads();
-    finish(a, slice, first_place, part);
+    finish(a, group, slice, first_place, part);
   }
 
  private:
@@ -55,10 +58,10 @@ struct Correlate {
   __device__ static int workers(const Arguments& a) { return a.term_warps.divide(kLayout.warps()); }
 
   // A tile's rows are made of whole steps.
-  __device__ static void multiply(Sums& sums, const Arguments& a, const Tile& tile,
+  __device__ static void multiply(Sums& sums, const Arguments& a, const Tile& tile, Group group,
                                   const char* stage, const int (&offsets)[kRows / 8], int worker) {
     const TilePhase phase(a.tiling, tile, 0);
-    const char* thin = first_pixel(stage + a.wide_region.bytes, a, tile);
+    const char* thin = first_pixel<kDtype>(stage + a.wide_region.bytes, a, tile, group);
     const int window_step = a.tiling.axes[kWidth].step * a.pixels.pitch[kWidth];
 #pragma unroll 1
     for (int first = worker * kStep; first < a.tiling.positions; first += workers(a) * kStep) {
@@ -110,7 +113,8 @@ struct Correlate {
     }
   }
 
-  __device__ static void finish(const Arguments& a, Slice slice, int first_place, int part) {
+  __device__ static void finish(const Arguments& a, Group group, Slice slice, int first_place,
+                                int part) {
     const Epilogue& to = a.destination.epilogue;
     const int column = threadIdx.x * kRun % kSlice;
     const int rows = a.term_warps.value * kRows;
@@ -131,9 +135,9 @@ struct Correlate {
         const int channel = slice(column + i);
         if (channel == kNoChannel) continue;
         if (!a.x_is_thin && isnan(totals[i]))
-          totals[i] = sum_without_padding(a, term, channel, part);
-        store_rounded(to.result, to.result_dtype,
-                      part * a.destination.part_stride + term.weight + channel * a.wide_stride,
+          totals[i] = sum_without_padding(a, group, term, channel, part);
+        const int weight = group.weight + term.weight + channel * a.wide_stride;
+        store_rounded(to.result, to.result_dtype, part * a.destination.part_stride + weight,
                       totals[i]);
       }
     }
@@ -142,8 +146,8 @@ struct Correlate {
   // Where y is the thin one, a pixel at the edge of x also meets the zeros around dy, for the taps
   // whose windows never hold it. If it is not finite, that makes a NaN which does not belong.
   // So a sum that came out as NaN is made again from the products that exist.
-  __device__ static float sum_without_padding(const Arguments& a, const Term<kDtype>& term,
-                                              int channel, int part) {
+  __device__ static float sum_without_padding(const Arguments& a, Group group,
+                                              const Term<kDtype>& term, int channel, int part) {
     float sum = 0;
 #pragma unroll 1
     for (uint32_t index = part; index < a.tiling.tiles && !isnan(sum); index += a.tile_step) {
@@ -158,9 +162,10 @@ struct Correlate {
         }
         const Row dy = row_in_tensor(a.pixels, tile.source, position);
         if (!x.exists || !dy.exists) continue;
-        sum += load_as_float(a.wide.data, kDtype, int64_t(x.index) * a.wide_channels + channel) *
-               load_as_float(a.thin.data, kDtype,
-                             int64_t(dy.index) * a.thin_channels.value + term.channel);
+        const int64_t wide = int64_t(x.index) * (a.wide.row_bytes / size_of(kDtype));
+        const int64_t thin = int64_t(dy.index) * a.all_thin_channels;
+        sum += load_as_float(a.wide.data, kDtype, wide + group.wide_channel + channel) *
+               load_as_float(a.thin.data, kDtype, thin + group.thin_channel + term.channel);
       }
     }
     return sum;

@@ -18,23 +18,24 @@ struct Expand {
   static constexpr int kBlocksPerMultiprocessor = kLayout.blocks_per_multiprocessor();
 
   __device__ static void run(const Arguments& a) {
-    const auto [first_tile, slice] = a.slices.divmod(blockIdx.x);
-    const int first_channel = slice * kSlice;
-    stage_weights(a, first_channel);
+    int first_tile = blockIdx.x;
+    const int first_channel = take_digit(first_tile, a.slices) * kSlice;
+    const Group group(a, take_digit(first_tile, a.groups));
+    stage_weights(a, group, first_channel);
     stream_tiles<kScheme.stages>(
         a.tiling, first_tile, a.tile_step, ptx::shared_memory() + a.tile_offset,
         a.thin_region.bytes,
-        [&](const Tile& tile, char* region) { copy_thin_region<kDtype>(region, a, tile); },
+        [&](const Tile& tile, char* region) { copy_thin_region<kDtype>(region, a, tile, group); },
         [&](const Tile& tile, const char* region) {
           const TilePhase phase(a.tiling, tile, 0);
 #pragma unroll 1
           for (int first = threadIdx.x / 32 * kRows; first < a.tiling.positions;
                first += kScheme.stage.m) {
-            const Rows rows(a.tiling, phase, a.pixels, first_pixel(region, a, tile),
+            const Rows rows(a.tiling, phase, a.pixels, first_pixel<kDtype>(region, a, tile, group),
                             unhoisted(first));
             Sums sums = {};
             multiply(sums, a, rows);
-            finish(sums, a, rows, unhoisted(first_channel));
+            finish(sums, a, rows, group, unhoisted(first_channel));
           }
         });
   }
@@ -57,12 +58,12 @@ struct Expand {
     return reinterpret_cast<int*>(ptx::shared_memory() + a.k_steps * kLayout.weight_step_bytes());
   }
 
-  __device__ static void stage_weights(const Arguments& a, int first_channel) {
+  __device__ static void stage_weights(const Arguments& a, Group group, int first_channel) {
     int* weights = offsets(a) + a.k_steps * kStep;
     for (int k = threadIdx.x; k < a.k_steps * kStep; k += kThreads) {
       const Term<kDtype> term(a, k);
       offsets(a)[k] = term.exists ? term.offset : ~term.offset;
-      weights[k] = term.exists ? term.weight : kAbsent;
+      weights[k] = term.exists ? group.weight + term.weight : kAbsent;
     }
     __syncthreads();
     stage_fragment_pairs<kDtype, kThreads>(
@@ -90,7 +91,7 @@ struct Expand {
     }
   }
 
-  __device__ static void finish(const Sums& sums, const Arguments& a, const Rows& rows,
+  __device__ static void finish(const Sums& sums, const Arguments& a, const Rows& rows, Group group,
                                 int first_channel) {
 #pragma unroll
     for (int fragment = 0; fragment < 2 * kPairs; fragment += kFragmentsInRun) {
@@ -102,7 +103,9 @@ struct Expand {
           runs[i][c] = sums[i / 2][fragment + c / 2][i % 2 * 2 + c % 2];
       }
       const int channel = first_channel + channel_of(fragment, 2 * ptx::mma_slot());
-      Writer<kDtype, kRun>(a.destination, 0, channel, a.wide_channels - channel).write(runs, rows);
+      Writer<kDtype, kRun>(a.destination, 0, group.wide_channel + channel,
+                           a.wide_channels - channel)
+          .write(runs, rows);
     }
   }
 };

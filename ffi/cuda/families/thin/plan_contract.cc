@@ -52,7 +52,7 @@ class ContractPlanner : ThinPlanner {
     const int last_row =
         (depth.positions.value - 1) * a.walk_height.value + height.positions.value - 1;
     a.walk_length = last_row * a.walk_width.value + width.positions.value;
-    Workload w = workload(1, a.tile_offset + a.terms * a.pixels.bytes);
+    Workload w = workload(problem_.groups, a.tile_offset + a.terms * a.pixels.bytes);
     a.tile_step = spread_over_tiles(w, request_.device, tiling);
 
     const double tiles = ceil_div(tiling.tiles, a.tile_step);
@@ -78,7 +78,8 @@ class ContractPlanner : ThinPlanner {
                    tiles * (rounds * (kLoadCycles * loads + kCyclesPerMultiplying * multiplying) +
                             kCyclesPerAdding * adding /
                                 std::min<double>(layout_.warps(), batches * tiling.phases))};
-    w.issued_flops = mma_flops(problem_.lhs_dtype) * mmas() * steps * partitions * tiling.tiles;
+    w.issued_flops = mma_flops(problem_.lhs_dtype) * mmas() * steps * partitions * tiling.tiles *
+                     problem_.groups;
     w.loaded_bytes = tiling.source_pixels * a.wide.row_bytes * loads * steps_at_once / a.k_steps +
                      double(a.tile_step) * problem_.w_elements() * element_bytes_;
     return {a, w};

@@ -19,7 +19,7 @@ class CorrelatePlanner : ThinPlanner {
     const Operation gather = common_.x_is_thin ? Operation::kForward : Operation::kBackwardData;
     return plan_split_tiles(
         request_, kernel_, {.gather = gather, .granule = step_, .width_subgrids = false},
-        common_.slices.value * common_.term_blocks.value, layout_.blocks_per_multiprocessor(),
+        slices_of_all_groups() * common_.term_blocks.value, layout_.blocks_per_multiprocessor(),
         [&](const CountedTiling& tiling, int splits) { return describe(tiling, splits); },
         [&](const CountedTiling& tiling, int splits) { return refine(tiling, splits); });
   }
@@ -32,7 +32,7 @@ class CorrelatePlanner : ThinPlanner {
     a.wide_region =
         result_region(tiling, {columns_ * element_bytes_, layout_.wide_pitch(problem_.lhs_dtype),
                                a.wide.copy_bytes, layout_.threads()});
-    const int64_t blocks = a.slices.value * a.term_blocks.value;
+    const int64_t blocks = slices_of_all_groups() * a.term_blocks.value;
     const int stage_bytes = a.wide_region.bytes + a.thin_region.bytes;
     Workload w = workload(blocks * splits, std::max(kernel_.scheme.stages * stage_bytes,
                                                     kernel_.scheme.stage.m * layout_.sum_pitch()));
@@ -61,11 +61,8 @@ class CorrelatePlanner : ThinPlanner {
 
   // Eight lanes take a term each, in the windows of four positions that are a word apart.
   Described refine(const CountedTiling& tiling, int splits) const {
-    const int in_word = 4 / element_bytes_;
-    GatherPattern pattern{8};
-    for (int i = 0; i < in_word; ++i) pattern.windows.push_back(windows(tiling, i, in_word, 4));
     return with_ordered_terms([&](int padding) { return describe(tiling, splits, padding); },
-                              pattern,
+                              gather_pattern(tiling, 8, 4, 4 / element_bytes_),
                               common_.term_blocks.value * common_.term_warps.value * rows_);
   }
 };

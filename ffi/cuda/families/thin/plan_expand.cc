@@ -29,8 +29,8 @@ class ExpandPlanner : ThinPlanner {
     a.destination = destination_for(request_, 1, 16 / element_bytes_, a.wide_channels);
     a.k_steps = ceil_div(a.terms, step_);
     a.tile_offset = a.k_steps * (layout_.weight_step_bytes() + 2 * step_ * sizeof(int));
-    Workload w =
-        workload(a.slices.value, a.tile_offset + kernel_.scheme.stages * a.thin_region.bytes);
+    Workload w = workload(slices_of_all_groups(),
+                          a.tile_offset + kernel_.scheme.stages * a.thin_region.bytes);
     a.tile_step = spread_over_tiles(w, request_.device, tiling);
 
     const double tiles = ceil_div(tiling.tiles, a.tile_step);
@@ -51,8 +51,8 @@ class ExpandPlanner : ThinPlanner {
                    tiles * (kTileCycles + copy_latency(a.thin_region, a.thin.copy_bytes) +
                             kCyclesPerInstruction * rounds * instructions)};
     w.issued_flops = mma_flops(problem_.lhs_dtype) * mmas() * a.k_steps * partitions *
-                     tiling.tiles * a.slices.value;
-    w.loaded_bytes = thin_bytes(a, tiling) * a.slices.value +
+                     tiling.tiles * slices_of_all_groups();
+    w.loaded_bytes = thin_bytes(a, tiling) * slices_of_all_groups() +
                      double(a.tile_step) * problem_.w_elements() * element_bytes_;
     return {a, w};
   }
@@ -61,7 +61,7 @@ class ExpandPlanner : ThinPlanner {
   Described refine(const CountedTiling& tiling) const {
     const int in_word = 4 / element_bytes_, places = round_up(common_.terms, step_);
     Described best = with_ordered_terms([&](int padding) { return describe(tiling, padding); },
-                                        {4, {windows(tiling, 0, 1, 8)}}, places);
+                                        gather_pattern(tiling, 4, 8, 1), places);
     // The elements of a word come from two loads.
     ThinArguments& a = best.first;
     const auto loads = std::to_array(a.order);

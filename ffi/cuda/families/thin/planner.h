@@ -19,7 +19,9 @@ class ThinPlanner : protected PointerPlanner<ThinLayout> {
   // Where a warp gathers its terms from the thin region: for each load, and for any instruction.
   static constexpr double kGatherInstructions = 2.6, kCyclesPerInstruction = 1.5;
 
-  int pixel_bytes() const { return common_.thin_channels.value * element_bytes_; }
+  // In the thin region.
+  int pixel_bytes() const { return common_.copied_channels.value * element_bytes_; }
+  int64_t slices_of_all_groups() const { return common_.slices.value * problem_.groups; }
   ThinArguments with_thin_region(const Tiling& tiling, int row_padding) const;
 
   // On average, since copies start before a region's rows and end after them.
@@ -38,8 +40,8 @@ class ThinPlanner : protected PointerPlanner<ThinLayout> {
             .most_resident = layout_.blocks_per_multiprocessor()};
   }
 
-  // Where the windows of some positions of a row start, from a word's boundary.
-  std::vector<int> windows(const Tiling& tiling, int first, int step, int count) const;
+  // A load of `terms` terms in the windows of `count` positions of a row, which are `step` apart.
+  GatherPattern gather_pattern(const Tiling& tiling, int terms, int count, int step) const;
 
   // Pads the region's rows until the terms have an order without bank conflicts, if that is free.
   Described with_ordered_terms(const std::function<Described(int)>& describe,
@@ -47,6 +49,9 @@ class ThinPlanner : protected PointerPlanner<ThinLayout> {
 
   const int step_, rows_, columns_;
   ThinArguments common_;
+
+ private:
+  void choose_thin_copies(int64_t line_channels);
 };
 
 }  // namespace jaxconv::cuda

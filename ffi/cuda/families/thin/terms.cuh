@@ -7,8 +7,18 @@
 
 namespace jaxconv::cuda {
 
+// Where a group starts in each tensor.
+struct Group {
+  int thin_channel, wide_channel, weight;
+
+  __device__ Group(const ThinArguments& a, int index)
+      : thin_channel(index * a.thin_channels.value),
+        wide_channel(index * a.wide_channels),
+        weight(index * a.group_stride) {}
+};
+
 __device__ inline int weight_index(const ThinArguments& a, int tap, int thin_channel) {
-  return tap * a.thin_channels.value * a.wide_channels + thin_channel * a.thin_stride;
+  return tap * a.tap_stride + thin_channel * a.thin_stride;
 }
 
 // For expand and correlate, whose tiles have one phase.
@@ -17,7 +27,7 @@ struct Term {
   bool exists;
   int channel, tap[kMaxRank];  // Taps are counted along the source.
   int offset;                  // In bytes, from the start of a position's window.
-  int weight;                  // Its index for the first wide channel.
+  int weight;                  // Its index for the first wide channel of the first group.
 
   __device__ Term(const ThinArguments& a, int place) {
     const int entry = a.term_in(place);
@@ -35,21 +45,31 @@ struct Term {
   }
 };
 
-__device__ inline int first_byte(const ThinArguments& a, const Tile& tile) {
-  return tile.source.coordinate[kWidth] * a.pixels.pitch[kWidth];
+// Where the group's channels of a region's first pixel lie in their line.
+template <Dtype kDtype>
+__device__ inline uint32_t first_byte(const ThinArguments& a, const Tile& tile, Group group) {
+  return (tile.source.coordinate[kWidth] * a.all_thin_channels + group.thin_channel) *
+         size_of(kDtype);
 }
 
 template <Dtype kDtype>
-__device__ inline void copy_thin_region(char* region, const ThinArguments& a, const Tile& tile) {
+__device__ inline void copy_thin_region(char* region, const ThinArguments& a, const Tile& tile,
+                                        Group group) {
+  const uint32_t first = first_byte<kDtype>(a, tile, group) & -a.thin.copy_bytes;
   Corner corner = tile.source;
-  corner.coordinate[kWidth] = first_byte(a, tile) >> (__ffs(a.thin.copy_bytes) - 1);
-  copy_region<kDtype>(region, a.thin_region, a.thin, corner, [](int) { return 0; });
+  corner.coordinate[kWidth] = 0;
+  copy_region<kDtype>(region, a.thin_region, a.thin, corner, [&](int i) {
+    const uint32_t byte =
+        first + (i + a.copied_channels.divide(i) * a.skipped_channels) * size_of(kDtype);
+    return byte < a.thin.row_bytes ? int(byte / size_of(kDtype)) : kNoChannel;
+  });
 }
 
 // The first copy is the one that holds the first pixel.
+template <Dtype kDtype>
 __device__ inline const char* first_pixel(const char* region, const ThinArguments& a,
-                                          const Tile& tile) {
-  return region + (first_byte(a, tile) & (a.thin.copy_bytes - 1));
+                                          const Tile& tile, Group group) {
+  return region + (first_byte<kDtype>(a, tile, group) & (a.thin.copy_bytes - 1));
 }
 
 // The elements of K that a lane holds of one fragment. Element (row, k) of the matrix lies at the
