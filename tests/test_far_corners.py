@@ -50,6 +50,10 @@ def many_groups(small):
     return with_channels(small, channels, channels, small.w_shape[-2])
 
 
+def many_thin_groups(small):
+    return with_channels(small, 2**20, 2**20, small.w_shape[-2])
+
+
 def many_inputs(small):
     inputs = FAR // math.prod((*small.w_shape[:-2], small.w_shape[-1])) + 4096
     return with_channels(small, inputs, small.w_shape[-1], inputs)
@@ -141,11 +145,15 @@ CASES = {
     "grouped_rows": ("grouped", [FORWARD], series(1, groups=4), long_rows),
     "grouped_phases": ("grouped", [BACKWARD_DATA], image(16, groups=2, stride=2), many_images_of_x),
     "grouped_weights": ("grouped_weight", [BACKWARD_WEIGHT], all_pixels(8, groups=2), many_groups),
+    "grouped_by_two": ("grouped", BOTH, image(16, groups=8), many_images),
     "expand": ("expand", BOTH, image(16), many_images),
+    "expand_groups": ("expand", BOTH, image(24, groups=2), many_images),
     "contract": ("contract", BOTH, image(16), many_images),
+    "contract_groups": ("contract", BOTH, image(16, groups=2), many_images),
     "contract_phases": ("contract", [BACKWARD_DATA], image(16, stride=2), many_images_of_x),
     "correlate_wide_x": ("correlate", [BACKWARD_WEIGHT], all_pixels(8, 1), wide_x),
     "correlate_wide_dy": ("correlate", [BACKWARD_WEIGHT], all_pixels(1, 8), wide_dy),
+    "correlate_groups": ("correlate", [BACKWARD_WEIGHT], all_pixels(16, groups=2), many_thin_groups),
     "correlate_thin": ("correlate", [BACKWARD_WEIGHT], sparse(16, 8), many_images_of_x),
 }
 

@@ -144,7 +144,7 @@ def test_the_full_size_work_is_planned_and_skips_what_any_card_has_timed(run, mo
         run.attempted.update((finding.kind, finding.name) for finding in notes)
         notes = list(timings.timings(run))
     assert notes == []
-    assert len(benchmarks) == 99 + 33 + 99
+    assert len(benchmarks) == 108 + 36 + 108
     swept = {benchmark.name: benchmark.runners for benchmark in benchmarks}
     # The simulator has an H100's chip, so its present plans are the H100's.
     for layer in run.layers()[:18:6]:

@@ -37,6 +37,9 @@ _SHAPES: tuple[_Shape, ...] = (
     ((2, 70, 72), (4, 1, 72), {"padding": ((3, 0),), "groups": 72}),
     # Some tiles see the image with their last column alone, and others with their first.
     ((1, 8, 32, 8), (3, 3, 8, 8), {"padding": (1, 23), "dilation": (1, 23)}),
+    ((2, 9, 16, 12), (3, 3, 3, 96), {"padding": 1, "stride": 2, "groups": 4}),
+    ((2, 9, 11, 76), (3, 3, 2, 76), {"padding": 1, "groups": 38}),
+    ((2, 7, 8, 72), (3, 3, 24, 9), {"padding": 1, "groups": 3}),
 )
 
 # Each kernel takes the first of these that it can, repeated until every block has several tiles.

@@ -10,21 +10,36 @@ from jaxconv._primitives import primitive
 from jaxconv._selection.cache import key_of
 from jaxconv._selection.choice import unproven
 from jaxconv._tools import record
-from jaxconv._tools.bench.layers import OPERATIONS
+from jaxconv._tools.bench.layers import OPERATIONS, Layer, custom_layer
 from jaxconv._tools.bench.report import Row
 from jaxconv._tools.trials import fused
 from jaxconv._tuning.benchmark import Benchmark, Measurement, Runner, run_benchmarks
 from jaxconv._tuning.candidates import XLA, Candidate, benchmark_of, best_few, planning_device
 
+# x, w, the stride and the groups, for paths through the kernels that no benchmark layer takes.
+_BEYOND_THE_BENCHMARK = {
+    "resnext50_g64_of_2": ((128, 56, 56, 128), (3, 3, 2, 128), 1, 64),
+    "resnet50_stem_x3": ((32, 224, 224, 9), (7, 7, 3, 192), 2, 3),
+    "resnet50_stem_x8": ((16, 224, 224, 24), (7, 7, 3, 512), 2, 8),
+}
+
+
+def _layers(run: Run) -> Iterator[Layer]:
+    yield from run.layers()
+    if not run.is_rehearsal:
+        for name, (x, w, stride, groups) in _BEYOND_THE_BENCHMARK.items():
+            layer = custom_layer(x, w, (stride,), "SAME", (1,), (1,), groups)
+            yield dataclasses.replace(layer, name=name)
+
 
 def _convolutions(run: Run) -> Iterator[tuple[str, Convolution]]:
     def bare(dtype: str) -> Iterator[tuple[str, Convolution]]:
-        for layer in run.layers():
+        for layer in _layers(run):
             for operation in OPERATIONS:
                 yield f"{layer.name} {operation} {dtype}", layer.convolution(operation, dtype)
 
     yield from bare("bfloat16")
-    for layer in run.layers():
+    for layer in _layers(run):
         yield f"{layer.name} forward bfloat16 fused", fused(layer.convolution("forward"))
     yield from bare("float32")
 
