@@ -9,6 +9,7 @@ from. A basic block is taken to run as often as the median of its lines. It need
 
 import dataclasses
 import functools
+import math
 import re
 import statistics
 import subprocess
@@ -94,8 +95,9 @@ def issued(
     warps: Collection[int],
     blocks: int = 2,
     split_k: int = 1,
+    with_main_loops: bool = False,
 ) -> Counter[str]:
-    """By opcode, what these warps of all blocks issue outside the wgmma loops."""
+    """By opcode, what these warps of all blocks issue, outside the wgmma loops unless asked."""
     simulator = _native.simulator
     simulator.configure(multiprocessors=blocks, profile=True)
     plan = _native.cuda.plans(convolution.problem(), simulator.device(), scheme, split_k)[0]
@@ -107,7 +109,7 @@ def issued(
         runs[line] += count * (symbol == plan["symbol"] and warp in warps)
 
     code, totals = blocks_of(build, plan["symbol"]), Counter[str]()
-    left_out = main_loops(code)
+    left_out = set() if with_main_loops else main_loops(code)
     for block in (block for index, block in enumerate(code) if index not in left_out):
         certain = [i for i in block.instructions if not i.is_predicated] or block.instructions
         times = statistics.median_low(runs[i.line] for i in certain)
@@ -130,8 +132,7 @@ def _layer(
     return Convolution.of(params, x_shape, (taps, taps, channels, 128), "bfloat16")
 
 
-def main(build: Path) -> None:
-    """Prints what the manual says of the Hopper kernels' tiles."""
+def print_tiles(build: Path) -> None:
     tiles = {
         "1x1, 64 channels": (lambda n: _layer(n, 64, 1), 1),
         "The same, fused": (lambda n: fused(_layer(n, 64, 1)), 1),
@@ -154,5 +155,47 @@ def main(build: Path) -> None:
         print(f"{name}: {', '.join(sums)}")
 
 
+# The family before and after. x, w, the stride and the groups are two multiprocessors' share of a
+# model's layer.
+_DEPTHWISE = ("depthwise", "depthwise_rolling")
+_FAMILIES = {
+    "Depthwise 7x7": (_DEPTHWISE, (2, 56, 56, 96), (7, 7, 1, 96), 1, 96),
+    "Depthwise 3x3": (_DEPTHWISE, (2, 56, 56, 144), (3, 3, 1, 144), 1, 144),
+    "Depthwise 3x3, stride 2": (_DEPTHWISE, (2, 112, 112, 96), (3, 3, 1, 96), 2, 96),
+    "Depthwise 1D, 4 taps": (_DEPTHWISE, (1, 248, 1536), (4, 1, 1536), 1, 1536),
+    "Groups of 2": (("portable", "grouped"), (1, 28, 56, 128), (3, 3, 2, 128), 1, 64),
+    "Three stems": (("portable", "expand"), (1, 112, 112, 9), (7, 7, 3, 192), 2, 3),
+}
+
+
+def _all_issued(build: Path, convolution: Convolution, families: Collection[str]) -> int:
+    """By the best plan among these families."""
+    _native.simulator.configure(multiprocessors=2)
+    plans = _native.cuda.plans(convolution.problem(), _native.simulator.device())
+    plan = next(plan for plan in plans if plan["family"] in families)
+    return issued(build, convolution, plan["scheme"], range(32), 2, plan["split_k"], True).total()
+
+
+def print_families(build: Path) -> None:
+    def show(name: str, convolution: Convolution, pair: tuple[Collection[str], ...]) -> None:
+        _, w_shape, y_shape = convolution.shapes.values()
+        floor = math.prod(y_shape) * math.prod(w_shape[:-1]) / 32
+        before, after = (_all_issued(build, convolution, one) / floor for one in pair)
+        operation = convolution.operation.name.lower()
+        print(f"{name}, {operation}: {before:.3f} and {after:.3f} for 32 multiply-adds")
+
+    for name, ((old, new), x, w, stride, groups) in _FAMILIES.items():
+        pair = ({old, f"{old}_weight"}, {new, f"{new}_weight", "contract", "correlate"})
+        for operation in Operation:
+            params = ConvolutionParams(
+                w[:-2], stride, 1, w[0] // 2, groups=groups, operation=operation
+            )
+            show(name, Convolution.of(params, x, w, "bfloat16"), pair)
+    params = ConvolutionParams((3, 3), 1, 1, 1, operation=Operation.BACKWARD_WEIGHT)
+    wide = Convolution.of(params, (2, 14, 14, 256), (3, 3, 256, 256), "float32")
+    show("float32 3x3", wide, ({"portable"}, {"hopper_tf32_weights"}))
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    print_tiles(Path(sys.argv[1]))
+    print_families(Path(sys.argv[1]))

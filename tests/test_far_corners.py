@@ -94,7 +94,7 @@ def sparse(channels, outputs, **geometry):
 BOTH = (FORWARD, BACKWARD_DATA)
 STRIDED = layer((2, 8, 8, 64), 2, 8, stride=(2, 3))
 
-# The family, its operations, a small convolution, and how that grows.
+# The family or scheme, its operations, a small convolution, and how that grows.
 CASES = {
     "im2col": ("hopper", BOTH, image(8), many_images),
     "im2col_rows": ("hopper", [FORWARD], series(1), long_rows),
@@ -145,6 +145,19 @@ CASES = {
         all_pixels(8, groups=8),
         many_groups,
     ),
+    "rolling": (
+        *("depthwise_rolling_7x512x9_p7x4", BOTH),
+        *(image(16, kernel=3, groups=16), many_images),
+    ),
+    "rolling_phases": (
+        *("depthwise_rolling_4x512x9_p4x4", [BACKWARD_DATA]),
+        *(image(16, kernel=3, groups=16, stride=2), many_images_of_x),
+    ),
+    "rolling_rows": ("depthwise_rolling_8x512x4_p8x4", [FORWARD], series(1, groups=16), long_rows),
+    "rolling_weights": (
+        *("depthwise_rolling_weight_112x32x9_p7x4", [BACKWARD_WEIGHT]),
+        *(layer((9, 64, 8, 8), 3, 8, padding=1, groups=8), many_groups),
+    ),
     "grouped": ("grouped", BOTH, image(16, groups=4), many_images),
     "grouped_rows": ("grouped", [FORWARD], series(1, groups=4), long_rows),
     "grouped_phases": ("grouped", [BACKWARD_DATA], image(16, groups=2, stride=2), many_images_of_x),
@@ -157,7 +170,12 @@ CASES = {
     "contract_phases": ("contract", [BACKWARD_DATA], image(16, stride=2), many_images_of_x),
     "correlate_wide_x": ("correlate", [BACKWARD_WEIGHT], all_pixels(8, 1), wide_x),
     "correlate_wide_dy": ("correlate", [BACKWARD_WEIGHT], all_pixels(1, 8), wide_dy),
-    "correlate_groups": ("correlate", [BACKWARD_WEIGHT], all_pixels(16, groups=2), many_thin_groups),
+    "correlate_groups": (
+        "correlate",
+        [BACKWARD_WEIGHT],
+        all_pixels(16, groups=2),
+        many_thin_groups,
+    ),
     "correlate_thin": ("correlate", [BACKWARD_WEIGHT], sparse(16, 8), many_images_of_x),
 }
 
@@ -177,7 +195,9 @@ def scheme_for(name, operation):
     family = CASES[name][0]
     if (family, operation) == ("hopper", BACKWARD_WEIGHT):
         family = "hopper_weights"
-    schemes = [scheme for scheme in TilingScheme.compiled() if scheme.kernel == family]
+    schemes = [
+        scheme for scheme in TilingScheme.compiled() if family in (scheme.kernel, scheme.name)
+    ]
     return dataclasses.replace(
         min(schemes, key=lambda s: (s.stage[1] < 32, math.prod(s.stage))), split_k=1
     )

@@ -107,7 +107,9 @@ def test_groups_that_are_all_nan_leave_the_others_exact(implementation, name, op
         operand.reshape(*operand.shape[:-1], forward.params.groups, -1)[..., 1::3, :] = np.nan
     want = reference(convolution, *operands)
     assert np.isfinite(want).mean() > 0.6
-    assert_same(compute(convolution, operands, implementation, scheme_named(schemes[operation])), want)
+    assert_same(
+        compute(convolution, operands, implementation, scheme_named(schemes[operation])), want
+    )
 
 
 @pytest.mark.parametrize("name", KINDS)

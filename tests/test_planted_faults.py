@@ -71,6 +71,11 @@ NARROW_IM2COL, TF32 = "hopper_256x32x64_p256x32", "hopper_tf32_weights_128x128x6
 DEPTHWISE, GROUPED = "depthwise_128x32x7_p8x4_bfloat16", "grouped_64x64x16_p32x32_bfloat16"
 DEPTHWISE_WEIGHT = "depthwise_weight_16x32x7_p1x4_bfloat16"
 PORTABLE = "portable_128x32x32_p32x32_forward_bfloat16"
+KERNEL_OF_SYNCWARP = {
+    **dict.fromkeys([("tf32", 0), ("tf32", 1), ("ring", 0)], TF32),
+    ("walk", 0): "depthwise_rolling_7x512x9_p7x4",
+    ("walk", 1): "depthwise_rolling_weight_112x32x9_p7x4",
+}
 
 # A kernel, the edit, what it must earn, and the tests that must each say so.
 FAULTS = {
@@ -138,7 +143,7 @@ FAULTS = {
         Edit(
             "families/thin/contract.cuh",
             "__syncthreads();",
-            "if (index == blockIdx.x) __syncthreads();",
+            "if (index == first_tile) __syncthreads();",
             0,
         ),
         *(RACE, check),
@@ -176,7 +181,7 @@ FAULTS = {
     ),
     **{
         f"syncwarp_{index}_of_{path.stem}": (
-            TF32 if path.stem == "tf32" or (path.stem, index) == ("ring", 0) else IM2COL,
+            KERNEL_OF_SYNCWARP.get((path.stem, index), IM2COL),
             Edit(str(path.relative_to(KERNELS)), "__syncwarp();", "void();", index),
             *(f"{RACE}|can miss a phase", check),
         )

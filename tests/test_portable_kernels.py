@@ -29,6 +29,7 @@ pytestmark = pytest.mark.skipif(not _native.has_cuda, reason="this build has no 
 # The families that run a kind of layer, forward, backward-data and backward-weight.
 PORTABLE = ("portable",) * 3
 DEPTHWISE = ("depthwise", "depthwise", "depthwise_weight")
+ROLLING = ("depthwise_rolling", "depthwise_rolling", "depthwise_rolling_weight")
 GROUPED = ("grouped", "grouped", "grouped_weight")
 THIN_X = ("expand", "contract", "correlate")
 THIN_Y = ("contract", "expand", "correlate")
@@ -176,8 +177,8 @@ def test_the_plans_of_the_benchmark_have_no_bank_conflicts(simulator, one, opera
 
 
 FULL_SIZE = {
-    "depthwise_7": (DEPTHWISE, depthwise((64, 28, 28, 192), 7, padding=3)),
-    "depthwise_strided": (DEPTHWISE, depthwise((64, 56, 56, 144), 3, stride=2, padding=1)),
+    "depthwise_5": (DEPTHWISE, depthwise((64, 28, 28, 192), 5, padding=2)),
+    "depthwise_strided": (ROLLING, depthwise((64, 56, 56, 144), 3, stride=2, padding=1)),
     "dilated_causal": (DEPTHWISE, depthwise((8, 32000, 512), 3, dilation=128, padding=[(256, 0)])),
     "groups_of_8": (GROUPED, grouped((128, 28, 28, 256), 3, 8, padding=1)),
     "stem": (THIN_X, layer((128, 224, 224, 3), 3, 32, stride=2, padding=1)),

@@ -131,7 +131,7 @@ def test_an_old_program_runs_on_the_successor_or_else_on_what_can(
     retire(old, new)
     operands = integer_operands(convolution)
     assert_same(program.call(*operands), reference(convolution, *operands))
-    [kernel] = launched(simulator) - {"reduce"}
+    [kernel] = launched(simulator) - {"reduce", "dependent_reduce"}
     assert kernel.startswith(new.name if family == "hopper" else family)
     assert not kernel.startswith(old.name)
 

@@ -97,15 +97,16 @@ def test_measurements_overrule_the_default(pose, remember):
 
 
 def test_a_portable_float32_weight_gradient_is_left_to_xla_until_ours_wins(pose, remember):
-    def runs(dtype="float32", groups=1, channels=62, **options):
-        x, w = X[..., :channels].astype(dtype), W[:, :, : channels // groups].astype(dtype)
+    def runs(dtype="float32", groups=1, channels=62, images=2, **options):
+        x = jax.ShapeDtypeStruct((images, *X.shape[1:-1], channels), dtype)
+        w = W[:, :, : channels // groups].astype(dtype)
         f = jax.grad(lambda w, x: jaxconv.conv(x, w, groups=groups, **options).sum())
         return custom_calls(jax.jit(f).trace(w, x).lower(lowering_platforms=("cuda",)))
 
     pose(90)
     assert runs() == ["xla"]
     assert runs("bfloat16") == runs(implementation="cuda") == ["cuda"]
-    assert runs(channels=64) == runs(groups=16, channels=64) == ["cuda"]
+    assert runs(channels=64, images=512) == runs(groups=16, channels=64) == ["cuda"]
     remember("Test GPU", cache.Tuned(use_xla=False), jaxconv.Operation.BACKWARD_WEIGHT, channels=62)
     assert runs() == ["cuda"]
 

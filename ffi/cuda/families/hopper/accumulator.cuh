@@ -24,6 +24,9 @@ struct Accumulator : Partition<kLayout> {
 
   Own::Sums sums = {};
 
+  // Pinned here, the zeros are written once, two at a time, and not in each copy of the main loop.
+  __device__ explicit Accumulator(int warp) : Own{warp} { pin(); }
+
   // What one wgmma adds to.
   __device__ auto& fragment(int index) {
     return reinterpret_cast<float (&)[kLayout.scheme.tile.n / 2]>(sums[index * Own::kFragmentSums]);
@@ -33,7 +36,6 @@ struct Accumulator : Partition<kLayout> {
   // one step are issued before those of the last are awaited, so the tensor cores never run dry.
   __device__ void sum_over(RingOf<kLayout>& ring, int steps, auto multiply) {
     ring.await_turn(consumer());
-    pin();
     Stage previous;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {

@@ -62,7 +62,7 @@ struct Input {
 };
 
 struct ConvolveArguments {
-  static constexpr int kMaxOutputMaps = 8;
+  static constexpr int kMaxOutputMaps = 8, kMaxKnownPhases = 8;
 
   Input input;
   CUtensorMap weights;  // (contiguous channel, group, other channel, tap)
@@ -72,7 +72,8 @@ struct ConvolveArguments {
   Output output;
   Schedule schedule;
   Buffering buffering;
-  int even_steps;     // Of every tile, if all have the same taps and no sum is split; or else 0.
+  int steps_of_phase[kMaxKnownPhases];
+  bool knows_steps;   // The tiles of a phase all have the same taps, and no sum is split.
   bool weights_stay;  // Each stage always holds the same weights, so they load only once.
   Dtype dtype;
   bool weights_k_contiguous;

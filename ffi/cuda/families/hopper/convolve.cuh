@@ -28,15 +28,15 @@ class ConvolveTile : public WorkTile<Rows::kLayout> {
   }
 
   __device__ ConvolveTile(const Arguments& a, int index) : Base(a.schedule, index), a_(a) {
-    if (a.even_steps) {
-      taps_ = a.gather.all_taps(0);
-      steps = a.even_steps;
-      return;
-    }
     if (kHasPhases && a.schedule.phases.value > 1) {
       // Phases differ in length. Rotating them from wave to wave gives every block a fair mix.
       const int run = a.schedule.column_tiles.value * a.schedule.groups.value;
       phase = a.schedule.phases.divmod(phase + a.wave.divide(index - phase * run)).remainder;
+    }
+    if (a.knows_steps) {
+      taps_ = a.gather.all_taps(phase);
+      steps = a.steps_of_phase[phase];
+      return;
     }
     constexpr int kPositions = kLayout.positions_per_tile();
     taps_ = a.gather.taps_for(phase, row - Base::rank() * kPositions,
@@ -64,32 +64,43 @@ class ConvolveTile : public WorkTile<Rows::kLayout> {
     }
   }
 
-  // These take a warp's box, by its first row and column within the tile.
-  __device__ void store_result(int box_row, int box_column, uint32_t source) const {
+  __device__ void store_result(const Boxes& boxes) const {
     if (is_by_phase()) {
-      // This map knows no groups, so it would not stop at this one's edge.
-      const Pixel first = a_.gather.traversal.count_to(row + box_row);
-      if (first.image >= a_.gather.images || column + box_column >= a_.output.columns) return;
-      return ptx::store_im2col(a_.output_maps[phase], channel_of(box_column), first, source);
+      const Pixel first = a_.gather.traversal.count_to(row + boxes.row);
+      if (first.image >= a_.gather.images) return;
+      return boxes.for_each([&](int box_column, uint32_t source) {
+        // This map knows no groups, so it would not stop at this one's edge.
+        if (column + box_column >= a_.output.columns) return;
+        ptx::store_im2col(a_.output_maps[phase], channel_of(box_column), first, source);
+      });
     }
-    if (kLayout.scheme.stage.m % kFragmentRows && box_row >= kLayout.scheme.stage.m) return;
-    const auto [x, y, z] = Rows::map_coordinates(a_.gather, row, box_row, split);
-    ptx::store_box(a_.output_maps[0], {column + box_column, group, x, y, z}, source);
+    if (kLayout.scheme.stage.m % kFragmentRows && boxes.row >= kLayout.scheme.stage.m) return;
+    const MapCoordinates at = Rows::map_coordinates(a_.gather, row, boxes.row, split);
+    boxes.for_each([&](int box_column, uint32_t source) {
+      ptx::store_box(a_.output_maps[0], {column + box_column, group, at.x, at.y, at.z}, source);
+    });
   }
 
-  __device__ void load_residual(ptx::LoadDestination to, int box_row, int box_column) const {
+  __device__ void load_residual(const Boxes& boxes, uint32_t barrier) const {
     const CUtensorMap& map = a_.output_maps[a_.residual_maps + phase];
     if (is_by_phase()) {
-      const Pixel first = a_.gather.traversal.count_to(row + box_row);
-      return ptx::load_im2col(to, map, kMaxRank, channel_of(box_column), first, {});
+      const Pixel first = a_.gather.traversal.count_to(row + boxes.row);
+      return boxes.for_each([&](int box_column, uint32_t address) {
+        ptx::load_im2col({address, barrier}, map, kMaxRank, channel_of(box_column), first, {});
+      });
     }
-    const auto [x, y, z] = Rows::map_coordinates(a_.gather, row, box_row, 0);
-    ptx::load_box(to, map, {column + box_column, group, x, y, z});
+    const MapCoordinates at = Rows::map_coordinates(a_.gather, row, boxes.row, 0);
+    boxes.for_each([&](int box_column, uint32_t address) {
+      ptx::load_box({address, barrier}, map, {column + box_column, group, at.x, at.y, at.z});
+    });
   }
 
-  __device__ void prefetch_residual(int box_row, int box_column) const {
-    const auto [x, y, z] = Rows::map_coordinates(a_.gather, row, box_row, 0);
-    ptx::prefetch_to_l2(a_.output_maps[a_.residual_maps], {column + box_column, group, x, y, z});
+  __device__ void prefetch_residual(const Boxes& boxes) const {
+    const CUtensorMap& map = a_.output_maps[a_.residual_maps];
+    const MapCoordinates at = Rows::map_coordinates(a_.gather, row, boxes.row, 0);
+    boxes.for_each([&](int box_column, uint32_t) {
+      ptx::prefetch_to_l2(map, {column + box_column, group, at.x, at.y, at.z});
+    });
   }
 
   // The row of the result that a row of the tile is, or -1.

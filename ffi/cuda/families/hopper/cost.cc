@@ -19,10 +19,11 @@ double step_cycles(const Layout& layout, const Work& work) {
   const auto& [tile, partition, stage, stages, swizzle, double_buffered, cluster] = layout.scheme;
   const double wgmmas = layout.k_taps * work.k_blocks * stage.m / tile.m * stage.n / tile.n;
   const double multiplying = kWgmmaCyclesPerColumn * wgmmas * tile.n;
-  // wgmma reads the stage, TMA writes it, and in tf32 the helpers read and write B once more.
-  const double stage_bytes = layout.a_bytes() + (1 + 2 * layout.transposes) * layout.b_bytes();
+  // Nothing that transposes has been timed, so it is charged for every byte: TMA's writes, and the
+  // helpers' reading and writing of B.
+  const double transposing = layout.transposes * (layout.a_bytes() + 3 * layout.b_bytes());
   const double reading =
-      (wgmmas * (tile.m + tile.n) * kKBlockBytes + stage_bytes) / kSharedBytesPerCycle;
+      (wgmmas * (tile.m + tile.n) * kKBlockBytes + transposing) / kSharedBytesPerCycle;
   const double rows = layout.a_bytes() / swizzle;
   const double loading =
       std::max(loaded_bytes(layout) / kL2PortBytesPerCycle, rows * kTmaRowCycles) +

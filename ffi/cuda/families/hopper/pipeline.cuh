@@ -70,7 +70,7 @@ struct Pipeline {
       owner ^= 1;
       if (kLayout.ping_pong() && owner != warp / kWarpgroupWarps) return ring.skip(tile.steps);
 
-      Accumulator<kLayout> accumulator{{warp}};
+      Accumulator<kLayout> accumulator(warp);
       const auto multiply = [&] {
         tile.multiply(ring, accumulator);
         if (is_last) staging.take_over(ring);

@@ -88,21 +88,23 @@ class ConvolvePlan : public PipelinePlan {
 
   void complete() override {
     output_map_ = schedule_.phases.value > 1 ? map_of_phases() : map_of_tiles();
-    const bool is_even = split_k == 1 && schedule_.phases.value == 1 && !gather_.trims;
-    even_steps_ = is_even ? int(work_.steps) : 0;
+    knows_steps_ = split_k == 1 && !gather_.trims &&
+                   schedule_.phases.value <= ConvolveArguments::kMaxKnownPhases;
 
     // A block then keeps to the same columns, and a stage to the same step.
     const int columns = schedule_.column_tiles.value * schedule_.groups.value;
-    weights_stay_ = even_steps_ && tiles_per_block > 1 && clusters_ % columns == 0 &&
-                    buffering_.stages.value % even_steps_ == 0;
+    weights_stay_ = knows_steps_ && schedule_.phases.value == 1 && tiles_per_block > 1 &&
+                    clusters_ % columns == 0 && buffering_.stages.value % steps_of(0) == 0;
     if (weights_stay_) loaded_bytes -= steps_after_first_lap() * layout_.b_bytes();
   }
+
+  int steps_of(int phase) const { return gather_.all_taps(phase).total() * blocks(); }
 
   // Of all the clusters together.
   double steps_after_first_lap() const {
     const auto [each, spare] = FastDivisor(clusters_).divmod(schedule_.total);
     const auto later = [&](double tiles) {
-      return std::max(0., tiles * even_steps_ - buffering_.stages.value);
+      return std::max(0., tiles * steps_of(0) - buffering_.stages.value);
     };
     return spare * later(each + 1) + (clusters_ - spare) * later(each);
   }
@@ -170,7 +172,7 @@ class ConvolvePlan : public PipelinePlan {
                         .output = output(buffers),
                         .schedule = schedule_,
                         .buffering = buffering_,
-                        .even_steps = even_steps_,
+                        .knows_steps = knows_steps_,
                         .weights_stay = weights_stay_,
                         .dtype = problem_.lhs_dtype,
                         .weights_k_contiguous = k_contiguous(),
@@ -180,6 +182,9 @@ class ConvolvePlan : public PipelinePlan {
                         .last_k_blocks = ceil_div(last_block, k_block_channels()),
                         .wave = FastDivisor(clusters_),
                         .gather = gather_};
+    for (int phase = 0; knows_steps_ && phase < schedule_.phases.value; ++phase) {
+      a.steps_of_phase[phase] = steps_of(phase);
+    }
     input_.encode_operand(a.input.map, driver, buffers.lhs);
     weights_.encode_operand(a.weights, driver, weights);
     a.residual_maps = encode_output_maps(driver, a.output.epilogue.result, a.output_maps);
@@ -189,8 +194,7 @@ class ConvolvePlan : public PipelinePlan {
 
   Gather gather_;
   int64_t depth_;  // Channels of a group in the reduction.
-  int even_steps_ = 0;
-  bool weights_stay_ = false;
+  bool knows_steps_ = false, weights_stay_ = false;
   TensorMap input_, weights_;
 };
 
@@ -206,6 +210,10 @@ Plans plan_hopper_halo(const Request& request, const Kernel& kernel) {
 }
 
 Plans plan_hopper_swapped(const Request& request, const Kernel& kernel) {
+  // Wider layers have wider tiles, which read as little shared memory and less of the input.
+  const int64_t columns = request.problem.result_channels() / request.problem.groups;
+  require(columns <= kernel.scheme.stage.n || !request.scheme.empty(), "is offered for up to ",
+          kernel.scheme.stage.n, " channels of the result in a group, not ", columns);
   return hopper::ConvolvePlan::offer(request, kernel, hopper::kSwappedImageHalo);
 }
 

@@ -11,6 +11,7 @@
 #include "cuda/families/hopper/accumulator.cuh"
 #include "cuda/families/hopper/arguments.h"
 #include "cuda/families/hopper/buffer.cuh"
+#include "cuda/families/hopper/tile.cuh"
 
 namespace jaxconv::cuda::hopper {
 
@@ -37,8 +38,8 @@ class Staging {
   __device__ void prefetch_residual(const Tile& tile) const {
     fetch(tile, own_room(), 0);
     if (output_.route != Route::kTiled || !ptx::elect_one()) return;
-    for_each_box({0, count()}, buffering_.own.buffers, size(),
-                 [&](const Box& box) { tile.prefetch_residual(box.row, box.column); });
+    for_each_fragment({0, count()}, buffering_.own.buffers, size(),
+                      [&](const Boxes& boxes) { tile.prefetch_residual(boxes); });
   }
 
   // After the block's last tile nothing more is loaded, so the ring's memory serves as buffers.
@@ -87,12 +88,6 @@ class Staging {
     int buffers;
   };
 
-  // The warp's rows of one buffer.
-  struct Box {
-    uint32_t address;
-    int row, column;  // Within the tile.
-  };
-
   template <class Buffers, int kSize>
   __device__ void store_as(const Tile& tile, const Sums& sums) const {
     Buffers buffers(partition_);
@@ -118,8 +113,7 @@ class Staging {
     ptx::fence_async_proxy();
     sync();
     if (!ptx::elect_one()) return;
-    for_each_box(room, first, size,
-                 [&](const Box& box) { tile.store_result(box.row, box.column, box.address); });
+    for_each_fragment(room, first, size, [&](const Boxes& boxes) { tile.store_result(boxes); });
     ptx::commit_stores();
   }
 
@@ -136,9 +130,8 @@ class Staging {
     if (!ptx::elect_one()) return;
     const uint32_t landed = barrier(partition_.warp);
     ptx::mbarrier_arrive_expecting(landed, min(room.buffers, count() - first) * box_bytes(size()));
-    for_each_box(room, first, size(), [&](const Box& box) {
-      tile.load_residual({box.address, landed}, box.row, box.column);
-    });
+    for_each_fragment(room, first, size(),
+                      [&](const Boxes& boxes) { tile.load_residual(boxes, landed); });
   }
 
   __device__ void await_fetch() {
@@ -173,16 +166,19 @@ class Staging {
     }
   }
 
-  __device__ void for_each_box(Room room, int first, int size, auto visit) const {
+  // A round's boxes, fragment by fragment, so that the place of their rows is found once.
+  __device__ void for_each_fragment(Room room, int first, int size, auto visit) const {
     constexpr uint32_t kColumns = Partition<kLayout>::kColumns;
-    const uint32_t width = Layout(kLayout).buffer_columns(size);
-    const uint32_t end = min((first + room.buffers) * width, kLayout.fragments() * kColumns);
+    const int width = Layout(kLayout).buffer_columns(size), own = partition_.first_column();
+    const uint32_t bytes = kWarpgroupWarps * box_bytes(size);
     uint32_t address = room.start + partition_.warp_in_group() * box_bytes(size);
+    int row = partition_.warp_row(first * width / kColumns), column = first * width % kColumns;
+    int left = min(room.buffers * width, kLayout.fragments() * int(kColumns) - first * width);
 #pragma unroll 1
-    for (uint32_t at = first * width; at < end; at += width) {
-      visit(Box{address, partition_.warp_row(at / kColumns),
-                partition_.first_column() + int(at % kColumns)});
-      address += kWarpgroupWarps * box_bytes(size);
+    for (; left > 0; row += kFragmentRows, column = 0) {
+      const int columns = min(left, int(kColumns) - column);
+      visit(Boxes{row, own + column, own + column + columns, width, address, bytes});
+      left -= columns, address += columns * kFragmentRows * size;
     }
   }
 
@@ -192,19 +188,21 @@ class Staging {
     if constexpr (Tile::kHasPhases) {
       const int lane = ptx::lane_index(), span = Layout(kLayout).span_of(size);
       const int byte = lane * 16 & span - 1, rows_at_once = span == 128 ? 4 : 8;
-      for_each_box(room, first, size, [&](const Box& box) {
+      for_each_fragment(room, first, size, [&](const Boxes& boxes) {
         // Finding a row's pixel takes a chain of divisions, so the lanes find them all at once.
-        const int pixels = tile.pixel(box.row + lane % kWarpRows);
-        const int column = tile.column + box.column + (size == 2 ? byte / 2 : byte / 4);
+        const int pixels = tile.pixel(boxes.row + lane % kWarpRows);
+        boxes.for_each([&](int box_column, uint32_t address) {
+          const int column = tile.column + box_column + (size == 2 ? byte / 2 : byte / 4);
 #pragma unroll
-        for (int top = 0; top < kWarpRows; top += rows_at_once) {
-          const int row = top + lane * rows_at_once / 32;
-          const int pixel = __shfl_sync(~0u, pixels, row);
-          if (pixel >= 0 && column < output_.columns) {
-            visit(box.address + swizzled(row * span + byte, span),
-                  output_.element(pixel, tile.group, column) * size);
+          for (int top = 0; top < kWarpRows; top += rows_at_once) {
+            const int row = top + lane * rows_at_once / 32;
+            const int pixel = __shfl_sync(~0u, pixels, row);
+            if (pixel >= 0 && column < output_.columns) {
+              visit(address + swizzled(row * span + byte, span),
+                    output_.element(pixel, tile.group, column) * size);
+            }
           }
-        }
+        });
       });
     }
   }

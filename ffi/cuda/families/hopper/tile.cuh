@@ -14,6 +14,23 @@ __device__ inline void load_pixels(ptx::LoadDestination to, const Input& input, 
   ptx::load_im2col(to, input.map, input.rank, channel, cursor, offset);
 }
 
+// A warp's rows of some neighbouring staging buffers. Each is one box for TMA.
+struct Boxes {
+  int row, first_column, end_column, width;  // Within the tile.
+  uint32_t first_address, buffer_bytes;
+
+  // Calls visit(column, address).
+  __device__ void for_each(auto visit) const {
+    int column = first_column;
+    uint32_t address = first_address;
+#pragma unroll 1
+    do {
+      visit(column, address);
+      column += width, address += buffer_bytes;
+    } while (column < end_column);
+  }
+};
+
 // The blocks of a cluster take neighbouring rows of the same columns, so they need the same B.
 template <Layout kTileLayout>
 struct WorkTile {

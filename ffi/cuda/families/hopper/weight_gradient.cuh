@@ -110,15 +110,16 @@ class WeightGradientTile : public WorkTile<kTileLayout> {
     }
   }
 
-  // A warp's box, by its first row and column within the tile.
-  __device__ void store_result(int box_row, int box_column, uint32_t source) const {
-    const auto [loaded_row, lines_down] = Layout(kLayout).source_of_row(row + box_row);
+  __device__ void store_result(const Boxes& boxes) const {
+    const auto [loaded_row, lines_down] = Layout(kLayout).source_of_row(row + boxes.row);
     auto [tap, channel] = tap_and_channel(loaded_row);
     if constexpr (kLayout.has_halo()) {
       const auto [d, w] = a_.kernel[2].divmod(tap);
       tap = (d * kLayout.m_taps + lines_down) * a_.kernel[2].value + w;
     }
-    ptx::store_box(a_.result, {column + box_column, group, channel, tap, split}, source);
+    boxes.for_each([&](int box_column, uint32_t source) {
+      ptx::store_box(a_.result, {column + box_column, group, channel, tap, split}, source);
+    });
   }
 
  private:

@@ -43,7 +43,8 @@ struct RowFragment {
   __device__ void store() const {
     with_dtype(dtype, [&]<Dtype kDtype>() {
       result.template for_each_pixel<1>(row, [&](int i, char* address, uint32_t exists) {
-        if (exists) store_vector<kDtype>(address, reinterpret_cast<float (&)[kRun]>(sums[i * kRun]));
+        if (exists)
+          store_vector<kDtype>(address, reinterpret_cast<float (&)[kRun]>(sums[i * kRun]));
       });
     });
   }
@@ -54,17 +55,21 @@ struct ConvolveBand {
   __device__ static void run(const ConvolveArguments& a) {
     const Geometry& g = a.geometry;
     const Epilogue& epilogue = a.destination.epilogue;
-    const RowCopies<kLayout, kSources> source(a.source, g.source, [&](int thread) { return places_of(a, thread).source; });
-    const RowCopies<kLayout, kResults> residual(epilogue.residual, g.result, [&](int thread) { return places_of(a, thread).result; });
+    const RowCopies<kLayout, kSources> source(
+        a.source, g.source, [&](int thread) { return places_of(a, thread).source; });
+    const RowCopies<kLayout, kResults> residual(
+        epilogue.residual, g.result, [&](int thread) { return places_of(a, thread).result; });
     const auto load = [&](uint32_t stage, uint32_t step) {
       if (has_source(step)) source.start(stage, step / kLayout.source_step());
-      if (epilogue.residual && finishes_a_row(step)) residual.start(stage + g.second_row, finished_row(step));
+      if (epilogue.residual && finishes_a_row(step))
+        residual.start(stage + g.second_row, finished_row(step));
     };
     const Walk<kLayout, decltype(load)> walk(g, load);
 
     const Place own = places_of(a, threadIdx.x).result;
     const Strip<kLayout, kResults, char> result(static_cast<char*>(epilogue.result), g.result, own);
-    const EpilogueSteps<ChannelRun<kRun>> steps(epilogue, kRun, [&](int i) { return own.channel + i; });
+    const EpilogueSteps<ChannelRun<kRun>> steps(epilogue, kRun,
+                                                [&](int i) { return own.channel + i; });
     float weights[kHeight][kWidth][kRun];
     load_weights(weights, a, own.channel);
 
@@ -72,12 +77,14 @@ struct ConvolveBand {
     walk.template down<1>(own.rows.count, [&](uint32_t stage, uint32_t step, BusyRows busy) {
       float pixels[kSources][kRun];
       if (has_source(step)) {
-        with_dtype(g.source.dtype, [&]<Dtype kDtype>() { read_row<kLayout, kDtype>(pixels, stage); });
+        with_dtype(g.source.dtype,
+                   [&]<Dtype kDtype>() { read_row<kLayout, kDtype>(pixels, stage); });
       }
       if (kHeight == 1 || busy[kHeight - 1]) {
         float finished[kResults * kRun];
         add_row(finished, sums[kHeight - 1], g, step, pixels, weights[kHeight - 1]);
-        steps.finish(RowFragment<kLayout>{finished, g.result.dtype, result, finished_row(step), stage + g.second_row});
+        steps.finish(RowFragment<kLayout>{finished, g.result.dtype, result, finished_row(step),
+                                          stage + g.second_row});
       }
 #pragma unroll
       for (int r = kHeight - 2; r >= 0; --r) {
@@ -104,7 +111,9 @@ struct ConvolveBand {
   __device__ static bool finishes_a_row(uint32_t step) {
     return step + 1 >= kHeight && (step + 1 - kHeight) % kLayout.result_step() == 0;
   }
-  __device__ static int finished_row(uint32_t step) { return (step + 1 - kHeight) / kLayout.result_step(); }
+  __device__ static int finished_row(uint32_t step) {
+    return (step + 1 - kHeight) / kLayout.result_step();
+  }
   __device__ static bool has_tap(const Geometry& g, int tap) {
     return !kLayout.is_series() || tap == 0 || tap < g.taps;
   }
@@ -114,7 +123,8 @@ struct ConvolveBand {
     const Geometry& g = a.geometry;
     const int64_t tap_bytes = g.source.pixel_bytes, step = a.backward ? -tap_bytes : tap_bytes;
     with_dtype(g.source.dtype, [&]<Dtype kDtype>() {
-      const char* tap = a.weights + int64_t(channel) * size_of(kDtype) + a.backward * (g.taps - 1) * tap_bytes;
+      const char* tap =
+          a.weights + int64_t(channel) * size_of(kDtype) + a.backward * (g.taps - 1) * tap_bytes;
 #pragma unroll
       for (int t = 0; t < kLayout.taps(); ++t) {
         if (t > 0 && has_tap(g, t)) tap += step;
@@ -124,7 +134,8 @@ struct ConvolveBand {
   }
 
   __device__ static void add_row(float (&to)[kResults * kRun], const float (&from)[kResults * kRun],
-                                 const Geometry& g, uint32_t step, const float (&pixels)[kSources][kRun],
+                                 const Geometry& g, uint32_t step,
+                                 const float (&pixels)[kSources][kRun],
                                  const float (&weights)[kWidth][kRun]) {
 #pragma unroll
     for (int i = 0; i < kResults * kRun; ++i) to[i] = from[i];
@@ -135,7 +146,8 @@ struct ConvolveBand {
 #pragma unroll
       for (int i = 0; i < kResults * kRun; ++i) {
         const int place = i / kRun * kLayout.result_step() + t, c = i % kRun;
-        if (has_source(place)) to[i] = fmaf(pixels[place / kLayout.source_step()][c], weights[t][c], to[i]);
+        if (has_source(place))
+          to[i] = fmaf(pixels[place / kLayout.source_step()][c], weights[t][c], to[i]);
       }
     }
   }

@@ -18,7 +18,7 @@ constexpr int kCopyInstructions = 4, kStoreInstructions = 4;
 // for a band, and for each tap once in a block.
 constexpr int kBandInstructions = 400, kTapInstructions = 6;
 
-constexpr double kLoadCycles = 1000;           // From a copy's start to its arrival.
+constexpr double kLoadCycles = 1000;  // From a copy's start to its arrival.
 
 // An axis of the problem, in the terms of Layout.
 struct WalkedAxis {
@@ -40,51 +40,64 @@ struct WalkedAxis {
   }
 
   Cut evenly(int pieces) const {
-    return {FastDivisor(pieces), positions / pieces, positions % pieces, source_origin, result_origin};
+    return {FastDivisor(pieces), positions / pieces, positions % pieces, source_origin,
+            result_origin};
   }
 };
 
 class RollingPlanner {
  public:
   RollingPlanner(const Request& request, const Kernel& kernel)
-      : request_(request), problem_(request.problem), kernel_(kernel), layout_{kernel.scheme, problem_.operation} {
+      : request_(request),
+        problem_(request.problem),
+        kernel_(kernel),
+        layout_{kernel.scheme, problem_.operation} {
     require(problem_.group_inputs() == 1 && problem_.group_outputs() == 1,
             "takes one input and one output channel in each group");
     require(has_the_filter(), "takes the filter and the stride of its scheme, without dilation");
     require_indexable(problem_);
-    require(copy_bytes(request, channels_) == kCopyBytes, "takes pixels of whole, aligned runs of 16 bytes");
+    require(copy_bytes(request, channels_) == kCopyBytes,
+            "takes pixels of whole, aligned runs of 16 bytes");
     require(problem_.batch * strips_in_row() * (channels_ / layout_.run()) <= kMaxCount,
             "takes at most ", kMaxCount, " strips of channels. Split the batch.");
   }
 
   Plans convolve() const {
-    require(request_.split_k <= 1, "does not split its reduction, but split_k is ", request_.split_k);
+    require(request_.split_k <= 1, "does not split its reduction, but split_k is ",
+            request_.split_k);
     return {fastest([&](const Geometry& g) {
       const int runs = channels_ / layout_.run();
       const int64_t threads = problem_.batch * g.strips.pieces.value * runs;
       Workload work = workload(g, ceil_div(threads, layout_.threads()) * g.bands.pieces.value, 1);
-      work.loaded_bytes += double(work.grid.blocks) * layout_.threads() * layout_.taps() * layout_.run() * size_;
-      return std::pair{ConvolveArguments{.destination = destination(1),
-                                         .geometry = g,
-                                         .runs = FastDivisor(runs),
-                                         .backward = problem_.operation == Operation::kBackwardData},
-                       work};
+      work.loaded_bytes +=
+          double(work.grid.blocks) * layout_.threads() * layout_.taps() * layout_.run() * size_;
+      work.tiles_per_block = g.bands.positions;  // Each row of a band reuses the stages.
+      return std::pair{
+          ConvolveArguments{.destination = destination(1),
+                            .geometry = g,
+                            .runs = FastDivisor(runs),
+                            .backward = problem_.operation == Operation::kBackwardData},
+          work};
     })};
   }
 
   Plans weight_gradient() const {
-    require(width_.positions >= layout_.least_positions(), "takes outputs at least ", layout_.least_positions(), " wide");
+    require(width_.positions >= layout_.least_positions(), "takes outputs at least ",
+            layout_.least_positions(), " wide");
     const int slices = ceil_div(channels_, layout_.slice());
-    const int64_t most_tiles = ceil_div(problem_.batch * strips_in_row(), layout_.teams()) * height_.positions;
+    const int64_t most_tiles =
+        ceil_div(problem_.batch * strips_in_row(), layout_.teams()) * height_.positions;
     std::set<int> candidates;
     for (int resident = 1; resident <= layout_.blocks_per_multiprocessor(); ++resident) {
       const int64_t slots = resident * request_.device.multiprocessors;
-      candidates.merge(as_set(split_candidates(request_, slices, request_.split_k ? problem_.output_pixels() : most_tiles, slots)));
+      candidates.merge(as_set(split_candidates(
+          request_, slices, request_.split_k ? problem_.output_pixels() : most_tiles, slots)));
     }
     Plans plans;
     for (int splits : candidates) {
       plans.push_back(fastest([&](const Geometry& g) {
-        const int tiles = ceil_div(problem_.batch * g.strips.pieces.value, layout_.teams()) * g.bands.pieces.value;
+        const int tiles = ceil_div(problem_.batch * g.strips.pieces.value, layout_.teams()) *
+                          g.bands.pieces.value;
         Workload work = workload(g, int64_t{slices} * splits, ceil_div(int64_t{tiles}, splits));
         work.grid.shared_bytes = std::max<int>(work.grid.shared_bytes, layout_.sum_bytes());
         work.loaded_bytes += problem_.rhs_bytes();
@@ -102,11 +115,14 @@ class RollingPlanner {
   }
 
  private:
-  static std::set<int> as_set(const std::vector<int>& values) { return {values.begin(), values.end()}; }
+  static std::set<int> as_set(const std::vector<int>& values) {
+    return {values.begin(), values.end()};
+  }
 
   bool has_the_filter() const {
     const auto fits = [&](const Axis& axis, int least, int most) {
-      return least <= axis.kernel && axis.kernel <= most && axis.stride == layout_.stride() && axis.dilation == 1;
+      return least <= axis.kernel && axis.kernel <= most && axis.stride == layout_.stride() &&
+             axis.dilation == 1;
     };
     const auto& [depth, height, width] = problem_.axes;
     const int rows = layout_.filter_height(), columns = layout_.filter_width();
@@ -115,7 +131,9 @@ class RollingPlanner {
   }
 
   int strips_in_row() const { return ceil_div(width_.positions, layout_.positions()); }
-  Destination destination(int splits) const { return destination_for(request_, splits, layout_.run(), channels_); }
+  Destination destination(int splits) const {
+    return destination_for(request_, splits, layout_.run(), channels_);
+  }
 
   // The plan with the best height of bands. `describe(geometry)` gives its arguments and workload.
   std::shared_ptr<const Plan> fastest(auto describe) const {
@@ -148,7 +166,8 @@ class RollingPlanner {
     } else {
       g.bands = height_.evenly(bands), g.strips = width_.evenly(strips_in_row());
     }
-    const int second_pixels = has_gradients || problem_.fusion.has(kResidual) ? layout_.row_results() : 0;
+    const int second_pixels =
+        has_gradients || problem_.fusion.has(kResidual) ? layout_.row_results() : 0;
     g.stage_bytes = g.second_row + layout_.row_bytes(second_pixels, size_of(result_dtype));
     return g;
   }
@@ -157,12 +176,19 @@ class RollingPlanner {
     const int64_t pixel_bytes = channels_ * size_of(dtype);
     const int64_t row_bytes = pixel_bytes * (layout_.is_series() ? layout_.positions() : width);
     require(row_bytes <= UINT32_MAX, "takes rows of under 4 GiB");
-    return {dtype, int(problem_.batch), height, width, uint32_t(pixel_bytes), uint32_t(row_bytes), pixel_bytes * height * width};
+    return {dtype,
+            int(problem_.batch),
+            height,
+            width,
+            uint32_t(pixel_bytes),
+            uint32_t(row_bytes),
+            pixel_bytes * height * width};
   }
 
   // Of blocks that each walk down so many bands. It counts the loads of the source alone.
   Workload workload(const Geometry& g, int64_t blocks, int walks) const {
-    const int rows = g.bands.positions + (g.bands.longer > 0), results = rows * layout_.source_step();
+    const int rows = g.bands.positions + (g.bands.longer > 0),
+              results = rows * layout_.source_step();
     const int steps = layout_.reach(results, layout_.filter_height());
     const int source_rows = layout_.sources(results, layout_.filter_height());
     const int second_bytes = g.stage_bytes - g.second_row;
@@ -173,16 +199,19 @@ class RollingPlanner {
                                  ? sums * (layout_.filter_height() - 1) / 2
                                  : layout_.row_results() * kStoreInstructions + sums / 2;
     const double widening = size_ < int(sizeof(float)) ? moved / 32 / size_ : 0;
-    const double walk = kBandInstructions + rows * layout_.positions() * layout_.run() * g.taps +
-                        steps * (kStepInstructions + kBusyRowInstructions * layout_.filter_height()) +
-                        moved / kWarpCopyBytes * kCopyInstructions + moved / layout_.pixel_bytes(size_) + widening + results * finishing;
+    const double walk =
+        kBandInstructions + rows * layout_.positions() * layout_.run() * g.taps +
+        steps * (kStepInstructions + kBusyRowInstructions * layout_.filter_height()) +
+        moved / kWarpCopyBytes * kCopyInstructions + moved / layout_.pixel_bytes(size_) + widening +
+        results * finishing;
     const double instructions = walks * walk + kTapInstructions * layout_.taps();
     const int warps = layout_.threads() / 32, stages = kernel_.scheme.stages;
     const double waiting = walks * (kFirstLoadCycles + steps * kLoadCycles / (stages - 1));
     return {.grid = {blocks, layout_.threads(), warps * stages * g.stage_bytes},
             .most_resident = layout_.blocks_per_multiprocessor(),
             .cost = {.issue = warps * instructions / kIssuedPerCycle,
-                     .shared = warps * walks * moved * (1 / kRegionCopyBytesPerCycle + 1 / kSharedBytesPerCycle),
+                     .shared = warps * walks * moved *
+                               (1 / kRegionCopyBytesPerCycle + 1 / kSharedBytesPerCycle),
                      .latency = std::max(waiting - instructions, walks * kFirstLoadCycles)},
             .loaded_bytes = source_pixels(g) * channels_ * size_};
   }

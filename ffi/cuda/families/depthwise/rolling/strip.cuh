@@ -48,10 +48,12 @@ class Strip {
         first_row_(place.rows.first),
         end_row_(max(0, min(place.rows.first + place.rows.count, images.height))),
         column_(place.image < images.count ? place.columns.first + skipped : images.width),
-        first_(kept(tensor + place.image * images.image_bytes + int64_t(first_row_) * images.row_bytes +
-               int64_t(column_) * images.pixel_bytes + place.channel * int64_t(size_of(images.dtype)))),
-        pixels_(unhoisted(kLayout.is_series() ? first_bits(kPixels - skipped)
-                                              : first_bits(place.columns.count - skipped) & inside(column_))) {}
+        first_(kept(tensor + place.image * images.image_bytes +
+                    int64_t(first_row_) * images.row_bytes + int64_t(column_) * images.pixel_bytes +
+                    place.channel * int64_t(size_of(images.dtype)))),
+        pixels_(unhoisted(kLayout.is_series()
+                              ? first_bits(kPixels - skipped)
+                              : first_bits(place.columns.count - skipped) & inside(column_))) {}
 
   // Bit i says whether pixel i lies within both the place and the tensor.
   __device__ uint32_t pixels_in(int row) const {
@@ -79,7 +81,9 @@ class Strip {
     return pointer;
   }
 
-  __device__ static uint32_t first_bits(int count) { return (1u << min(max(count, 0), kPixels)) - 1; }
+  __device__ static uint32_t first_bits(int count) {
+    return (1u << min(max(count, 0), kPixels)) - 1;
+  }
   __device__ uint32_t inside(int column) const {
     return first_bits(images_.width - column) & ~first_bits(-column);
   }
@@ -110,11 +114,14 @@ class RowCopies {
         strip_(tensor, images, place_of(threadIdx.x / 32 * 32 + first_run % 32), first_run / 32) {}
 
   __device__ static bool is_narrow(Dtype dtype) { return size_of(dtype) == 2; }
-  __device__ static constexpr int runs_in_copy(int size) { return kCopyBytes / (kLayout.run() * size); }
+  __device__ static constexpr int runs_in_copy(int size) {
+    return kCopyBytes / (kLayout.run() * size);
+  }
 
   template <int kSize>
   __device__ void start(uint32_t to, int row) const {
-    strip_.template for_each_pixel<runs_in_copy(kSize)>(row, [&](int i, const char* from, uint32_t exists) {
+    strip_.template for_each_pixel<runs_in_copy(kSize)>(row, [&](int i, const char* from,
+                                                                 uint32_t exists) {
       ptx::cp_async_if_any(to + lane() * kCopyBytes + i * kLayout.pixel_bytes(kSize), from, exists);
     });
   }
@@ -127,7 +134,9 @@ class RowCopies {
 template <Layout kLayout, Dtype kDtype, int kPixels>
 __device__ inline void read_row(float (&pixels)[kPixels][kLayout.run()], uint32_t row) {
   constexpr int kRunBytes = kLayout.run() * size_of(kDtype), kPixelBytes = 32 * kRunBytes;
-  const auto at = [&](int byte) { return static_cast<const char*>(__cvta_shared_to_generic(row + byte)); };
+  const auto at = [&](int byte) {
+    return static_cast<const char*>(__cvta_shared_to_generic(row + byte));
+  };
   if constexpr (kRunBytes == 4) {  // Then a pixel is one of ldmatrix's four matrices.
     uint32_t runs[4];
 #pragma unroll
@@ -137,7 +146,8 @@ __device__ inline void read_row(float (&pixels)[kPixels][kLayout.run()], uint32_
     }
   } else {
 #pragma unroll
-    for (int i = 0; i < kPixels; ++i) load_vector<kDtype>(pixels[i], at(lane() * kRunBytes) + i * kPixelBytes);
+    for (int i = 0; i < kPixels; ++i)
+      load_vector<kDtype>(pixels[i], at(lane() * kRunBytes) + i * kPixelBytes);
   }
 }
 

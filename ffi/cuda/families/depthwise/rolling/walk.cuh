@@ -31,12 +31,14 @@ class Walk {
     constexpr int kPeriod = kLayout.result_step();
     BusyRows busy{0};
 #pragma unroll 1
-    for (int group = 0; group * kUnroll < kLayout.reach(results, kLayout.filter_height()); ++group) {
+    for (int group = 0; group * kUnroll < kLayout.reach(results, kLayout.filter_height());
+         ++group) {
 #pragma unroll
       for (int i = 0; i < kUnroll; ++i) {
         const uint32_t step = group * kUnroll + i;
         ptx::cp_async_wait<kAhead - 1>();
-        __syncwarp();  // All lanes' copies have come, and all have read the stage that is filled next.
+        __syncwarp();  // All lanes' copies have come, and all have read the stage that is filled
+                       // next.
         start(step + kAhead);
         busy.bits = busy.bits << 1 | (step % kPeriod == 0 && step < results * kPeriod);
         use(stage(step), step, busy);
@@ -58,7 +60,8 @@ class Walk {
 
   const int& stage_bytes_;
   const Load load_;
-  const uint32_t stages_ = unhoisted(ptx::shared_address(ptx::shared_memory()) + threadIdx.x / 32 * kStages * stage_bytes_);
+  const uint32_t stages_ = unhoisted(ptx::shared_address(ptx::shared_memory()) +
+                                     threadIdx.x / 32 * kStages * stage_bytes_);
 };
 
 }  // namespace jaxconv::cuda::rolling

@@ -43,9 +43,11 @@ struct WeightGradient {
   __device__ static Places places_of(const Arguments& a, int tile, int slice, uint32_t thread) {
     const Geometry& g = a.geometry;
     const int band = take_digit(tile, g.bands.pieces);
-    const auto [image, strip] = g.strips.pieces.divmod(tile * kLayout.teams() + thread / kLayout.lanes());
+    const auto [image, strip] =
+        g.strips.pieces.divmod(tile * kLayout.teams() + thread / kLayout.lanes());
     const int channel = slice * kSlice + thread % kLayout.lanes() * kRun;
-    return {kLayout, g, channel < a.destination.channels ? image : g.source.count, band, strip, channel};
+    return {kLayout, g,     channel < a.destination.channels ? image : g.source.count,
+            band,    strip, channel};
   }
 
   __device__ static void add_tile(float (&sums)[kHeight][kWidth][kRun], const Arguments& a,
@@ -53,7 +55,8 @@ struct WeightGradient {
     const Geometry& g = a.geometry;
     const auto places = [&](int thread) { return places_of(a, tile, slice, thread); };
     const RowCopies<kLayout, kSources> x(a.x, g.source, [&](int t) { return places(t).source; });
-    const RowCopies<kLayout, kPositions> dy(a.dy, g.result, [&](int t) { return places(t).result; });
+    const RowCopies<kLayout, kPositions> dy(a.dy, g.result,
+                                            [&](int t) { return places(t).result; });
     const auto load = [&](uint32_t stage, uint32_t step) {
       x.start(stage, step);
       if (step % kStride == 0) dy.start(stage + g.second_row, step / kStride);
@@ -67,9 +70,13 @@ struct WeightGradient {
       float pixels[kSources][kRun];
       with_dtype(g.source.dtype, [&]<Dtype kDtype>() {
         read_row<kLayout, kDtype>(pixels, stage);
-        if (step % kStride == 0) read_row<kLayout, kDtype>(gradients[0], stage + kLayout.row_bytes(kSources, size_of(kDtype)));
+        if (step % kStride == 0)
+          read_row<kLayout, kDtype>(gradients[0],
+                                    stage + kLayout.row_bytes(kSources, size_of(kDtype)));
       });
-      const int positions = kLayout.is_series() ? g.result.width - own.columns.first - int(step) * kPositions : own.columns.count;
+      const int positions = kLayout.is_series()
+                                ? g.result.width - own.columns.first - int(step) * kPositions
+                                : own.columns.count;
 #pragma unroll
       for (int r = kHeight - 1; r >= 0; --r) {
         if (kHeight == 1 || busy[r]) add_row(sums[r], pixels, gradients[r], positions);
@@ -81,7 +88,8 @@ struct WeightGradient {
 #pragma unroll
     for (int r = kHeight - 1; r > 0; --r) {
 #pragma unroll
-      for (int i = 0; i < kPositions * kRun; ++i) gradients[r][i / kRun][i % kRun] = gradients[r - 1][i / kRun][i % kRun];
+      for (int i = 0; i < kPositions * kRun; ++i)
+        gradients[r][i / kRun][i % kRun] = gradients[r - 1][i / kRun][i % kRun];
     }
   }
 
@@ -106,7 +114,8 @@ struct WeightGradient {
   // In the stages' place. Stores of whole runs would tie the sums to neighbouring registers, which
   // costs the main loop a move for each.
   __device__ static float& shared_sum(int tap, int channel, int thread) {
-    return reinterpret_cast<float*>(ptx::shared_memory())[(tap * kRun + channel) * kLayout.sum_pitch() + thread];
+    return reinterpret_cast<float*>(
+        ptx::shared_memory())[(tap * kRun + channel) * kLayout.sum_pitch() + thread];
   }
 
   __device__ static void add_teams(const Arguments& a, int part, int slice) {
@@ -117,7 +126,8 @@ struct WeightGradient {
     for (int tap = threadIdx.x / kSlice; tap < a.geometry.taps; tap += kThreads / kSlice) {
       float total = 0;
 #pragma unroll
-      for (int team = 0; team < kLayout.teams(); ++team) total += shared_sum(tap, in_slice % kRun, team * kLayout.lanes() + in_slice / kRun);
+      for (int team = 0; team < kLayout.teams(); ++team)
+        total += shared_sum(tap, in_slice % kRun, team * kLayout.lanes() + in_slice / kRun);
       store_rounded(to.epilogue.result, to.epilogue.result_dtype,
                     part * to.part_stride + int64_t(tap) * to.channels + channel, total);
     }
