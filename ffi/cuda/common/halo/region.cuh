@@ -151,10 +151,11 @@ __device__ inline void copy_column(char* destination, const Region& region, cons
 }
 
 // Starts to copy a region; what lies outside the tensor becomes zero. Element i of a pixel in the
-// region is channel `channel_of(i)` of the tensor, or zero for kNoChannel.
+// region is channel `channel_of(i)` of the tensor, or zero for kNoChannel. Pixel i of a row starts
+// at its byte `offset_of(i)`.
 template <Dtype kDtype>
 __device__ inline void copy_region(char* destination, const Region& region, const Source& source,
-                                   const Corner& corner, auto channel_of) {
+                                   const Corner& corner, auto channel_of, auto offset_of) {
   const auto [line, first_copy] = region.copies_at_once.divmod(unhoisted(threadIdx.x));
   if (line >= region.rows_at_once) return;
   const uint32_t h = corner.coordinate[kHeight] + line * region.step[kHeight];
@@ -177,12 +178,19 @@ __device__ inline void copy_region(char* destination, const Region& region, cons
           (channel != kNoChannel) & (d < region.size[kDepth]) & (w < region.size[kWidth]);
       with_copy_bytes<kDtype>(source.copy_bytes, [&]<int kBytes>() {
         copy_column<kBytes>(
-            to + pixel * region.pitch[kWidth] + byte, region,
+            to + offset_of(pixel) + byte, region,
             row_address(from + uint32_t(channel) * size_of(kDtype), w, source.row_bytes),
             source_step, h, present ? region.size[kHeight] : 0, region.height.value - line);
       });
     }
   }
+}
+
+template <Dtype kDtype>
+__device__ inline void copy_region(char* destination, const Region& region, const Source& source,
+                                   const Corner& corner, auto channel_of) {
+  copy_region<kDtype>(destination, region, source, corner, channel_of,
+                      [&](int pixel) { return pixel * region.pitch[kWidth]; });
 }
 
 // The channels from `first` on, of a tensor that has `channels`.

@@ -31,8 +31,10 @@ struct GroupedLayout {
 
   // Backward-weight multiplies pairs of taps. The last pair's spare half loads dy.
   constexpr int taps_in_block() const { return scheme.stage.m / kOctet - 1; }
-  constexpr int weight_pixel_pitch(Dtype dtype) const {
-    return (scheme.stage.n + kOctet) * size_of(dtype);
+  // Where a pixel lies in its row. An octet's gap comes before each window, so that the windows of
+  // neighbouring positions start in neighbouring banks at any stride.
+  JAXCONV_HOST_DEVICE constexpr int weight_pixel_offset(Dtype dtype, int pixel, int gaps) const {
+    return (pixel * scheme.stage.n + gaps * kOctet) * size_of(dtype);
   }
 };
 
@@ -47,9 +49,10 @@ struct GroupedArguments {
   // A block's index has these digits, the fastest first, and then its first tile.
   FastDivisor slices, tap_blocks;
   int tile_step;
-  FastDivisor steps;  // In the phase that has the most.
-  int taps_offset;    // In shared memory, past the weights.
-  int tile_offset;    // And past all that stays there.
+  FastDivisor steps;        // In the phase that has the most.
+  FastDivisor window_step;  // In backward-weight: the pixels from one gap to the next.
+  int taps_offset;          // In shared memory, past the weights.
+  int tile_offset;          // And past all that stays there.
 
   void bind(const char* lhs_data, const char* rhs_data) {
     source.data = lhs_data, rhs.data = rhs_data;

@@ -56,7 +56,8 @@ struct Grouped {
   __device__ static void stage_taps(const Arguments& a) {
     for (int i = threadIdx.x; i < 4 * all_steps(a); i += kThreads) {
       const auto [phase, step] = a.steps.divmod(i / 4);
-      taps(a)[i] = tap_of_phase(a, phase, 4 * step + i % 4);
+      taps(a)[i] = tap_of_phase(a, phase, 4 * step + i % 4,
+                                [&](int pixel) { return pixel * a.region.pitch[kWidth]; });
     }
     __syncthreads();
   }

@@ -46,8 +46,9 @@ class ConvolvePlanner : GroupedPlanner {
     a.destination = destination_for(request_, 1, kOctet, channels_);
     a.tiling = tiling;
     // With these pitches, the four taps of two neighbouring pixels of a 3x3 filter share no bank.
-    a.region =
-        source_region(tiling, {bytes, bytes + 16, a.source.copy_bytes, layout_.threads(), 1, 64});
+    const int pixels_of_two_windows = 3 + std::min(tiling.axes[kWidth].step, 2);
+    a.region = source_region(tiling, {bytes, bytes + 16, a.source.copy_bytes, layout_.threads(), 1,
+                                      16 * pixels_of_two_windows});
     a.steps = FastDivisor(std::ranges::max(phase_steps));
     const int all_steps = tiling.phases * a.steps.value;
     const int step_bytes = layout_.weight_step_bytes(a.group_channels);

@@ -24,17 +24,24 @@ class WeightGradientPlanner : GroupedPlanner {
   }
 
  private:
+  int offset(int pixel, int gaps) const {
+    return layout_.weight_pixel_offset(problem_.lhs_dtype, pixel, gaps);
+  }
+
   Described describe(const CountedTiling& tiling, int splits) const {
     GroupedArguments a = common_;
     a.destination = destination_for(request_, splits, 2, channels_);
     a.tiling = tiling;
     a.tile_step = splits;
     a.tile_offset = 2 * kGroupedZeroBytes;  // The table of taps lies between.
-    const RegionFormat format{kernel_.scheme.stage.n * element_bytes_,
-                              layout_.weight_pixel_pitch(problem_.lhs_dtype), a.source.copy_bytes,
-                              layout_.threads()};
-    a.region = source_region(tiling, format);
+    const TileAxis& width = tiling.axes[kWidth];
+    a.window_step = FastDivisor(width.step);
+    RegionFormat format{offset(1, 0), offset(1, 1), a.source.copy_bytes, layout_.threads()};
     a.dy_region = result_region(tiling, format);
+    format.pixel_pitch = offset(1, 0);
+    format.row_padding = offset(0, ceil_div(width.extent, width.step));
+    a.region = source_region(tiling, format);
+    a.region.window_pitch[kWidth] = offset(width.step, 1);
 
     const int64_t blocks = int64_t(a.slices.value) * a.tap_blocks.value;
     const int stage_bytes = a.region.bytes + a.dy_region.bytes, warps = layout_.threads() / 32;

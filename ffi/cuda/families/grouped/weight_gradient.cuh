@@ -24,11 +24,15 @@ struct GroupedWeight {
     const Slice slice{take_digit(part, a.slices) * kScheme.stage.n, a.destination.channels};
     const int first_tap = take_digit(part, a.tap_blocks) * kTaps;
     if (threadIdx.x < kGroupedZeroBytes / 4) reinterpret_cast<int*>(zeros())[threadIdx.x] = 0;
+    const auto offset_of = [&](int pixel) {
+      return GroupedLayout{kScheme}.weight_pixel_offset(kDtype, pixel, a.window_step.divide(pixel));
+    };
 
     // Taps past the last read the last. Their sums are dropped.
     int* table = reinterpret_cast<int*>(zeros() + kGroupedZeroBytes);
     if (threadIdx.x <= kTaps) {
-      table[threadIdx.x] = tap_of_phase(a, 0, min(first_tap + threadIdx.x, a.taps - 1)).offset;
+      table[threadIdx.x] =
+          tap_of_phase(a, 0, min(first_tap + threadIdx.x, a.taps - 1), offset_of).offset;
     }
     __syncthreads();
     Offsets offsets;
@@ -41,7 +45,7 @@ struct GroupedWeight {
         a.tiling, part, a.tile_step, ptx::shared_memory() + a.tile_offset,
         a.region.bytes + a.dy_region.bytes,
         [&](const Tile& tile, char* stage) {
-          copy_region<kDtype>(stage, a.region, a.source, tile.source, slice);
+          copy_region<kDtype>(stage, a.region, a.source, tile.source, slice, offset_of);
           copy_region<kDtype>(stage + a.region.bytes, a.dy_region, a.rhs, tile.result, slice);
         },
         [&](const Tile& tile, const char* stage) {
@@ -53,7 +57,8 @@ struct GroupedWeight {
 
  private:
   static constexpr int kTaps = kLayout.taps_in_block(), kPairs = (kTaps + 1) / 2;
-  static constexpr int kStep = 32 / size_of(kDtype), kPitch = kLayout.weight_pixel_pitch(kDtype);
+  static constexpr int kStep = 32 / size_of(kDtype),
+                       kPitch = kLayout.weight_pixel_offset(kDtype, 1, 1);
   static constexpr bool kByLdmatrix = size_of(kDtype) == 2;
   static_assert(kByLdmatrix || size_of(kDtype) == 4);
   using Offsets = int[kPairs][2];
@@ -67,14 +72,16 @@ struct GroupedWeight {
 
   __device__ static void multiply(Sums& sums, const Arguments& a, const TilePhase& phase,
                                   const char* stage, const Offsets& offsets) {
+    const int start = stage - zeros();
     // Where one position has a tap, or dy in the place of the tap after the last.
     auto pixels_of = [&](int index) {
       const Position position = position_in_tile(a.tiling, index);
-      const char* window = stage + offset_in_region(a.region, position);
-      const char* dy = stage + a.region.bytes + index * kPitch;
-      return [=, exists = phase.holds(position)](int offset, bool is_dy) -> const char* {
-        return !exists ? zeros() : is_dy ? dy : window + offset;
-      };
+      const int window = start + offset_in_region(a.region, position);
+      const int dy = start + a.region.bytes + index * kPitch;
+      // A position past the edge keeps its banks, so that it meets none of its neighbours.
+      const int mask = unhoisted(phase.holds(position) ? ~0 : kGroupedZeroBytes - 1);
+      return
+          [=](int offset, bool is_dy) { return zeros() + ((is_dy ? dy : window + offset) & mask); };
     };
 #pragma unroll 2
     for (int first = 0; first < a.tiling.positions; first += kStep) {

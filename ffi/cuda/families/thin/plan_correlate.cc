@@ -63,7 +63,8 @@ class CorrelatePlanner : ThinPlanner {
   Described refine(const CountedTiling& tiling, int splits) const {
     return with_ordered_terms([&](int padding) { return describe(tiling, splits, padding); },
                               gather_pattern(tiling, 8, 4, 4 / element_bytes_),
-                              common_.term_blocks.value * common_.term_warps.value * rows_);
+                              common_.term_blocks.value * common_.term_warps.value * rows_)
+        .described;
   }
 };
 

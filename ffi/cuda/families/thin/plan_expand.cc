@@ -1,4 +1,6 @@
 // Plans for expand.cuh.
+#include <cmath>
+
 #include "cuda/families/thin/planner.h"
 
 namespace jaxconv::cuda {
@@ -18,12 +20,13 @@ class ExpandPlanner : ThinPlanner {
   Plans plans() const {
     require(common_.x_is_thin || !is_strided(problem_), "takes no stride in backward-data");
     return plan_tiles(
-        request_, kernel_, {.gather = problem_.operation, .width_subgrids = false},
-        [&](const CountedTiling& tiling) { return describe(tiling); },
+        request_, kernel_, options(), [&](const CountedTiling& tiling) { return describe(tiling); },
         [&](const CountedTiling& tiling) { return refine(tiling); });
   }
 
  private:
+  TilingOptions options() const { return {.gather = problem_.operation, .width_subgrids = false}; }
+
   Described describe(const CountedTiling& tiling, int row_padding = 0) const {
     ThinArguments a = with_thin_region(tiling, row_padding);
     a.destination = destination_for(request_, 1, 16 / element_bytes_, a.wide_channels);
@@ -58,11 +61,28 @@ class ExpandPlanner : ThinPlanner {
   }
 
   // For one element of a word, four lanes take a term each, in the windows of eight positions.
+  Ordered ordered(const CountedTiling& tiling) const {
+    return with_ordered_terms([&](int padding) { return describe(tiling, padding); },
+                              gather_pattern(tiling, 4, 8, 1), round_up(common_.terms, step_));
+  }
+
+  // The best tile may leave no room for the padding that its rows need. Another may be as fast.
+  Described with_fewest_conflicts(const CountedTiling& tiling) const {
+    const Ordered first = ordered(tiling);
+    if (first.conflicts == 0) return first.described;
+    const auto seconds = [&](const Described& d) { return seconds_if_it_fits(request_, d.second); };
+    if (std::isinf(seconds(describe(tiling, kMostRowPadding)))) return first.described;
+    const Ordered roomy = ordered(best_tiling(problem_, options(), [&](const CountedTiling& other) {
+      return seconds(describe(other, kMostRowPadding));
+    }));
+    const bool is_free = seconds(roomy.described) <= kTolerableSlowdown * seconds(first.described);
+    return (is_free && roomy.conflicts < first.conflicts ? roomy : first).described;
+  }
+
   Described refine(const CountedTiling& tiling) const {
-    const int in_word = 4 / element_bytes_, places = round_up(common_.terms, step_);
-    Described best = with_ordered_terms([&](int padding) { return describe(tiling, padding); },
-                                        gather_pattern(tiling, 4, 8, 1), places);
+    Described best = with_fewest_conflicts(tiling);
     // The elements of a word come from two loads.
+    const int in_word = 4 / element_bytes_;
     ThinArguments& a = best.first;
     const auto loads = std::to_array(a.order);
     for (int i = 0; i < a.ordered_places; ++i) {

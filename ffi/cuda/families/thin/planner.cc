@@ -9,7 +9,6 @@ namespace {
 constexpr int kMaxThinChannels = 16, kMaxTerms = 1024, kMaxWideChannels = 1 << 20;
 // Of all groups together, for a block to copy whole lines.
 constexpr int kMostPixelBytes = 16, kMostUnalignedPixelBytes = 64;
-constexpr double kTolerableSlowdown = 1.01;  // Of padding that removes bank conflicts.
 
 // Narrow copies of a whole warp share one pass through the banks, in which two rows would collide.
 void keep_warps_to_one_row(Region& region, int threads) {
@@ -112,23 +111,23 @@ GatherPattern ThinPlanner::gather_pattern(const Tiling& tiling, int terms, int c
   return pattern;
 }
 
-ThinPlanner::Described ThinPlanner::with_ordered_terms(
-    const std::function<Described(int)>& describe, const GatherPattern& pattern, int places) const {
-  Described best = describe(0);
-  if (places > kOrderedPlaces) return best;
-  const double tolerable = kTolerableSlowdown * estimate_seconds(request_, best.second);
-  for (int padding = 0, fewest = INT_MAX; padding < kBankBytes && fewest > 0; padding += 16) {
+ThinPlanner::Ordered ThinPlanner::with_ordered_terms(const std::function<Described(int)>& describe,
+                                                     const GatherPattern& pattern,
+                                                     int places) const {
+  Ordered best{describe(0), INT_MAX};
+  if (places > kOrderedPlaces) return {best.described};
+  const double tolerable = kTolerableSlowdown * estimate_seconds(request_, best.described.second);
+  for (int padding = 0; padding <= kMostRowPadding && best.conflicts > 0; padding += 16) {
     auto [a, workload] = describe(padding);
     if (seconds_if_it_fits(request_, workload) > tolerable) break;
     std::vector<int> offsets(a.terms);
     for (int i = 0, tap[kMaxRank]; i < a.terms; ++i)
       offsets[i] = a.locate(i, problem_.lhs_dtype, tap);
     const TermOrder order = order_terms(offsets, pattern, places / pattern.terms);
-    if (order.conflicts >= fewest) continue;
-    fewest = order.conflicts;
+    if (order.conflicts >= best.conflicts) continue;
     a.ordered_places = places;
     std::ranges::copy(order.terms, a.order);
-    best = {a, workload};
+    best = {{a, workload}, order.conflicts};
   }
   return best;
 }

@@ -18,6 +18,8 @@ class ThinPlanner : protected PointerPlanner<ThinLayout> {
 
   // Where a warp gathers its terms from the thin region: for each load, and for any instruction.
   static constexpr double kGatherInstructions = 2.6, kCyclesPerInstruction = 1.5;
+  static constexpr double kTolerableSlowdown = 1.01;  // Of a layout that removes bank conflicts.
+  static constexpr int kMostRowPadding = kBankBytes - 16;
 
   // In the thin region.
   int pixel_bytes() const { return common_.copied_channels.value * element_bytes_; }
@@ -43,9 +45,14 @@ class ThinPlanner : protected PointerPlanner<ThinLayout> {
   // A load of `terms` terms in the windows of `count` positions of a row, which are `step` apart.
   GatherPattern gather_pattern(const Tiling& tiling, int terms, int count, int step) const;
 
+  struct Ordered {
+    Described described;
+    int conflicts = 0;
+  };
+
   // Pads the region's rows until the terms have an order without bank conflicts, if that is free.
-  Described with_ordered_terms(const std::function<Described(int)>& describe,
-                               const GatherPattern& pattern, int places) const;
+  Ordered with_ordered_terms(const std::function<Described(int)>& describe,
+                             const GatherPattern& pattern, int places) const;
 
   const int step_, rows_, columns_;
   ThinArguments common_;
