@@ -186,11 +186,15 @@ __device__ inline void copy_region(char* destination, const Region& region, cons
   }
 }
 
+// The `offset_of` of a region whose pixels are all one pitch apart.
+__device__ inline auto evenly_spaced(const Region& region) {
+  return [&region](int pixel) { return pixel * region.pitch[kWidth]; };
+}
+
 template <Dtype kDtype>
 __device__ inline void copy_region(char* destination, const Region& region, const Source& source,
                                    const Corner& corner, auto channel_of) {
-  copy_region<kDtype>(destination, region, source, corner, channel_of,
-                      [&](int pixel) { return pixel * region.pitch[kWidth]; });
+  copy_region<kDtype>(destination, region, source, corner, channel_of, evenly_spaced(region));
 }
 
 // The channels from `first` on, of a tensor that has `channels`.

@@ -12,6 +12,7 @@ inline constexpr int kOctet = 8;
 inline constexpr int kOctetsInWarp =
     4;  // In forward and backward-data: one for each lane of a row.
 // In backward-weight, shared memory starts with zeros, for the positions past the edge to read.
+// They span all the banks, so that masking an offset finds zeros in the same ones.
 inline constexpr int kGroupedZeroBytes = 128;
 
 struct GroupedLayout {

@@ -56,8 +56,7 @@ struct Grouped {
   __device__ static void stage_taps(const Arguments& a) {
     for (int i = threadIdx.x; i < 4 * all_steps(a); i += kThreads) {
       const auto [phase, step] = a.steps.divmod(i / 4);
-      taps(a)[i] = tap_of_phase(a, phase, 4 * step + i % 4,
-                                [&](int pixel) { return pixel * a.region.pitch[kWidth]; });
+      taps(a)[i] = tap_of_phase(a, phase, 4 * step + i % 4, evenly_spaced(a.region));
     }
     __syncthreads();
   }
