@@ -20,18 +20,31 @@ Tensor as_tensor(const Described& described) {
   return {dtype_named(described.first), described.second};
 }
 
+// The steps come as the newest version of the call has them, and `fused` in its order.
 void construct_problem(Problem* self, int64_t operation, const Sizes& kernel_size,
                        const Sizes& stride, const Sizes& dilation, const Sizes& padding_low,
                        const Sizes& padding_high, int64_t groups, const Described& lhs,
                        const Described& rhs, const Described& result,
-                       const std::optional<Described>& bias, bool residual,
-                       const std::optional<std::string>& activation) {
-  Tensors tensors{as_tensor(lhs), as_tensor(rhs), as_tensor(result)};
-  if (bias) tensors.fused[kBias] = as_tensor(*bias);
-  if (residual) tensors.fused[kResidual] = tensors.result;
+                       const std::vector<Described>& fused, int64_t tensors, int64_t input,
+                       const Sizes& pad_modes, const Sizes& activations,
+                       const std::vector<float>& slopes, int64_t residual_is_late, int64_t norm,
+                       float epsilon) {
+  const CallV2::Steps steps{tensors,          input, pad_modes, activations, slopes,
+                            residual_is_late, norm,  epsilon};
+  Tensors all{as_tensor(lhs), as_tensor(rhs), as_tensor(result)};
+  const PerFusedTensor<bool> present = steps.fused();
+  for (size_t i = 0, taken = 0; i < present.size(); ++i) {
+    if (present[i]) all.fused[i] = as_tensor(fused.at(taken++));
+  }
   new (self) Problem(
       make_problem({operation, kernel_size, stride, dilation, padding_low, padding_high, groups},
-                   tensors, {activation_named(activation.value_or("none"))}));
+                   all, steps.options(kernel_size.size())));
+}
+
+std::vector<std::string> fused_tensor_names() {
+  std::vector<std::string> names;
+  for (const FusedTensor& row : kFusedTensors) names.push_back(row.name);
+  return names;
 }
 
 }  // namespace
@@ -40,13 +53,15 @@ NB_MODULE(_native, module) {
   nb::class_<Problem>(module, "Problem", "One instance of a call, checked as the handlers do.")
       .def("__init__", construct_problem, nb::kw_only(), "operation"_a, "kernel_size"_a, "stride"_a,
            "dilation"_a, "padding_low"_a, "padding_high"_a, "groups"_a, "lhs"_a, "rhs"_a,
-           "result"_a, "bias"_a = nb::none(), "residual"_a = false, "activation"_a = nb::none());
+           "result"_a, "fused"_a, "tensors"_a, "input"_a, "pad_modes"_a, "activations"_a,
+           "slopes"_a, "residual_is_late"_a, "norm"_a, "epsilon"_a);
   module.def(
       "activation_number",
       [](const std::optional<std::string>& name) {
         return int(activation_named(name.value_or("none")));
       },
       "name"_a.none(), "What a custom call stores for it.");
+  module.def("fused_tensors", fused_tensor_names, "Their names, in the order of a call.");
 
   bind_cpu(module.def_submodule("cpu"));
 #ifdef JAXCONV_WHY_NO_CUDA

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from jaxconv._frontend import flax_layers
+from jaxconv._frontend.api import ActivationLike
 from jaxconv._lowering.replaced import is_beside
 
 # isort: split
@@ -34,7 +35,7 @@ class Conv(flax.linen.Conv):
         implementation: As in `jaxconv.conv`.
     """
 
-    activation: str | None = None
+    activation: ActivationLike = None
     implementation: str | None = None
 
     @flax.linen.compact

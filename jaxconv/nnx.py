@@ -5,6 +5,7 @@ from typing import Any
 import jax
 
 from jaxconv._frontend import flax_layers
+from jaxconv._frontend.api import ActivationLike
 from jaxconv._lowering.replaced import is_beside
 
 # isort: split
@@ -25,7 +26,7 @@ class _WithOurOptions(flax.nnx.Module):
     def __init__(
         self,
         *args: Any,
-        activation: str | None = None,
+        activation: ActivationLike = None,
         implementation: str | None = None,
         **kwargs: Any,
     ) -> None:

@@ -17,7 +17,7 @@ from harness import (
 )
 
 from jaxconv import Operation
-from jaxconv._core.fusion import ACTIVATIONS
+from jaxconv._core.activations import ACTIVATIONS
 
 GEOMETRIES = {
     "16x16_16_to_32": layer((2, 16, 16, 16), 3, 32, padding=1),

@@ -27,7 +27,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 from jaxconv import Operation, TilingScheme, _native
-from jaxconv._core.fusion import ACTIVATIONS
+from jaxconv._core.activations import ACTIVATIONS
 from jaxconv._primitives.primitive import run
 from jaxconv._tools.reference import error_bound, reference
 

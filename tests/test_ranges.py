@@ -19,7 +19,7 @@ from harness import (
 )
 
 import jaxconv
-from jaxconv._core.fusion import ACTIVATIONS
+from jaxconv._core.activations import ACTIVATIONS
 from jaxconv._core.tensors import TENSORS
 from jaxconv._primitives.primitive import run
 from jaxconv._tools.reference import reference

@@ -99,11 +99,11 @@ def test_the_epilogue_differentiates_in_both_modes(activation):
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-5), got, want)
 
 
-def test_under_differentiation_bias_and_residual_stay_fused():
+def test_under_differentiation_the_epilogue_stays_fused():
     f = loss(functools.partial(ours, activation="silu"))
     rows = jaxconv.explain(jax.grad(f, (0, 1, 2, 3)), X, W, BIAS, RESIDUAL)
     assert sorted(row.operation for row in rows) == ["backward_data", "backward_weight", "forward"]
-    assert rows[0].options.endswith("bias residual")
+    assert rows[0].options.endswith("bias residual kept_sums silu")
 
 
 def test_a_gradient_for_the_bias_alone_needs_no_backward_convolution():

@@ -55,7 +55,7 @@ Buffers Call::buffers(int64_t instance) const {
 }
 
 Call make_call(ffi::RemainingArgs operands, ffi::RemainingRets results, const Params& params,
-               const PerFusedTensor<bool>& fused, const Fusion::Epilogue& epilogue,
+               const PerFusedTensor<bool>& fused, const StepOptions& options,
                std::string_view scheme, int64_t split_k) {
   size_t operand_count = 2, result_count = 2;
   for (size_t i = 0; i < fused.size(); ++i) {
@@ -92,7 +92,7 @@ Call make_call(ffi::RemainingArgs operands, ffi::RemainingRets results, const Pa
     const FusedTensor& row = kFusedTensors[i];
     if (fused[i]) tensors.fused[i] = take(row.name, call.first.fused[i], row.is_result());
   }
-  call.problem = make_problem(params, tensors, epilogue);
+  call.problem = make_problem(params, tensors, options);
   return call;
 }
 

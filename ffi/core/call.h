@@ -28,7 +28,7 @@ struct Call {
 //   operands  lhs, rhs, then the operands among `fused`
 //   results   result, then the results among `fused`, then the workspace (uint8[instances, bytes])
 Call make_call(ffi::RemainingArgs operands, ffi::RemainingRets results, const Params& params,
-               const PerFusedTensor<bool>& fused, const Fusion::Epilogue& epilogue,
+               const PerFusedTensor<bool>& fused, const StepOptions& options,
                std::string_view scheme, int64_t split_k);
 
 }  // namespace jaxconv

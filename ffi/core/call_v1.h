@@ -6,6 +6,7 @@
 #pragma once
 
 #include "core/call.h"
+#include "core/error.h"
 
 namespace jaxconv {
 
@@ -16,6 +17,10 @@ struct CallV1 {
     int64_t operation;
     ffi::Span<const int64_t> kernel_size, stride, dilation, padding_low, padding_high;
     int64_t groups;
+
+    operator Params() const {
+      return {operation, kernel_size, stride, dilation, padding_low, padding_high, groups};
+    }
   };
 
   struct Options {
@@ -35,11 +40,9 @@ struct CallV1 {
     PerFusedTensor<bool> fused{};
     fused[kBias] = options.has_bias;
     fused[kResidual] = options.has_residual;
-    return make_call(operands, results,
-                     {params.operation, params.kernel_size, params.stride, params.dilation,
-                      params.padding_low, params.padding_high, params.groups},
-                     fused, {.activation = activation_numbered(options.activation)}, options.scheme,
-                     options.split_k);
+    const Activation activation = numbered("activation", options.activation, Activation::kGelu);
+    return make_call(operands, results, params, fused, {.epilogue = {.activation = {activation}}},
+                     options.scheme, options.split_k);
   }
 };
 

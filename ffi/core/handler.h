@@ -8,12 +8,12 @@
 
 #include <tuple>
 
-#include "core/call_v1.h"
+#include "core/call_v2.h"
 
 namespace jaxconv {
 
 // Every version that has been released stays here.
-using CallVersions = std::tuple<CallV1>;
+using CallVersions = std::tuple<CallV1, CallV2>;
 
 // No exception may cross into XLA.
 ffi::Error catch_errors(auto&& body) noexcept {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 #include <ostream>
+#include <vector>
 
 #include "core/error.h"
 
@@ -35,23 +36,17 @@ void check_sizes(const char* name, const Tensor& tensor, size_t axes) {
   }
 }
 
-int64_t in_range(const char* name, int64_t value, int64_t least, int64_t most = kMaxSize) {
-  require(least <= value && value <= most, name, " must be ", least, " to ", most, ", but is ",
-          value);
-  return value;
-}
-
 Axis make_axis(const Params& params, int i, const Tensor& x, const Tensor& w, const Tensor& y) {
   const Axis axis{.input = x.shape[1 + i],
                   .output = y.shape[1 + i],
                   .kernel = w.shape[i],
-                  .stride = in_range("stride", params.stride[i], 1),
-                  .dilation = in_range("dilation", params.dilation[i], 1),
-                  .padding_low = in_range("padding", params.padding_low[i], -kMaxSize)};
+                  .stride = in_range("stride", params.stride[i], 1, kMaxSize),
+                  .dilation = in_range("dilation", params.dilation[i], 1, kMaxSize),
+                  .padding_low = in_range("padding", params.padding_low[i], -kMaxSize, kMaxSize)};
   require(axis.kernel == params.kernel_size[i], "kernel_size is ", params.kernel_size[i],
           " on axis ", i, ", but w is ", Shown{w});
-  const int64_t padded =
-      axis.input + axis.padding_low + in_range("padding", params.padding_high[i], -kMaxSize);
+  const int64_t padded = axis.input + axis.padding_low +
+                         in_range("padding", params.padding_high[i], -kMaxSize, kMaxSize);
   const int64_t output = padded < axis.window() ? 0 : (padded - axis.window()) / axis.stride + 1;
   require(axis.output == output, "x ", Shown{x}, " and w ", Shown{w}, " give ", output,
           " outputs on axis ", i, ", but y is ", Shown{y});
@@ -65,16 +60,40 @@ void check_dtypes(const Tensor& lhs, const Tensor& rhs, const Tensor& result) {
           Shown{result}, ", but must be float32 or of the operands' type, ", name_of(lhs.dtype));
 }
 
-void check_fused(const FusedTensor& row, const Tensor& tensor, const Tensor& result) {
+// Whether a fused tensor follows x. If not, it follows y.
+bool follows_x(const Problem& problem, const FusedTensor& row) {
+  if (row.of == FusedTensor::Of::kResult) return problem.operation == Operation::kBackwardData;
+  return (row.of == FusedTensor::Of::kInput) != problem.is_transposed();
+}
+
+void check_fused(const Problem& problem, const FusedTensor& row, const Tensor& tensor,
+                 const Tensor& like) {
+  using enum FusedTensor::Shape;
+  std::vector<int64_t> shape(like.shape.begin(), like.shape.end());
+  Dtype dtype = Dtype::kFloat32;
   switch (row.shape) {
-    case FusedTensor::Shape::kPerChannel:
-      return require(std::ranges::equal(tensor.shape, result.shape.last(1)), row.name, " is ",
-                     Shown{tensor}, ", but needs one value for each channel of ", Shown{result});
-    case FusedTensor::Shape::kLikeResult:
-      return require(tensor.dtype == result.dtype && std::ranges::equal(tensor.shape, result.shape),
-                     row.name, " is ", Shown{tensor}, ", but must match the result, ",
-                     Shown{result});
+    case kPerChannel:
+      dtype = tensor.dtype;
+      [[fallthrough]];
+    case kFloatPerChannel:
+      shape = {shape.back()};
+      break;
+    case kFloatPerImage:
+      shape.erase(shape.begin() + (tensor.shape.size() == 2), shape.end() - 1);
+      break;
+    case kFrames:
+      shape[1] = problem.state_frames();
+      check_sizes(row.name, tensor, shape.size());
+      [[fallthrough]];
+    case kWhole:
+      dtype = like.dtype;
+      break;
+    case kFloatPerPosition:
+      shape.resize(2);
   }
+  const Tensor wanted{dtype, shape};
+  require(tensor.dtype == dtype && std::ranges::equal(tensor.shape, shape), row.name, " is ",
+          Shown{tensor}, ", but must be ", Shown{wanted}, " to go with ", Shown{like});
 }
 
 #define ROW(enumerator, name, ...) Named<Activation>{Activation::enumerator, name},
@@ -107,21 +126,40 @@ int64_t Problem::result_channels() const {
 }
 
 int64_t Problem::fused_bytes(Fused tensor) const {
+  using enum FusedTensor::Shape;
   if (!fusion.has(tensor)) return 0;
+  const bool is_x = follows_x(*this, kFusedTensors[tensor]);
+  const int64_t size = size_of(*fusion.dtypes[tensor]), whole = is_x ? x_elements() : y_elements();
+  const int64_t frames = is_x ? first_axis().input : first_axis().output;
   switch (kFusedTensors[tensor].shape) {
-    case FusedTensor::Shape::kPerChannel:
-      return result_channels() * size_of(*fusion.dtypes[tensor]);
-    case FusedTensor::Shape::kLikeResult:
-      return result_bytes();
+    case kPerChannel:
+    case kFloatPerChannel:
+    case kFloatPerImage:
+      return (fusion.per_image[tensor] ? batch : 1) * (is_x ? input_channels : output_channels) *
+             size;
+    case kWhole:
+      return whole * size;
+    case kFrames:
+      return whole / frames * state_frames() * size;
+    case kFloatPerPosition:
+      return batch * frames * size;
   }
   __builtin_unreachable();
 }
 
-Problem make_problem(const Params& params, const Tensors& tensors,
-                     const Fusion::Epilogue& epilogue) {
+bool Problem::is_transposed() const {
+  return (operation == Operation::kBackwardData) == (fusion.input == Place::kLhs);
+}
+
+int64_t Problem::state_frames() const {
+  const Axis& axis = first_axis();
+  return std::max<int64_t>(
+      0, is_transposed() ? (axis.window() - 1 - axis.padding_low) / axis.stride : axis.padding_low);
+}
+
+Problem make_problem(const Params& params, const Tensors& tensors, const StepOptions& options) {
   Problem problem;
-  problem.operation =
-      Operation(in_range("operation", params.operation, 0, int(Operation::kBackwardWeight)));
+  problem.operation = numbered("operation", params.operation, Operation::kBackwardWeight);
   problem.rank = in_range("the length of kernel_size", params.kernel_size.size(), 1, kMaxRank);
   for (auto values : {params.stride, params.dilation, params.padding_low, params.padding_high}) {
     require(values.size() == params.kernel_size.size(),
@@ -141,7 +179,7 @@ Problem make_problem(const Params& params, const Tensors& tensors,
   problem.batch = x.shape.front();
   problem.input_channels = x.shape.back();
   problem.output_channels = w.shape.back();
-  problem.groups = in_range("groups", params.groups, 1);
+  problem.groups = in_range("groups", params.groups, 1, kMaxSize);
   require(w.shape[problem.rank] * problem.groups == problem.input_channels &&
               problem.output_channels % problem.groups == 0,
           "w ", Shown{w}, " does not fit x ", Shown{x}, " with ", problem.groups, " groups");
@@ -156,14 +194,20 @@ Problem make_problem(const Params& params, const Tensors& tensors,
   problem.rhs_dtype = rhs.dtype;
   problem.result_dtype = result.dtype;
 
-  problem.fusion.epilogue = epilogue;
+  Fusion& fusion = problem.fusion;
+  static_cast<StepOptions&>(fusion) = options;
+  fusion.pad_modes = {};
+  std::copy_n(options.pad_modes.begin(), problem.rank, fusion.pad_modes.end() - problem.rank);
   for (size_t i = 0; i < fused.size(); ++i) {
-    if (fused[i]) problem.fusion.dtypes[i] = fused[i]->dtype;
+    if (!fused[i]) continue;
+    fusion.dtypes[i] = fused[i]->dtype;
+    fusion.per_image[i] =
+        kFusedTensors[i].shape == FusedTensor::Shape::kFloatPerImage && fused[i]->shape.size() == 2;
   }
-  require(!to_w || problem.fusion == Fusion{},
-          "backward-weight takes no bias, residual or activation");
+  check_steps(problem);
   for (size_t i = 0; i < fused.size(); ++i) {
-    if (fused[i]) check_fused(kFusedTensors[i], *fused[i], result);
+    const FusedTensor& row = kFusedTensors[i];
+    if (fused[i]) check_fused(problem, row, *fused[i], follows_x(problem, row) ? x : y);
   }
   return problem;
 }
@@ -171,6 +215,10 @@ Problem make_problem(const Params& params, const Tensors& tensors,
 void fold_width_into_channels(Problem& problem) {
   Axis& width = problem.axes.back();
   if (problem.groups != 1 || width.window() != width.kernel) return;
+  // The others take a pixel or its channels as they are, at least in x.
+  const bool reads_x = problem.operation != Operation::kBackwardData;
+  const uint32_t on_y = kKeptSumsStep | kNormStep | kStatisticsStep;
+  if (problem.fusion.steps() & ~(kScaleStep | kLateResidualStep | on_y * reads_x)) return;
   const int64_t n =
       std::gcd(std::gcd(width.stride, width.kernel), std::gcd(width.input, width.padding_low));
   for (int64_t* size : {&width.stride, &width.kernel, &width.input, &width.padding_low}) *size /= n;
@@ -192,12 +240,6 @@ Activation activation_named(std::string_view name) {
   return find_row(
       kActivations, [&](auto row) { return row.name == name; }, "no kernel has the activation ",
       name);
-}
-
-Activation activation_numbered(int64_t number) {
-  return find_row(
-      kActivations, [&](auto row) { return int64_t(row.value) == number; },
-      "activation must be 0 to ", kActivations.size() - 1, ", but is ", number);
 }
 
 }  // namespace jaxconv

@@ -43,7 +43,7 @@ struct Problem {
   Dtype lhs_dtype = Dtype::kFloat32;
   Dtype rhs_dtype = Dtype::kFloat32;
   Dtype result_dtype = Dtype::kFloat32;
-  Fusion fusion;  // Backward-weight fuses nothing.
+  Fusion fusion;
 
   int64_t taps() const { return volume(&Axis::kernel); }
   int64_t input_pixels() const { return batch * volume(&Axis::input); }
@@ -63,6 +63,13 @@ struct Problem {
   int64_t rhs_bytes() const { return rhs_elements() * size_of(rhs_dtype); }
   int64_t result_bytes() const { return result_elements() * size_of(result_dtype); }
   int64_t fused_bytes(Fused tensor) const;  // Zero if it is absent.
+
+  // Whether the layer's input is y, so that the layer itself is a backward-data.
+  bool is_transposed() const;
+  // The caller's first spatial axis, along which a state and segments run.
+  const Axis& first_axis() const { return axes[kMaxRank - rank]; }
+  // The positions before the input's first, on that axis, that reach the output: a state's length.
+  int64_t state_frames() const;
 
   auto operator<=>(const Problem&) const = default;
 
@@ -100,11 +107,15 @@ struct Tensors {
 };
 
 // Trusts nothing: throws std::invalid_argument unless the parts describe one convolution.
-Problem make_problem(const Params& params, const Tensors& tensors,
-                     const Fusion::Epilogue& epilogue);
+// The options have a pad mode for each of the caller's axes, first to last.
+Problem make_problem(const Params& params, const Tensors& tensors, const StepOptions& options);
+
+// The part of that which says which steps go together.
+void check_steps(const Problem& problem);
 
 // The same memory as a problem with fewer, wider pixels. Where the window moves along the width in
-// whole multiples of n pixels, those n are one pixel with n times the channels.
+// whole multiples of n pixels, those n are one pixel with n times the channels. A problem whose
+// steps would notice stays as it is.
 void fold_width_into_channels(Problem& problem);
 
 template <class Enum>
@@ -123,6 +134,5 @@ const char* name_of(Dtype dtype);
 // These throw std::invalid_argument for what the tables in types.h lack.
 Dtype dtype_named(std::string_view name);
 Activation activation_named(std::string_view name);
-Activation activation_numbered(int64_t number);
 
 }  // namespace jaxconv

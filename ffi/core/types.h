@@ -4,6 +4,7 @@
 // a new row here fails to compile until it is handled everywhere.
 #pragma once
 
+#include <compare>
 #include <cstdint>
 
 #ifdef __CUDACC__
@@ -19,11 +20,18 @@
   ROW(kFloat32, "float32", 4)
 
 // ROW(enumerator, name, the number that exported programs store)
-#define JAXCONV_ACTIVATIONS(ROW) \
-  ROW(kNone, "none", 0)          \
-  ROW(kRelu, "relu", 1)          \
-  ROW(kSilu, "silu", 2)          \
-  ROW(kGelu, "gelu", 3) /* The tanh approximation, jax.nn.gelu's default. */
+#define JAXCONV_ACTIVATIONS(ROW)                                             \
+  ROW(kNone, "none", 0)                                                      \
+  ROW(kRelu, "relu", 1)                                                      \
+  ROW(kSilu, "silu", 2)                                                      \
+  ROW(kGelu, "gelu", 3) /* The tanh approximation, jax.nn.gelu's default. */ \
+  ROW(kRelu6, "relu6", 4)                                                    \
+  ROW(kLeakyRelu, "leaky_relu", 5)                                           \
+  ROW(kHardSwish, "hard_swish", 6)                                           \
+  ROW(kElu, "elu", 7)                                                        \
+  ROW(kTanh, "tanh", 8)                                                      \
+  ROW(kSigmoid, "sigmoid", 9)                                                \
+  ROW(kExactGelu, "exact_gelu", 10)
 
 namespace jaxconv {
 
@@ -41,6 +49,14 @@ enum class Dtype : int32_t { JAXCONV_DTYPES(JAXCONV_ROW) };
 #define JAXCONV_ROW(enumerator, name, number) enumerator = number,
 enum class Activation : int32_t { JAXCONV_ACTIVATIONS(JAXCONV_ROW) };
 #undef JAXCONV_ROW
+
+// An activation with its parameter.
+struct Nonlinearity {
+  Activation kind = Activation::kNone;
+  float slope = 0;  // Just below zero, of leaky ReLU and ELU.
+
+  auto operator<=>(const Nonlinearity&) const = default;
+};
 
 // Only the rows that differ from the commonest size cost a comparison.
 JAXCONV_HOST_DEVICE constexpr int size_of(Dtype dtype) {

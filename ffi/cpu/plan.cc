@@ -95,6 +95,7 @@ std::string describe(const Point& sizes) {
 }  // namespace
 
 Plan make_plan(const Request& request) {
+  require_steps(request.problem.fusion, 0);
   const Problem problem = simplify(request.problem);
   const InstructionSet isa = request.machine.isa;
   const int lanes = isa.variant->lanes;

@@ -23,9 +23,10 @@ Buffers with_aligned_workspace(Buffers buffers) {
 std::shared_ptr<const Plan> plan_for(const Context& context, const Call& call,
                                      const Buffers& buffers) {
   uintptr_t addresses = address(buffers.lhs) | address(buffers.rhs) | address(buffers.result);
-  // What has the result's shape is read or written in the same vectors.
+  // What has the shape of one of those is read or written in the same vectors.
   for (size_t i = 0; i < kFusedTensors.size(); ++i) {
-    if (kFusedTensors[i].shape == FusedTensor::Shape::kLikeResult)
+    const FusedTensor::Shape shape = kFusedTensors[i].shape;
+    if (shape == FusedTensor::Shape::kWhole || shape == FusedTensor::Shape::kFrames)
       addresses |= address(buffers.fused[i]);
   }
   const size_t workspace = call.first.workspace_bytes;

@@ -2,20 +2,23 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxconv._core.fusion import Fusion
+from jaxconv import _native
+from jaxconv._core.activations import activation_named, kind_of
+from jaxconv._core.fusion import NORMS, PAD_MODES, PLACES, Fusion
 from jaxconv._core.params import ConvolutionParams, Operation, Sizes
 from jaxconv._core.tensors import TENSORS, Tensor
-from jaxconv._native import Problem
 
 DEFAULT_PRECISION = (lax.Precision.DEFAULT, lax.Precision.DEFAULT)
 UNFUSED = Fusion()
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -79,8 +82,18 @@ class Convolution:
     def main_tensors(self) -> list[Tensor]:
         """lhs, rhs and result."""
         axes, shapes = tuple(range(len(self.x_shape))), self.shapes
-        named = zip(TENSORS[self.operation], self.dtypes, strict=True)
-        return [Tensor(name, axes, shapes[name], dtype) for name, dtype in named]
+        named = zip(TENSORS[self.operation], self.dtypes, PLACES, strict=True)
+        return [Tensor(like, axes, shapes[like], dtype, name) for like, dtype, name in named]
+
+    @property
+    def input(self) -> Tensor:
+        """The layer's input, or its gradient."""
+        return self.fusion.sides(*self.main_tensors)[0]
+
+    @property
+    def output(self) -> Tensor:
+        """The layer's output, or its cotangent."""
+        return self.fusion.sides(*self.main_tensors)[1]
 
     @property
     def operand_tensors(self) -> list[Tensor]:
@@ -90,7 +103,7 @@ class Convolution:
     @property
     def result_tensors(self) -> list[Tensor]:
         """The result, then those of the fused steps."""
-        return self.fusion.results(self.main_tensors[2])
+        return self.fusion.results(*self.main_tensors)
 
     @property
     def operands(self) -> tuple[jax.ShapeDtypeStruct, ...]:
@@ -110,6 +123,16 @@ class Convolution:
 
     def unfused(self) -> "Convolution":
         return self.replace(fusion=UNFUSED)
+
+    def as_tuned(self) -> "Convolution":
+        """The call whose measurements decide for this one."""
+        return self if self.fusion.is_basic else self.unfused()
+
+    def with_steps(self, **changes: Any) -> "Convolution":
+        return self.replace(fusion=self.fusion.replace(**changes))
+
+    def named(self, operands: Sequence[T]) -> dict[str, T]:
+        return {t.name: one for t, one in zip(self.operand_tensors, operands, strict=True)}
 
     def with_fusion(self, fusion: Fusion, result_dtype: np.dtype) -> "Convolution":
         """For a caller that does the other steps in JAX, and rounds a wider result itself."""
@@ -155,10 +178,30 @@ class Convolution:
             "groups": self.params.groups,
         }
 
-    def problem(self) -> Problem:
-        operands = [(tensor.dtype.name, tensor.shape) for tensor in self.operand_tensors]
-        result = (self.result_dtype.name, self.result.shape)
-        return Problem(**self.geometry(), **self.fusion.problem_arguments(operands), result=result)
+    def _fused_tensors(self) -> list[Tensor]:
+        return [*self.operand_tensors[2:], *self.result_tensors[1:]]
+
+    def steps(self) -> dict[str, Any]:
+        """The fusion as native code takes it."""
+        fusion, names = self.fusion, _native.fused_tensors()
+        modes = fusion.pad_modes or ("constant",) * self.params.dimensionality
+        activations = [s.activation if s else None for s in (fusion.prologue, fusion.cotangent)]
+        activations.append(fusion.activation)
+        return {
+            "tensors": sum(1 << names.index(tensor.name) for tensor in self._fused_tensors()),
+            "input": PLACES.index(fusion.input),
+            "pad_modes": list(map(PAD_MODES.index, modes)),
+            "activations": [_native.activation_number(kind_of(name)) for name in activations],
+            "slopes": [activation_named(name).slope for name in activations],
+            "residual_is_late": int(fusion.residual_is_late),
+            "norm": NORMS.index(fusion.norm),
+            "epsilon": fusion.epsilon,
+        }
+
+    def problem(self) -> _native.Problem:
+        main = {t.name: (t.dtype.name, t.shape) for t in self.main_tensors}
+        fused = [(t.dtype.name, t.shape) for t in self._fused_tensors()]
+        return _native.Problem(**self.geometry(), **main, fused=fused, **self.steps())  # type: ignore[arg-type]
 
     def signature(self) -> str:
         return "{} * {} -> {}".format(*self.main_tensors)

@@ -1,199 +1,183 @@
-"""What is fused into a convolution. Nothing else in the package knows the steps.
+"""What is fused into a convolution, and the tensors that this takes and gives.
 
-    result = round(activation(multiply(lhs, rhs) + bias + residual))
-
-Each form below is handed the multiplication as a function, and returns a list of results. So a step
-may as well come before the multiplication, or give a result of its own.
+ffi/core/fusion.h has the formulas, with the same names. `steps.py` has them in JAX.
 """
 
 import dataclasses
-import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any, Literal
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from jaxconv._core.activations import ACTIVATIONS, activation_named
 from jaxconv._core.tensors import Tensor, widened
 
-T = TypeVar("T")
-Multiply = Callable[[T, T], T]
+# Exported programs store the places in these.
+PLACES = ("lhs", "rhs", "result")
+PAD_MODES = ("constant", "reflect", "edge", "wrap")
+NORMS = (None, "rms", "layer")
+
+# A value for each channel of each image, or of the whole batch.
+Per = Literal["image", "batch"]
 
 
-@dataclasses.dataclass(frozen=True)
-class Activation:
-    function: Callable[[jax.Array], jax.Array]  # As `jax.nn` has it.
-    reference: Callable[[np.ndarray], np.ndarray]
-    # If not, it takes integers too, and gives the same whether it comes before rounding or after.
-    is_smooth: bool = True
-    steepest: float = 1.0  # The largest slope.
-    in_kernels: Callable[[jax.Array], jax.Array] | None = None  # Their form, if it is another.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Prologue:
+    """The steps on the layer's input. In the input's gradient they become the gate."""
+
+    affine: Per | None = None
+    residual: bool = False
+    activation: str | None = None
+    keeps: bool = False  # What the multiplication sees is a result too.
+    sums: bool = False  # A gate gives the gradients of the scale and the shift.
 
 
-ACTIVATIONS: dict[str | None, Activation] = {
-    None: Activation(lambda x: x, lambda x: x, is_smooth=False),
-    "relu": Activation(jax.nn.relu, lambda x: np.maximum(x, 0), is_smooth=False),
-    "silu": Activation(jax.nn.silu, lambda x: x * (1 + np.tanh(x / 2)) / 2, steepest=1.13),
-    "gelu": Activation(
-        jax.nn.gelu,
-        lambda x: x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2,
-        steepest=1.13,
-        # The 1 + tanh of `jax.nn.gelu` cancels to nothing below -5.
-        in_kernels=lambda x: (
-            x * jax.nn.sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
-        ),
-    ),
-}
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Cotangent:
+    """In a gradient: the steps that take the output's cotangent back to that of the sums."""
+
+    affine: Per | None = None  # The statistics' share.
+    activation: str | None = None
+    keeps: bool = False
+    sums: bool = False  # The bias gradient.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Fusion:
-    """The steps around the multiplication. `Fusion()` has none."""
+    """The steps around the multiplication, in their order. `Fusion()` has none."""
 
+    input: str = "lhs"  # Where the call has the layer's input: one of PLACES.
+    cotangent: Cotangent | None = None
+    prologue: Prologue | None = None
+    pad_modes: tuple[str, ...] = ()  # One for each axis, unless all are constant.
+    state_frames: int = 0
+    segments: bool = False
+    scale: bool = False
     bias_dtype: np.dtype | None = None
     residual: bool = False
+    keeps_sums: bool = False
+    norm: str | None = None
+    epsilon: float = 0.0
     activation: str | None = None
+    residual_is_late: bool = False
+    statistics: Per | None = None
 
-    @staticmethod
-    def of(activation: str | None, bias: Any, residual: Any) -> tuple["Fusion", list[Any]]:
-        """What these arguments of `conv` ask for, and the operands that follow lhs and rhs."""
-        bias_dtype = None if bias is None else bias.dtype
-        fusion = Fusion(bias_dtype=bias_dtype, residual=residual is not None, activation=activation)
-        return fusion, [array for array in (bias, residual) if array is not None]
+    def __post_init__(self) -> None:
+        """Gives the same steps one spelling."""
+        if set(self.pad_modes) == {"constant"}:
+            vars(self)["pad_modes"] = ()
+        if self.prologue == Prologue():
+            vars(self)["prologue"] = None
+        if self.cotangent == Cotangent():
+            vars(self)["cotangent"] = None
+        if not (self.cotangent or self.prologue or self.has_boundary):
+            vars(self)["input"] = "lhs"
+        if not (self.residual and (self.activation or self.norm or self.keeps_sums)):
+            vars(self)["residual_is_late"] = False
 
     @staticmethod
     def of_every_step(dtype: np.dtype) -> "Fusion":
-        """One under which small integers stay exact."""
+        """Those that every kernel has always had. Small integers stay exact."""
         return Fusion(bias_dtype=dtype, residual=True, activation="relu")
 
     @staticmethod
     def of_words(words: Sequence[str], dtype: np.dtype) -> "Fusion":
-        """Undoes `words`, which say nothing of types."""
+        """Undoes the `words` of a basic fusion, which say nothing of types."""
         return Fusion(
             bias_dtype=dtype if "bias" in words else None,
             residual="residual" in words,
             activation=next((word for word in words if word in ACTIVATIONS), None),
         )
 
-    def words(self) -> list[str]:
-        """For `explain` and for the tuning keys. Those are stored, so no spelling may change."""
-        words = ("bias" * (self.bias_dtype is not None), "residual" * self.residual)
-        return list(filter(None, [*words, self.activation]))
+    def replace(self, **changes: Any) -> "Fusion":
+        return dataclasses.replace(self, **changes)
 
-    def operands(self, lhs: Tensor, rhs: Tensor, result: Tensor) -> list[Tensor]:
-        """All that the call takes, in order."""
-        bias = [] if self.bias_dtype is None else [result.along(-1, dtype=self.bias_dtype)]
-        return [lhs, rhs, *bias, *[result] * self.residual]
+    @property
+    def is_basic(self) -> bool:
+        """Whether the first version of the call carries it. Only these are tuned on their own."""
+        known = {name: getattr(self, name) for name in ("bias_dtype", "residual", "activation")}
+        return self == Fusion(**known) and self.activation in (None, "relu", "silu", "gelu")
 
-    def results(self, result: Tensor) -> list[Tensor]:
-        """All that the call gives, the convolution's own result first."""
-        return [result]
-
-    def _unpack(self, operands: Sequence[T]) -> tuple[T, T, T | None, T | None]:
-        """lhs, rhs, bias and residual, with None for what is absent."""
-        bias = None if self.bias_dtype is None else operands[2]
-        return operands[0], operands[1], bias, operands[-1] if self.residual else None
-
-    def problem_arguments(self, operands: Sequence[Any]) -> dict[str, Any]:
-        """For `_native.Problem`, given all operands in the form that it takes."""
-        lhs, rhs, bias, _ = self._unpack(operands)
-        fused = {"bias": bias, "residual": self.residual, "activation": self.activation}
-        return {"lhs": lhs, "rhs": rhs, **fused}
+    @property
+    def has_boundary(self) -> bool:
+        return bool(self.pad_modes or self.state_frames or self.segments)
 
     @property
     def is_smooth(self) -> bool:
-        """Whether it matters that the sums are rounded after these steps, not before."""
-        return ACTIVATIONS[self.activation].is_smooth
+        """Whether it matters that the sums are rounded after the activation, not before."""
+        return activation_named(self.activation).is_smooth
 
-    @property
-    def is_linear(self) -> bool:
-        return self.activation is None
+    def words(self) -> list[str]:
+        """For `explain` and for the tuning keys. Those are stored, so no spelling may change."""
+        words: list[Any] = []
+        if back := self.cotangent:
+            words += [back.affine and "statistics'", back.activation and f"{back.activation}'"]
+            words += [back.keeps and "kept_cotangent", back.sums and "bias_gradient"]
+        if front := self.prologue:
+            mark = "'" * (self.input == "result")
+            steps = [front.affine and "affine", front.residual and "residual", front.activation]
+            words += [f"input_{step}{mark}" for step in steps if step]
+            words += [front.keeps and "kept_input", front.sums and "affine_gradients"]
+        words += [self.pad_modes and f"pad_mode={','.join(self.pad_modes)}"]
+        words += [self.state_frames and "state", self.segments and "segments"]
+        words += [self.scale and "scale", self.bias_dtype is not None and "bias"]
+        words += [self.residual and not self.residual_is_late and "residual"]
+        words += [self.keeps_sums and "kept_sums", self.norm and f"{self.norm}_norm"]
+        words += [self.activation, self.residual_is_late and "late_residual"]
+        words += [self.statistics and f"statistics={self.statistics}"]
+        return list(filter(None, words))
 
-    def without_activation(self) -> "Fusion":
-        return dataclasses.replace(self, activation=None)
+    def sides(self, *main: Tensor) -> tuple[Tensor, Tensor]:
+        """The layer's input and output, or their cotangents, among lhs, rhs and result."""
+        source = main[PLACES.index(self.input)]
+        return source, next(t for t in main if t.like not in ("w", source.like))
 
-    def reference(self, multiply: Multiply[np.ndarray], *operands: np.ndarray) -> list[np.ndarray]:
-        """The definition, in NumPy and without rounding."""
-        lhs, rhs, *addends = operands
-        return [ACTIVATIONS[self.activation].reference(sum(addends, multiply(lhs, rhs)))]
+    def operands(self, lhs: Tensor, rhs: Tensor, result: Tensor) -> list[Tensor]:
+        """All that the call takes, in order."""
+        source, output = self.sides(lhs, rhs, result)
+        front, back = self.prologue or Prologue(), self.cotangent or Cotangent()
+        frames = (source.shape[0], self.state_frames, *source.shape[2:])
+        return _present(
+            lhs=lhs,
+            rhs=rhs,
+            bias=self.bias_dtype is not None and result.along(-1, dtype=self.bias_dtype),
+            residual=self.residual and result,
+            scale=self.scale and _per("batch", result),
+            norm_scale=self.norm and _per("batch", result),
+            norm_bias=self.norm and _per("batch", result),
+            input_scale=_per(front.affine, source),
+            input_shift=_per(front.affine, source),
+            input_residual=front.residual and source,
+            state=self.state_frames and dataclasses.replace(source, shape=frames),
+            segments=self.segments and source.along(0, 1, dtype=np.dtype(np.float32)),
+            input=self.prologue and source is result and source,
+            saved=(back.affine or back.activation) and output,
+            output_scale=_per(back.affine, output),
+            output_shift=_per(back.affine, output),
+        )
 
-    def apply(
-        self, multiply: Multiply[jax.Array], dtype: np.dtype, *operands: jax.Array
-    ) -> list[jax.Array]:
-        """The steps in JAX, for a result of `dtype`."""
-        lhs, rhs, bias, residual = self._unpack(operands)
-        return [self._epilogue(dtype, multiply(lhs, rhs), bias, residual)]
+    def results(self, lhs: Tensor, rhs: Tensor, result: Tensor) -> list[Tensor]:
+        """All that the call gives, in order."""
+        source, output = self.sides(lhs, rhs, result)
+        front, back = self.prologue or Prologue(), self.cotangent or Cotangent()
+        return _present(
+            result=result,
+            kept_input=front.keeps and source,
+            kept_sums=self.keeps_sums and result,
+            mean=_per(self.statistics, result),
+            variance=_per(self.statistics, result),
+            kept_cotangent=back.keeps and output,
+            bias_gradient=back.sums and _per("batch", output),
+            residual_gradient=front.residual and source is result and source,
+            scale_gradient=front.sums and _per(front.affine, source),
+            shift_gradient=front.sums and _per(front.affine, source),
+        )
 
-    def _epilogue(
-        self, dtype: np.dtype, sums: jax.Array, bias: Any = None, residual: Any = None
-    ) -> jax.Array:
-        if bias is not None or residual is not None or self.is_smooth:
-            sums = sums.astype(widened(dtype))
-        if bias is not None:
-            sums += lax.broadcast(bias.astype(sums.dtype), sums.shape[:-1])
-        if residual is not None:
-            sums += residual.astype(sums.dtype)
-        activation = ACTIVATIONS[self.activation]
-        return (activation.in_kernels or activation.function)(sums).astype(dtype)
 
-    def jvp(
-        self,
-        convolve: Callable[..., Sequence[jax.Array]],
-        dtype: np.dtype,
-        primals: Sequence[jax.Array],
-        tangents: Sequence[jax.Array | None],
-    ) -> tuple[list[jax.Array], list[jax.Array | None]]:
-        """The results and their tangents. None stands for zero.
+def _per(per: Per | None, tensor: Tensor) -> Tensor | None:
+    axes = (0, -1) if per == "image" else (-1,)
+    return None if per is None else tensor.along(*axes, dtype=widened(tensor.dtype))
 
-        `convolve(fusion, dtype, *operands)` runs this convolution with other steps and result type.
-        """
-        lhs, rhs, _, residual = self._unpack(primals)
-        d_lhs, d_rhs, d_bias, d_residual = self._unpack(tangents)
-        # The derivative needs the activation's input, which a fused call would not keep.
-        wide = widened(dtype) if self.is_smooth else dtype
-        if residual is None or wide == dtype:
-            [sums] = convolve(self.without_activation(), wide, *primals)
-        else:  # A fused residual must have the result's type.
-            [sums] = convolve(Fusion(bias_dtype=self.bias_dtype), wide, *primals[:-1])
-            sums += residual.astype(wide)
 
-        terms = [] if d_residual is None else [d_residual.astype(wide)]
-        if d_lhs is not None:
-            terms += convolve(Fusion(), wide, d_lhs, rhs)
-        if d_rhs is not None:
-            terms += convolve(Fusion(), wide, lhs, d_rhs)
-        if d_bias is not None:
-            # Widened first, so that the transpose sums in float32.
-            terms.append(lax.broadcast(d_bias.astype(widened(wide)), sums.shape[:-1]).astype(wide))
-
-        activate = functools.partial(self._epilogue, dtype)
-        if not terms or not jnp.issubdtype(wide, jnp.inexact):
-            return [activate(sums) if self.activation else sums], [None]
-        d_sums = functools.reduce(lax.add, terms)
-        if self.activation:
-            sums, d_sums = jax.jvp(activate, (sums,), (d_sums,))
-        return [sums], [d_sums]
-
-    def transpose(
-        self,
-        pull_back: Callable[[jax.Array], list[jax.Array | None]],
-        cotangents: Sequence[jax.Array],
-        wanted: Sequence[bool],
-    ) -> list[jax.Array | None]:
-        """The cotangents of the `wanted` operands, if the steps are linear.
-
-        `pull_back` turns that of the sums into those of lhs and rhs.
-        """
-        [cotangent] = cotangents
-        found = pull_back(cotangent)
-        _, _, wants_bias, wants_residual = self._unpack(wanted)
-        if self.bias_dtype is not None:
-            pixels = tuple(range(cotangent.ndim - 1))
-            total = cotangent.sum(pixels, widened(cotangent.dtype)) if wants_bias else None
-            found.append(None if total is None else total.astype(self.bias_dtype))
-        if self.residual:
-            found.append(cotangent if wants_residual else None)
-        return found
+def _present(**tensors: Any) -> list[Tensor]:
+    return [Tensor(t.like, t.axes, t.shape, t.dtype, name) for name, t in tensors.items() if t]

@@ -1,6 +1,7 @@
 """The operands and results of a call, each in terms of x, w or y."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import jax
@@ -20,7 +21,7 @@ TENSORS = {
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """An array with some or all of the axes of x, w or y. The channels are always among them.
+    """An array with some or all of the axes of x, w or y.
 
     That is all that vmap and partitioning need to know: they do to each axis what they do to it
     in `like`.
@@ -30,6 +31,7 @@ class Tensor:
     axes: Sizes  # Which of its axes.
     shape: Sizes
     dtype: np.dtype
+    name: str = ""  # In a call: "lhs", "rhs", "result", or that of a fused tensor.
 
     def along(self, *axes: int, dtype: np.dtype) -> "Tensor":
         """One that has only these axes of this one."""
@@ -39,6 +41,14 @@ class Tensor:
     @property
     def has_batch(self) -> bool:
         return self.like != "w" and 0 in self.axes
+
+    @property
+    def has_channels(self) -> bool:
+        return self.name != "segments"
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def struct(self) -> jax.ShapeDtypeStruct:

@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxconv import _native
 from jaxconv._core.convolution import Convolution
-from jaxconv._core.fusion import Fusion
 
 
 class Version(Protocol):
@@ -27,10 +26,7 @@ class V1:
     name = "v1"
 
     def carries(self, convolution: Convolution) -> bool:
-        """A step that `Fusion` gains later makes the two differ."""
-        fusion = convolution.fusion
-        known = {name: getattr(fusion, name) for name in ("bias_dtype", "residual", "activation")}
-        return fusion == Fusion(**known)
+        return convolution.fusion.is_basic
 
     def attributes(
         self, convolution: Convolution, scheme: str = "", split_k: int = 0
@@ -48,11 +44,33 @@ class V1:
         }
 
 
-VERSIONS: list[Version] = [V1()]  # The oldest first.
+class V2:
+    """The call that ffi/core/call_v2.h describes."""
+
+    name = "v2"
+
+    def carries(self, convolution: Convolution) -> bool:
+        return True
+
+    def attributes(
+        self, convolution: Convolution, scheme: str = "", split_k: int = 0
+    ) -> dict[str, Any]:
+        floats = ("slopes", "epsilon")
+        return {
+            "params": {name: np.int64(value) for name, value in convolution.geometry().items()},
+            "steps": {
+                name: np.float32(value) if name in floats else np.int64(value)
+                for name, value in convolution.steps().items()
+            },
+            "options": {"scheme": scheme, "split_k": np.int64(split_k)},
+        }
 
 
-def oldest_version_for(convolution: Convolution) -> Version | None:
-    return next((version for version in VERSIONS if version.carries(convolution)), None)
+VERSIONS: list[Version] = [V1(), V2()]  # The oldest first.
+
+
+def oldest_version_for(convolution: Convolution) -> Version:
+    return next(version for version in VERSIONS if version.carries(convolution))
 
 
 def target_name(implementation: str, version: Version) -> str:

@@ -9,10 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxconv._core.convolution import Convolution
-from jaxconv._core.fusion import ACTIVATIONS, Fusion
 from jaxconv._core.params import MAX_RANK, ConvolutionParams, Operation
-from jaxconv._core.tensors import describe, widened
+from jaxconv._core.tensors import describe
 
 _PRESETS_UP_TO_TF32 = ("DEFAULT", "ANY_F8", "F16_F16_F16", "F16_F16_F32", "BF16_BF16", "TF32_TF32")
 
@@ -152,44 +150,3 @@ def as_result_dtype(preferred_element_type: Any, dtype: np.dtype) -> np.dtype:
             "a type of the same kind that is at least as wide, and cast the result."
         )
     return np.dtype(result)
-
-
-def check_activation(activation: Any, way_out: str) -> None:
-    if not (activation is None or (isinstance(activation, str) and activation in ACTIVATIONS)):
-        raise ValueError(
-            f"activation is {activation!r}. Use one of {tuple(ACTIVATIONS)}, or {way_out}."
-        )
-
-
-def as_fusion(
-    bare: Convolution, bias: Any, residual: Any, activation: Any
-) -> tuple[Fusion, list[Any]]:
-    """The steps that these arguments ask for, and their operands."""
-    result = bare.result
-    bias = None if bias is None else as_array("bias", bias)
-    residual = None if residual is None else as_array("residual", residual)
-    check_activation(activation, "apply your own function to the result")
-    kinds = [jnp.floating] if ACTIVATIONS[activation].is_smooth else [jnp.floating, jnp.integer]
-    if activation and not any(jnp.issubdtype(result.dtype, k) for k in kinds):
-        raise TypeError(
-            f"activation is {activation!r}, which is not defined for a result of {shown(result)}. "
-            "Cast x and w to a floating type."
-        )
-    if bias is not None:
-        if bias.shape != result.shape[-1:]:
-            raise ValueError(
-                f"bias is {shown(bias)}, but needs one value for each output channel: shape "
-                f"{result.shape[-1:]}. Reshape it, or pass a full-size array as residual."
-            )
-        if bias.dtype not in (bare.lhs_dtype, result.dtype, widened(result.dtype)):
-            raise TypeError(
-                f"bias is {shown(bias)}, but the result is {shown(result)}. Cast it with "
-                f'bias.astype("{result.dtype.name}").'
-            )
-    if residual is not None and (residual.shape, residual.dtype) != (result.shape, result.dtype):
-        error = ValueError if residual.shape != result.shape else TypeError
-        raise error(
-            f"residual is {shown(residual)}, but must match the result, {shown(result)}. Broadcast "
-            "or cast it, or add it afterwards."
-        )
-    return Fusion.of(activation, bias, residual)

@@ -20,11 +20,9 @@ def explicit_mesh(arrays: Sequence[Any]) -> Any:
     return next((m for m in (jax.sharding.get_abstract_mesh(), *meshes) if m.explicit_axes), None)
 
 
-def on_auto_axes(
-    function: Callable[..., jax.Array], arrays: Sequence[jax.Array], sharding: NamedSharding
-) -> jax.Array:
-    mesh = sharding.mesh
-    function = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)
+def on_auto_axes(function: Callable[..., Any], arrays: Sequence[Any], shardings: Any) -> Any:
+    mesh = jax.tree.leaves(shardings)[0].mesh
+    function = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
     if mesh.manual_axes:
         # shard_map forgets that a residual was on auto axes, so only the inputs may be saved.
         function = jax.checkpoint(function, prevent_cse=False)

@@ -14,10 +14,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core.primitives import conv_general_dilated_p as lax_conv_p
 
-from jaxconv._core.fusion import ACTIVATIONS
+from jaxconv._core.activations import activation_named
+from jaxconv._core.params import MAX_RANK
 from jaxconv._frontend import drop_in, from_lax, patch
-from jaxconv._frontend.api import conv, conv_transpose
-from jaxconv._frontend.arguments import check_activation
+from jaxconv._frontend.api import FLAX_PADDINGS, conv, conv_transpose, undone_padding
+from jaxconv._frontend.fused_arguments import as_activation
 from jaxconv._lowering.replaced import is_laxs
 
 try:
@@ -40,14 +41,14 @@ def call(
         inherited: The `__call__` of its base class, bound.
         flaxs: That as a plain function, or None if it is not Flax's own.
     """
-    check_activation(layer.activation, "apply it to the layer's result")
-    activate = ACTIVATIONS[layer.activation].function
+    activation = as_activation(layer.activation, "apply it to the layer's result")
+    activate = activation_named(activation).function
     unfused = inherited if flaxs is None else functools.partial(flaxs, layer)
     path = [lax.conv_transpose, lax.conv_general_dilated] if transposed else _path_of_conv(layer)
     if path is None or patch.has_foreign_bind():
         return activate(unfused(*args))
-    # Circular padding folds a transposed layer's result before the bias is added.
-    folds = transposed and _padding_name(layer) == "CIRCULAR"
+    # Flax's circular padding folds a transposed layer's result before the bias is added.
+    folds = transposed and _padding_name(layer) == "CIRCULAR" and not _pad_mode(layer, True)
     if flaxs is None or folds or not all(map(is_laxs, path)):
         with patch.patch(layer.implementation):
             return activate(unfused(*args))
@@ -91,6 +92,8 @@ class _Fusing:
     @property
     def padding(self) -> Any:
         layer, name = self._layer, _padding_name(self._layer)
+        if _pad_mode(layer, self._transposed):  # Flax would pad a copy.
+            return _numbers_for_pad_mode(layer, self._transposed)
         if self._transposed:
             # With a stride, lax takes these names only in upper case.
             is_strided = set(_per_axis(layer.strides)) != {1}
@@ -118,11 +121,17 @@ class _Fusing:
     def _convolve(self, x: jax.Array, kernel: jax.Array, **params: Any) -> jax.Array:
         layer, bias = self._layer, self._bias
         fused = _fused_form(kernel, params, self._transposed)
+        mode = _pad_mode(layer, self._transposed) or "constant"
         if fused is None:
+            if mode != "constant":
+                x = jnp.pad(x, [(0, 0), *params["padding"], (0, 0)], mode)
+                params["padding"] = ((0, 0),) * (x.ndim - 2)
             with patch.patch(layer.implementation):
                 y = lax_conv_p.bind(x, kernel, **params)
         else:
-            fused = functools.partial(fused, x, kernel, implementation=layer.implementation)
+            fused = functools.partial(
+                fused, x, kernel, pad_mode=mode, implementation=layer.implementation
+            )
             asked = params["preferred_element_type"]
             dtype = x.dtype if asked is None else asked
             if not self.use_bias and (bias is None or jnp.result_type(dtype, bias) == dtype):
@@ -160,10 +169,35 @@ def _fused_form(
     return functools.partial(conv_transpose, stride=upsampling, padding=undone, **options)
 
 
+def _pad_mode(layer: Any, transposed: bool) -> str | None:
+    """The mode that stands for the layer's padding, if our call can have it."""
+    name, rank = _padding_name(layer), len(_per_axis(layer.kernel_size))
+    if transposed:
+        return "wrap" if name == "CIRCULAR" and rank <= MAX_RANK else None
+    return FLAX_PADDINGS.get(name) if set(_per_axis(layer.input_dilation)) == {1} else None
+
+
+def _numbers_for_pad_mode(layer: Any, transposed: bool) -> list[tuple[int, int]]:
+    """The padding that lax would be given."""
+    sizes = _per_axis(layer.kernel_size)
+    dilations, strides = (_per_axis(n, len(sizes)) for n in (layer.kernel_dilation, layer.strides))
+    pairs = []
+    for size, dilation, stride in zip(sizes, dilations, strides, strict=True):
+        span = (size - 1) * dilation
+        if not transposed:
+            pairs.append((span // 2, span - span // 2))
+            continue
+        low, high = undone_padding("SAME", span + 1, stride)
+        if layer.transpose_kernel and high > 0:
+            low, high = high, low
+        pairs.append((span - low, span - high))
+    return pairs
+
+
 def _padding_name(layer: Any) -> str:
     return layer.padding if isinstance(layer.padding, str) else ""
 
 
-def _per_axis(value: int | Sequence[int] | None) -> tuple[int, ...]:
+def _per_axis(value: int | Sequence[int] | None, rank: int = 1) -> tuple[int, ...]:
     value = 1 if value is None else value
-    return (value,) if isinstance(value, int) else tuple(value)
+    return (value,) * rank if isinstance(value, int) else tuple(value)

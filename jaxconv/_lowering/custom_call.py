@@ -42,7 +42,6 @@ def emit(
 ) -> tuple[list[Any], list[jax.core.ShapedArray]]:
     """Runs `count` instances, which the operands and results hold along their first axis."""
     version = oldest_version_for(instance)
-    assert version, "selection leaves such a convolution to XLA"
     avals_in, avals_out = (
         [jax.core.ShapedArray((count, *tensor.shape), tensor.dtype) for tensor in tensors]
         for tensors in (instance.operand_tensors, instance.result_tensors)

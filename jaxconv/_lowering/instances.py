@@ -26,7 +26,7 @@ class Instances:
         if devices == 1 or whole.is_empty or is_symbolic(whole.shapes):
             return Instances(whole, 1)
         count = math.gcd(whole.x_shape[0], devices)
-        if count > 1:
+        if count > 1 or whole.fusion.norm:  # A norm spans the groups.
             return Instances(whole, count)
         # Per-example gradients and ensembles have their mapped axis here.
         return Instances(whole, math.gcd(whole.params.groups, devices), by_groups=True)
@@ -55,15 +55,23 @@ class Instances:
     def _split(self, tensor: Tensor, array: jax.Array) -> jax.Array:
         if self.count == 1:
             return lax.reshape(array, (1, *array.shape))
-        if self.by_groups:
+        if self.by_groups and tensor.has_channels:
             return jnp.moveaxis(array.reshape(*array.shape[:-1], self.count, -1), -2, 0)
-        if tensor.has_batch:
+        if tensor.has_batch and not self.by_groups:
             return array.reshape(self.count, -1, *array.shape[1:])
         return lax.broadcast(array, (self.count,))
 
     def merge(self, *results: jax.Array) -> list[jax.Array]:
         """Takes the instance axis off each result."""
-        return list(map(self._merge, self.whole.result_tensors, results))
+        tensors = self.whole.result_tensors
+        parts = {tensor.name: array for tensor, array in zip(tensors, results, strict=True)}
+        if self.whole.fusion.statistics and self._is_summed(tensors[-1]):
+            # The variance of equal parts is the mean of theirs, plus the variance of their means.
+            means = parts["mean"]
+            between = jnp.square(means - means.mean(0, keepdims=True))
+            parts["variance"] = (parts["variance"] + between) / self.count
+            parts["mean"] = means / self.count
+        return list(map(self._merge, tensors, parts.values()))
 
     def _merge(self, tensor: Tensor, array: jax.Array) -> jax.Array:
         if self._is_summed(tensor):

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
+from jaxconv._core import apart
 from jaxconv._core.convolution import Convolution
 from jaxconv._lowering import custom_call, xla
 from jaxconv._lowering.instances import Instances
@@ -41,7 +42,7 @@ def lower(
         platforms=(*module.platforms,),
     )
     if settings.autotune() and (implementation := tunable(instances.one, dispatch, target)):
-        first_use.tune(run, instances.one, implementation, target.across_hosts)
+        first_use.tune(run, instances.one.as_tuned(), implementation, target.across_hosts)
     choice = choose(instances.one, dispatch, target)
     # Python shows warnings, but not debug records, without being configured.
     level = logging.WARNING if settings.log() else logging.DEBUG
@@ -53,6 +54,12 @@ def lower(
         in_lax = functools.partial(xla.convolve, convolution, platform)
         with xla.redirection(None):
             return inline(ctx, in_lax, ctx.avals_in, operands)
+    if choice.apart:
+        bind = functools.partial(
+            run, implementation=dispatch.implementation, tiling=dispatch.tiling
+        )
+        around = functools.partial(apart.around, bind, choice.apart, convolution)
+        return inline(ctx, around, ctx.avals_in, operands)
     stacked = inline(ctx, instances.split, ctx.avals_in, operands)
     results, avals = custom_call.emit(ctx, instances.one, instances.count, choice, stacked)
     return inline(ctx, instances.merge, avals, results)

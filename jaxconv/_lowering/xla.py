@@ -1,6 +1,5 @@
 """The three operations in lax, for what our kernels do not run."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxconv._core import apart
 from jaxconv._core.convolution import Convolution
 from jaxconv._core.params import Operation, is_symbolic
+from jaxconv._core.steps import Arrays
 from jaxconv._core.tensors import widened
 from jaxconv._lowering.replaced import unseen_convolution
 
@@ -22,12 +23,18 @@ redirection = jax.make_user_context(None)
 def convolve(
     convolution: Convolution, platform: str | None, *operands: jax.Array
 ) -> list[jax.Array]:
-    multiply = functools.partial(_multiply, convolution, platform)
-    return convolution.fusion.apply(multiply, convolution.result_dtype, *operands)
+    dtype = _dtype_of_sums(convolution)
+
+    def multiply(bare: Convolution, arrays: Arrays) -> Arrays:
+        return {"result": _multiply(bare, platform, dtype, arrays["lhs"], arrays["rhs"])}
+
+    stages, arrays = apart.stages_of(convolution), convolution.named(operands)
+    results = apart.compute(multiply, stages, convolution, arrays)
+    return [results[t.name].astype(t.dtype) for t in convolution.result_tensors]
 
 
 def _multiply(
-    convolution: Convolution, platform: str | None, lhs: jax.Array, rhs: jax.Array
+    convolution: Convolution, platform: str | None, dtype: np.dtype, lhs: jax.Array, rhs: jax.Array
 ) -> jax.Array:
     if convolution.is_empty:
         return jnp.zeros_like(convolution.result)
@@ -43,7 +50,7 @@ def _multiply(
         rhs,
         **arguments,
         precision=convolution.precision,
-        preferred_element_type=_dtype_of_sums(convolution),
+        preferred_element_type=dtype,
     )
 
 
@@ -51,7 +58,9 @@ def _dtype_of_sums(convolution: Convolution) -> np.dtype:
     """XLA widens the operands too for a wide result, so it gets one only where the range needs it:
     SiLU and GELU turn a float16 sum that overflows into NaN."""
     dtype = convolution.lhs_dtype if convolution.rounded_later else convolution.result_dtype
-    may_be_activated = convolution.fusion.is_smooth or convolution.rounded_later
+    may_be_activated = (
+        convolution.fusion.is_smooth or convolution.fusion.norm or convolution.rounded_later
+    )
     return widened(dtype) if dtype == np.float16 and may_be_activated else dtype
 
 

@@ -16,8 +16,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxconv._core.convolution import UNFUSED, Convolution
-from jaxconv._core.tensors import Tensor, widened
+from jaxconv._core import apart
+from jaxconv._core.convolution import Convolution
+from jaxconv._core.tensors import Tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,9 +92,17 @@ def batch(
     varying = [tensor for tensor, axis in zip(tensors, axes, strict=True) if axis is not None]
     factors = {t.like for t, axis in zip(tensors[:2], axes[:2], strict=True) if axis is not None}
     folds = _folds(convolution, factors | {results[0].like}, axes[0]) if factors else {}
-    if not all(_fold_of(tensor, folds) for tensor in (*varying, *results)):
-        apart = functools.partial(_with_steps_apart, bind, convolution)
-        return jax.vmap(apart, tuple(axes))(*operands), [0] * len(results)
+    stuck = [t.name for t in (*varying, *results[1:]) if not _fold_of(t, folds)]
+    stages = {
+        name for name, stage in apart.STAGES.items() if set(stuck) & set(stage.tensors.split())
+    }
+    if convolution.fusion.norm and "w" in factors:  # It would span the members' channels.
+        stages.add("tail")
+    if stages:  # JAX can map any of their tensors.
+        in_jax = functools.partial(
+            apart.around, bind, apart.stages_of(convolution, stages), convolution
+        )
+        return jax.vmap(in_jax, tuple(axes))(*operands), [0] * len(results)
 
     folded = [
         fold.apply(array, axis, size) if (fold := _fold_of(tensor, folds)) else array
@@ -108,12 +117,3 @@ def batch(
         if (fold := _fold_of(tensor, folds))
     ]
     return [array for array, _ in undone], [axis for _, axis in undone]
-
-
-def _with_steps_apart(
-    bind: Callable[..., list[jax.Array]], convolution: Convolution, *operands: jax.Array
-) -> list[jax.Array]:
-    """The fused steps in JAX, which can map any of their tensors."""
-    dtype = convolution.result_dtype
-    bare = convolution.with_fusion(UNFUSED, widened(dtype))
-    return convolution.fusion.apply(lambda *factors: bind(bare, *factors)[0], dtype, *operands)

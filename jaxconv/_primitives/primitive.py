@@ -1,5 +1,4 @@
-"""The JAX primitive. Its three operations are each other's transposes, so it has derivatives of
-every order, in both modes."""
+"""The JAX primitives, and what connects their rules to JAX."""
 
 import dataclasses
 import functools
@@ -8,25 +7,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jaxconv._core.convolution import DEFAULT_PRECISION, Convolution
-from jaxconv._core.fusion import Fusion
+from jaxconv._core import apart
+from jaxconv._core.convolution import Convolution
 from jaxconv._core.schemes import TilingScheme
-from jaxconv._core.tensors import TENSORS, Tensor, widened
+from jaxconv._core.steps import Arrays
 from jaxconv._lowering import lower
 from jaxconv._lowering.resampling import operations as resampling
 from jaxconv._lowering.resampling.phases import Resampling
+from jaxconv._primitives import rules, training
 from jaxconv._primitives.batching import batch
 from jaxconv._selection.dispatch import Dispatch
-from jaxconv._selection.support import KERNEL_TYPES, refusal, refused
+from jaxconv._selection.support import refusal, refused
 
 conv_p = Primitive("jaxconv")
 # It shares every rule but the lowering, where it becomes calls of conv_p.
 resampling_p = Primitive("jaxconv_resampling")
+# The tangent of a layer with fused steps. It exists to be transposed: see training.py.
+tangent_p = Primitive("jaxconv_tangent")
 
 
 def run(
@@ -34,17 +35,17 @@ def run(
     *operands: jax.Array,
     implementation: str | None = None,
     tiling: TilingScheme | None = None,
-) -> jax.Array:
-    """Runs any of the three operations, if it has one result, on `convolution.operands`."""
-    [result] = apply(convolution, Dispatch.parse(implementation, tiling), *operands)
-    return result
+) -> Any:
+    """Runs any of the three operations on `convolution.operands`. Several results are a list."""
+    results = apply(convolution, Dispatch.parse(implementation, tiling), *operands)
+    return results if len(results) > 1 else results[0]
 
 
 def apply(convolution: Convolution, dispatch: Dispatch, *operands: jax.Array) -> list[jax.Array]:
     name = dispatch.implementation
     if name not in (None, "xla") and (reason := refusal(convolution, name)):
         raise refused(name, convolution, reason)
-    return _bind(dispatch, convolution, *_varying_alike(operands))
+    return _bind(dispatch, convolution, *operands)
 
 
 def convs_saveable(primitive: Primitive, *args: Any, **params: Any) -> bool:
@@ -53,17 +54,34 @@ def convs_saveable(primitive: Primitive, *args: Any, **params: Any) -> bool:
     return is_ours or jax.checkpoint_policies.dots_saveable(primitive, *args, **params)
 
 
-def calls_of_resampling(equation: JaxprEqn) -> list[JaxprEqn]:
-    """What an equation of resampling_p becomes. These keep its variables, and so its mesh."""
+def calls_in(equation: JaxprEqn) -> list[JaxprEqn]:
+    """The calls of conv_p that another equation of ours becomes. They keep its mesh."""
+    whole, dispatch, found = equation.params["convolution"], equation.params["dispatch"], []
+
+    def note(part: Convolution, *_: jax.Array) -> list[jax.Array]:
+        found.append(part)
+        return [jnp.zeros_like(tensor.struct) for tensor in part.result_tensors]
+
+    if equation.primitive is resampling_p:
+        expand = functools.partial(_resample, note, whole)
+    else:
+        expand = functools.partial(_tangents, note, whole, *map(equation.params.get, _NAMES))
+    jax.eval_shape(
+        expand, *(jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in equation.invars)
+    )  # type: ignore[attr-defined]
     return [
-        equation.replace(primitive=conv_p, params={**equation.params, "convolution": part})
-        for part in resampling.parts(equation.params["convolution"])
+        equation.replace(primitive=conv_p, params={"convolution": part, "dispatch": dispatch})
+        for part in found
     ]
 
 
 def _bind(dispatch: Dispatch, convolution: Convolution, *operands: jax.Array) -> list[jax.Array]:
     primitive = resampling_p if isinstance(convolution, Resampling) else conv_p
-    return primitive.bind(*operands, convolution=convolution, dispatch=dispatch)
+    return primitive.bind(*_varying_alike(operands), convolution=convolution, dispatch=dispatch)
+
+
+def _runner(dispatch: Dispatch) -> apart.Run:
+    return apart.by_name(functools.partial(_bind, dispatch))
 
 
 def _varying_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
@@ -82,8 +100,28 @@ def _abstract_eval(*avals: Any, convolution: Convolution, dispatch: Dispatch) ->
     expected = [(operand.shape, operand.dtype) for operand in convolution.operand_tensors]
     if [(aval.shape, aval.dtype) for aval in avals] != expected:
         raise TypeError(f"{convolution} cannot take {', '.join(map(str, avals))}")
-    like = functools.partial(avals[0].update, weak_type=all(aval.weak_type for aval in avals))
+    return _result_types(avals, convolution)
+
+
+def _result_types(avals: Sequence[Any], convolution: Convolution) -> list[Any]:
+    is_weak = all(aval.weak_type for aval in avals)
+    anywhere = jax.NamedSharding(avals[0].sharding.mesh, jax.P())
+    like = functools.partial(avals[0].update, weak_type=is_weak, sharding=anywhere)
     return [like(shape=result.shape, dtype=result.dtype) for result in convolution.result_tensors]
+
+
+def _nonzero(names: Sequence[str], values: Sequence[Any]) -> dict[str, jax.Array]:
+    pairs = zip(names, values, strict=True)
+    return {name: value for name, value in pairs if not isinstance(value, ad.Zero)}
+
+
+def _result_names(convolution: Convolution) -> list[str]:
+    return [tensor.name for tensor in convolution.result_tensors]
+
+
+def _for_gradients(dispatch: Dispatch) -> apart.Run:
+    """A tiling is chosen for one operation's matrices, and a note is about one call."""
+    return _runner(dataclasses.replace(dispatch, tiling=None, note=""))
 
 
 def _jvp(
@@ -93,64 +131,28 @@ def _jvp(
     convolution: Convolution,
     dispatch: Dispatch,
 ) -> tuple[list[jax.Array], list[Any]]:
-    def convolve(fusion: Fusion, dtype: np.dtype, *operands: jax.Array) -> list[jax.Array]:
-        return _bind(dispatch, convolution.with_fusion(fusion, dtype), *operands)
-
-    given = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
-    results, found = convolution.fusion.jvp(convolve, convolution.result_dtype, primals, given)
-    return results, [
-        ad.Zero(jax.typeof(result).to_tangent_aval()) if tangent is None else tangent
-        for result, tangent in zip(results, found, strict=True)
-    ]
+    arrays = convolution.named(primals)
+    moving = _nonzero(list(arrays), tangents)
+    moving.pop("segments", None)
+    fuses = not isinstance(convolution, Resampling)
+    bind_tangent = functools.partial(_bind_tangent, dispatch) if fuses else None
+    results, found = rules.jvp(_runner(dispatch), bind_tangent, convolution, arrays, moving)
+    zeros = {name: ad.Zero(jax.typeof(one).to_tangent_aval()) for name, one in results.items()}
+    if jnp.issubdtype(convolution.result_dtype, jnp.inexact):
+        zeros |= found  # type: ignore[arg-type]
+    names = _result_names(convolution)
+    return [results[name] for name in names], [zeros[name] for name in names]
 
 
 def _transpose(
     cotangents: Sequence[Any], *operands: Any, convolution: Convolution, dispatch: Dispatch
 ) -> list[jax.Array | None]:
-    linear = [ad.is_undefined_primal(operand) for operand in operands]
-    if not convolution.fusion.is_linear or all(linear[:2]):
-        raise TypeError(f"{convolution} is not linear, so it has no transpose. Use jax.vjp.")
-    if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
-        return [None] * len(operands)
-
-    product = _product_with_cotangent(convolution, dispatch.implementation)
-    # A tiling is chosen for one operation's matrices, not for its transposes'.
-    dispatch = dataclasses.replace(dispatch, tiling=None)
-
-    def pull_back(cotangent: jax.Array, factor: Tensor) -> jax.Array:
-        known = dict(zip(TENSORS[convolution.operation], (*operands[:2], cotangent), strict=True))
-        operation = next(o for o, tensors in TENSORS.items() if tensors[2] == factor.like)
-        transposed = product.with_operation(operation)
-        arrays = (_cast(known[tensor.like], tensor.dtype) for tensor in transposed.operand_tensors)
-        return _cast(_bind(dispatch, transposed, *arrays)[0], factor.dtype)
-
-    def to_factors(cotangent: jax.Array) -> list[jax.Array | None]:
-        factors = zip(convolution.main_tensors[:2], linear[:2], strict=True)
-        return [pull_back(cotangent, factor) if wanted else None for factor, wanted in factors]
-
-    dense = list(map(ad.instantiate_zeros, cotangents))
-    return convolution.fusion.transpose(to_factors, dense, linear)
-
-
-def _cast(array: jax.Array, dtype: np.dtype) -> jax.Array:
-    """Unlike `astype`, it leaves a weak type alone."""
-    return array if array.dtype == dtype else array.astype(dtype)
-
-
-def _product_with_cotangent(convolution: Convolution, implementation: str | None) -> Convolution:
-    """The convolution with the operand type and the precision that its transposes take."""
-    lhs, rhs, result = convolution.dtypes
-    if lhs == rhs == result or convolution.rounded_later:
-        return convolution
-    if implementation == "xla" or (lhs.name, rhs.name) not in KERNEL_TYPES:
-        return convolution.with_operand_dtype(result)  # As lax does.
-    if lhs == rhs == jnp.bfloat16 and widened(result) == jnp.float32:
-        return convolution  # It has float32's range, at twice the speed.
-    wide = convolution.with_operand_dtype(widened(result))
-    if implementation in ("cuda", "simulator"):
-        # Kernels that were named for float16 must run its gradients too. tf32 has as many digits.
-        return wide.replace(precision=DEFAULT_PRECISION)
-    return wide
+    arrays = convolution.named(operands)
+    known = {name: array for name, array in arrays.items() if not ad.is_undefined_primal(array)}
+    given = _nonzero(_result_names(convolution), cotangents)
+    run = _for_gradients(dispatch)
+    found = rules.transpose(run, convolution, dispatch.implementation, known, given)
+    return [found.get(name) for name in arrays]
 
 
 def _batch(
@@ -165,11 +167,84 @@ def _batch(
     return batch(bind, convolution, axis_data.size, operands, axes)
 
 
+def _resample(bind: Any, whole: Resampling, *operands: jax.Array) -> list[jax.Array]:
+    def multiply(bare: Resampling, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        return resampling.compute(lambda *call: bind(*call)[0], bare, lhs, rhs)
+
+    return apart.around(multiply, apart.stages_of(whole), whole, *operands)
+
+
 def _lower_resampling(
     ctx: mlir.LoweringRuleContext, *operands: Any, convolution: Resampling, dispatch: Dispatch
 ) -> Sequence[Any]:
-    compute = functools.partial(resampling.compute, lambda *a: _bind(dispatch, *a)[0], convolution)
-    return lower.inline(ctx, lambda *arrays: [compute(*arrays)], ctx.avals_in, operands)
+    compute = functools.partial(_resample, functools.partial(_bind, dispatch), convolution)
+    return lower.inline(ctx, compute, ctx.avals_in, operands)
+
+
+# The params of tangent_p that name its operands: first what is known, then the tangents.
+_NAMES = ("known", "moving")
+
+
+def _bind_tangent(dispatch: Dispatch, layer: Convolution, known: Arrays, moving: Arrays) -> Arrays:
+    names = {"known": tuple(known), "moving": tuple(moving)}
+    operands = _varying_alike([*known.values(), *moving.values()])
+    tangents = tangent_p.bind(*operands, convolution=layer, dispatch=dispatch, **names)
+    found = dict(zip(_result_names(layer), tangents, strict=True))
+    if not moving.keys() & training.OF_PROLOGUE:
+        found.pop("kept_input", None)
+    return found
+
+
+def _tangents(bind: Any, layer: Convolution, known: Any, moving: Any, *operands: Any) -> list[Any]:
+    given = dict(zip(moving, operands[len(known) :], strict=True))
+    fixed = dict(zip(known, operands, strict=False))
+    found = training.tangents(apart.by_name(bind), layer, fixed, given)
+    return [found.get(t.name, jnp.zeros_like(t.struct)) for t in layer.result_tensors]
+
+
+def _in_jax(convolution: Convolution, dispatch: Dispatch, known: Any, moving: Any) -> Any:
+    """What an equation of tangent_p means. Its rules but the transpose are those of this."""
+    bind = functools.partial(_bind, dispatch)
+    return functools.partial(_tangents, bind, convolution, known, moving)
+
+
+def _tangent_jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+    moving = {i: one for i, one in enumerate(tangents) if not isinstance(one, ad.Zero)}
+
+    def function(some: dict[int, Any]) -> Any:
+        return _in_jax(**params)(*(some.get(*pair) for pair in enumerate(primals)))
+
+    return jax.jvp(function, ({i: primals[i] for i in moving},), (moving,))
+
+
+def _tangent_transpose(
+    cotangents: Sequence[Any],
+    *operands: Any,
+    convolution: Convolution,
+    dispatch: Dispatch,
+    known: tuple[str, ...],
+    moving: tuple[str, ...],
+) -> list[jax.Array | None]:
+    pairs = zip(moving, operands[len(known) :], strict=True)
+    wanted = {name: one.aval.dtype for name, one in pairs if ad.is_undefined_primal(one)}
+    if not (given := _nonzero(_result_names(convolution), cotangents)):
+        return [None] * len(operands)
+    fixed = dict(zip(known, operands, strict=False))
+    found = training.gradients(_for_gradients(dispatch), convolution, fixed, given, set(wanted))
+    gradients = [found[name].astype(wanted[name]) if name in wanted else None for name in moving]
+    return [None] * len(known) + gradients  # type: ignore[operator]
+
+
+def _tangent_batch(_: Any, operands: Sequence[Any], axes: Sequence[Any], **params: Any) -> Any:
+    if all(axis is None for axis in axes):
+        results = tangent_p.bind(*operands, **params)
+        return results, [None] * len(results)
+    results = jax.vmap(_in_jax(**params), tuple(axes))(*operands)
+    return results, [0] * len(results)
+
+
+def _lower_tangent(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Sequence[Any]:
+    return lower.inline(ctx, _in_jax(**params), ctx.avals_in, operands)
 
 
 for _primitive in (conv_p, resampling_p):
@@ -182,3 +257,11 @@ for _primitive in (conv_p, resampling_p):
 for _platform in (None, "cpu", "cuda"):
     mlir.register_lowering(conv_p, functools.partial(lower.lower, run, _platform), _platform)
 mlir.register_lowering(resampling_p, _lower_resampling)
+
+tangent_p.multiple_results = True
+tangent_p.def_impl(functools.partial(xla.apply_primitive, tangent_p))
+tangent_p.def_abstract_eval(lambda *avals, convolution, **_: _result_types(avals, convolution))
+ad.primitive_jvps[tangent_p] = _tangent_jvp
+ad.primitive_transposes[tangent_p] = _tangent_transpose
+batching.fancy_primitive_batchers[tangent_p] = _tangent_batch
+mlir.register_lowering(tangent_p, _lower_tangent)

@@ -1,11 +1,14 @@
 """The policy: our kernels or XLA, by what the caller asked for and what has been measured."""
 
+import functools
+from typing import Any
+
 from jaxconv import _native
 from jaxconv._core.architectures import facts_of
 from jaxconv._core.convolution import Convolution
-from jaxconv._core.params import Operation
+from jaxconv._core.params import Operation, is_symbolic
 from jaxconv._core.schemes import TilingScheme
-from jaxconv._selection import precision
+from jaxconv._selection import precision, stages
 from jaxconv._selection.dispatch import Dispatch
 from jaxconv._selection.measured import Measured, look_up, tables
 from jaxconv._selection.planning import (
@@ -83,8 +86,9 @@ def _choose_freely(convolution: Convolution, dispatch: Dispatch, target: Target)
     if measured.winner == "xla":
         raise Declined(f"XLA was measured to be faster on {measured.kind}")
     if device is None:
-        return plan_cpu(convolution, target)
-    choice = plan_measured(convolution, "cuda", device, measured)
+        return stages.best(convolution, lambda call: plan_cpu(call, target))
+    plan = functools.partial(plan_measured, name="cuda", device=device, measured=measured)
+    choice = stages.best(convolution, plan, device.memory_bytes_per_second)
     has_won = measured.winner == "jaxconv" and measured.scheme in ("", choice.scheme)
     if not has_won and (reason := unproven(convolution, choice.kernel, device.architecture)):
         raise Declined(reason)
@@ -105,9 +109,10 @@ def _choose_named(
         raise Declined(f"the program is for {target.platform or 'another platform'}; {advice}")
     if convolution.is_empty:
         return _NOTHING_TO_MULTIPLY
+    must_travel = target.for_export or is_symbolic(convolution.shapes)
     convolution = with_static_shapes(convolution)
     if name == "cpu":
-        return plan_cpu(convolution, target)
+        return stages.best(convolution, lambda call: plan_cpu(call, target))
 
     if name == "simulator":
         device, kind = _native.simulator.device(), name
@@ -117,11 +122,29 @@ def _choose_named(
     else:
         device, kind = gpu_of(target)
     if tiling is not None:
-        return plan_cuda(convolution, name, device, tiling.name, int(tiling.split_k or 0), True)
+        split_k = int(tiling.split_k or 0)
+        return stages.best(
+            convolution, lambda c: plan_cuda(c, name, device, tiling.name, split_k, True)
+        )
     measured = Measured()
     if kind and not target.for_export:
         measured = look_up(convolution, tables(name, kind, target.across_hosts, device))
-    return plan_measured(convolution, name, device, measured, is_named=True)
+
+    def plan(call: Convolution) -> Choice:
+        if must_travel and not call.fusion.is_basic:
+            _require_portable(call, device)
+        return plan_measured(call, name, device, measured, is_named=True)
+
+    return stages.best(convolution, plan, device.memory_bytes_per_second)
+
+
+def _require_portable(convolution: Convolution, device: Any) -> None:
+    """Only the portable kernel is sure to run on another GPU, and at another size."""
+    scheme = next(s.name for s in TilingScheme.compiled() if s.kernel == "portable")
+    try:
+        _native.cuda.plans(convolution.problem(), device, scheme, 1)
+    except ValueError as reason:
+        raise Declined(reason) from None
 
 
 _NOTHING_TO_MULTIPLY = Choice("xla", "a tensor is empty, so there is nothing to multiply")

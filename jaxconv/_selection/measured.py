@@ -36,7 +36,7 @@ def tables(
 
 
 def look_up(convolution: Convolution, sources: Iterator[tuple[str, Entries]]) -> Measured:
-    own, bare = (cache.key_of(c) for c in (convolution, convolution.unfused()))
+    own, bare = (cache.key_of(c) for c in (convolution.as_tuned(), convolution.unfused()))
     for kind, entries in sources:
         # An epilogue hardly changes which tiling is best. Where XLA won without it, XLA is at
         # least no slower than the program was without jaxconv.

@@ -21,13 +21,14 @@ class Choice:
     """What will run."""
 
     implementation: str
-    reason: str = ""  # Why XLA.
+    reason: str = ""  # Why XLA, or which steps run apart.
     kernel: str = ""
     tiling: str = ""
     workspace_bytes: int = 0
     scheme: str = ""  # With split_k, what the call carries. By default the handler chooses.
     split_k: int = 0
     plan: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Of the CUDA kernels.
+    apart: tuple[str, ...] = ()  # The stages that JAX does. The rest is of the call that is left.
 
     def __str__(self) -> str:
         if self.implementation == "xla":
@@ -35,7 +36,7 @@ class Choice:
         return (
             f"{self.implementation}: {self.kernel} kernel, {self.tiling}, "
             f"{self.workspace_bytes} bytes of workspace"
-        )
+        ) + f"; {self.reason}" * bool(self.reason)
 
 
 def plan_cpu(convolution: Convolution, target: Target) -> Choice:

@@ -5,7 +5,6 @@ import jax
 from jaxconv import _native
 from jaxconv._core.convolution import Convolution
 from jaxconv._core.params import is_symbolic
-from jaxconv._core.versions import oldest_version_for
 from jaxconv._selection import precision
 
 # The types of lhs and rhs that the kernels multiply, and those of the results that they give.
@@ -42,8 +41,6 @@ def refusal(convolution: Convolution, implementation: str) -> str | None:
     if result not in KERNEL_TYPES[lhs, rhs]:
         given = " or ".join(KERNEL_TYPES[lhs, rhs])
         return f"the kernels turn {_factors(lhs, rhs)} into {given}, not {result}"
-    if oldest_version_for(convolution) is None:
-        return f"the kernels cannot fuse {' '.join(convolution.fusion.words())}"
     is_depthwise = convolution.w_shape[-2] == 1  # Those kernels keep float32.
     if implementation != "cpu" and not is_depthwise and (ban := precision.tf32_ban(convolution)):
         return ban

@@ -30,7 +30,7 @@ class Row:
     kernel: str = ""
     tiling: str = ""
     workspace_bytes: int = 0
-    reason: str = ""  # Why XLA runs it, or why the named implementation would raise.
+    reason: str = ""  # Why XLA runs it or a named implementation would raise, and what runs apart.
 
 
 def explain(f: Callable[..., Any], *args: Any, device: str | None = None) -> Table[Row]:
@@ -85,5 +85,6 @@ def _row(program: Program, equation: core.JaxprEqn, target: Target) -> Row:
         choice = choose(instance, dispatch, target)
     except ValueError as error:
         return Row(*what, "error", reason=str(error))
+    reason = "; ".join(filter(None, [choice.reason, dispatch.note]))
     plan = (choice.kernel, choice.tiling, choice.workspace_bytes)
-    return Row(*what, choice.implementation, *plan, reason=choice.reason)
+    return Row(*what, choice.implementation, *plan, reason=reason)

@@ -1,4 +1,4 @@
-"""The three operations by their definition, in NumPy and float64."""
+"""The three operations and their fused steps by their definition, in NumPy and float64."""
 
 import itertools
 from collections.abc import Iterator
@@ -6,41 +6,155 @@ from typing import Any
 
 import numpy as np
 
+from jaxconv._core import boundary
+from jaxconv._core.activations import activation_named, kind_of
 from jaxconv._core.convolution import Convolution
-from jaxconv._core.fusion import ACTIVATIONS
+from jaxconv._core.fusion import Cotangent, Per, Prologue
 from jaxconv._core.params import Operation
 from jaxconv._core.tensors import TENSORS
 from jaxconv._selection.precision import multiplies_float32
 
+Arrays = dict[str, np.ndarray]
+
 
 def reference(convolution: Convolution, *operands: Any) -> np.ndarray:
-    """The result before it is rounded. Padding is skipped, not multiplied."""
+    """The result before it is rounded. Zero padding is skipped, not multiplied."""
+    return references(convolution, *operands)["result"]
 
-    def multiply(lhs: np.ndarray, rhs: np.ndarray) -> np.ndarray:
-        sums = np.zeros(convolution.result.shape)
-        if not convolution.is_empty:
-            tensors = dict(zip(TENSORS[convolution.operation], (lhs, rhs, sums), strict=True))
-            _accumulate(convolution, **tensors)
+
+def references(convolution: Convolution, *operands: Any) -> Arrays:
+    """All the results, by name. Only what one step hands to another is rounded."""
+    fusion = convolution.fusion
+    a = convolution.named([np.asarray(operand).astype(np.float64) for operand in operands])
+    with np.errstate(invalid="ignore", over="ignore"):
+        if fusion.cotangent:
+            _cotangent(fusion.cotangent, convolution, a)
+        if fusion.prologue and fusion.input != "result":
+            u = _before_activation(a[fusion.input], a)
+            u = activation_named(fusion.prologue.activation).reference(u)
+            a["kept_input"] = a[fusion.input] = _rounded(u, convolution.input.dtype)
+        a["result"] = _multiply(convolution, a)
+        _epilogue(convolution, a)
+        if fusion.prologue and fusion.input == "result":
+            _gate(fusion.prologue, a)
+    return {tensor.name: a[tensor.name] for tensor in convolution.result_tensors}
+
+
+def _rounded(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return array.astype(dtype).astype(np.float64)
+
+
+def _affine(array: np.ndarray, a: Arrays, side: str) -> np.ndarray:
+    shape = (-1, *[1] * (array.ndim - 2), array.shape[-1])
+    return array * a[f"{side}_scale"].reshape(shape) + a[f"{side}_shift"].reshape(shape)
+
+
+def _before_activation(x: np.ndarray, a: Arrays) -> np.ndarray:
+    return (_affine(x, a, "input") if "input_scale" in a else x) + a.get("input_residual", -0.0)
+
+
+def _pixels(array: np.ndarray, per: Per | None) -> tuple[int, ...]:
+    return tuple(range(per == "image", array.ndim - 1))
+
+
+def _times_slope(cotangent: np.ndarray, name: str | None, x: np.ndarray) -> np.ndarray:
+    """At a kink, the slope is the one that `jax.nn` takes."""
+    activation, kind = activation_named(name), kind_of(name)
+    if kind is None:
+        return cotangent
+    if kind in ("relu", "relu6"):
+        return np.where((x > 0) & ((x < 6) | (kind == "relu")), cotangent, 0)
+    if kind == "leaky_relu":
+        return cotangent * np.where(x >= 0, 1, activation.slope)
+    if kind == "elu":
+        return cotangent * np.where(x > 0, 1, activation.slope * np.exp(x))
+    if kind == "hard_swish":
+        return cotangent * np.select([x <= -3, x >= 3], [0, 1], x / 3 + 0.5)
+    step = 2.0**-16 * np.maximum(1, np.abs(x))
+    return (
+        cotangent * (activation.reference(x + step) - activation.reference(x - step)) / (2 * step)
+    )
+
+
+def _cotangent(steps: Cotangent, convolution: Convolution, a: Arrays) -> None:
+    output = convolution.output
+    dz = a[output.name]
+    if steps.affine:
+        dz = dz + _affine(activation_named(steps.activation).reference(a["saved"]), a, "output")
+    if steps.activation:
+        dz = _times_slope(dz, steps.activation, a["saved"])
+    a["kept_cotangent"] = a[output.name] = dz = _rounded(dz, output.dtype)
+    a["bias_gradient"] = dz.sum(_pixels(dz, "batch"))
+
+
+def _gate(steps: Prologue, a: Arrays) -> None:
+    x = a["input"]
+    a["residual_gradient"] = du = _times_slope(
+        a["result"], steps.activation, _before_activation(x, a)
+    )
+    a["scale_gradient"] = (du * x).sum(_pixels(x, steps.affine))
+    a["shift_gradient"] = du.sum(_pixels(x, steps.affine))
+    if steps.affine:
+        du = du * a["input_scale"].reshape(-1, *[1] * (x.ndim - 2), x.shape[-1])
+    a["result"] = du
+
+
+def _epilogue(convolution: Convolution, a: Arrays) -> None:
+    fusion, residual = convolution.fusion, a.get("residual", -0.0)
+    early, late = (-0.0, residual) if fusion.residual_is_late else (residual, -0.0)
+    a["kept_sums"] = z = a["result"] * a.get("scale", 1) + a.get("bias", -0.0) + early
+    if fusion.norm:
+        z = z - z.mean(-1, keepdims=True) if fusion.norm == "layer" else z
+        z = z / np.sqrt((z**2).mean(-1, keepdims=True) + fusion.epsilon)
+        z = z * a["norm_scale"] + a["norm_bias"]
+    a["result"] = activation_named(fusion.activation).reference(z) + late
+    if fusion.statistics:
+        y = _rounded(a["result"], convolution.result_dtype)
+        a["mean"], a["variance"] = (f(y, _pixels(y, fusion.statistics)) for f in (np.mean, np.var))
+
+
+def _multiply(convolution: Convolution, a: Arrays) -> np.ndarray:
+    """A boundary is a larger input, whose positions repeat those of the state and the input."""
+    fusion, source = convolution.fusion, convolution.input
+    sums = np.zeros(convolution.result.shape)
+    if convolution.is_empty and not fusion.state_frames:
+        return sums
+    tensors = dict(zip(TENSORS[convolution.operation], (a["lhs"], a["rhs"], sums), strict=True))
+    if not fusion.has_boundary:
+        _accumulate(convolution, **tensors)
         return sums
 
-    arrays = [np.asarray(operand).astype(np.float64) for operand in operands]
-    with np.errstate(invalid="ignore", over="ignore"):
-        [result] = convolution.fusion.reference(multiply, *arrays)
-    return result
+    widths, frames = list(boundary.margins(convolution)), fusion.state_frames
+    array = tensors[source.like]
+    array = np.concatenate([a["state"], array], 1) if frames else array
+    modes = fusion.pad_modes or ("constant",) * len(widths)
+    axes = zip(array.shape[1:-1], widths, modes, strict=True)
+    places = (slice(None), *np.ix_(*(np.pad(np.arange(n), pair, m) for n, pair, m in axes)))  # type: ignore[call-overload]
+    tensors[source.like] = array[places]
+    widths[0] = (widths[0][0] + frames, widths[0][1])
+    segments = dict.fromkeys("xy", a.get("segments"))
+    if fusion.segments:
+        segments[source.like] = np.pad(a["segments"], [(0, 0), widths[0]])
+    larger = boundary.over(convolution, boundary.whole(convolution, tuple(widths)))
+    _accumulate(larger, **tensors, segments=segments if fusion.segments else None)
+    if fusion.input == "result":
+        np.add.at(sums, places, tensors[source.like])
+    return sums
 
 
 def error_bound(convolution: Convolution, *operands: Any, tf32: bool = False) -> np.ndarray:
     """How far each element of a correct result may lie from the reference."""
     magnitudes = [np.abs(np.asarray(operand).astype(np.float64)) for operand in operands]
     fusion = convolution.fusion
-    scale = reference(convolution.replace(fusion=fusion.without_activation()), *magnitudes)
+    scale = reference(convolution.replace(fusion=fusion.replace(activation=None)), *magnitudes)
     # Each addition is off by at most one float32 ulp of the running sum: tensor cores truncate.
     relative = (_terms(convolution) + 2) * 2.0**-23
     if tf32 and multiplies_float32(convolution):
         relative += 2 * 2.0**-10 + 2.0**-20  # Both factors keep ten bits.
-    bound = ACTIVATIONS[fusion.activation].steepest * relative * scale
+    bound = activation_named(fusion.activation).steepest * relative * scale
     if fusion.is_smooth:
-        bound += 2.0**-20 * scale  # Exponentials are good to a few ulps.
+        # Exponentials are good to a few ulps. Only the sigmoid is not small where the sums are.
+        bound += 2.0**-20 * (scale + (fusion.activation == "sigmoid"))
     bits, tiniest = {"bfloat16": (8, -133), "float16": (11, -24), "float32": (24, -126)}[
         convolution.result_dtype.name
     ]
@@ -57,7 +171,9 @@ def _terms(convolution: Convolution) -> int:
     return int(np.prod(kernel)) * (inputs if forward else outputs // convolution.params.groups)
 
 
-def _accumulate(convolution: Convolution, x: np.ndarray, w: np.ndarray, y: np.ndarray) -> None:
+def _accumulate(
+    convolution: Convolution, x: np.ndarray, w: np.ndarray, y: np.ndarray, segments: Any = None
+) -> None:
     """Adds each tap's matrix products to whichever of the three tensors is the result."""
     groups = convolution.params.groups
 
@@ -69,12 +185,17 @@ def _accumulate(convolution: Convolution, x: np.ndarray, w: np.ndarray, y: np.nd
 
     for tap, inputs, outputs in _taps(convolution):
         x_part, y_part = x[:, *inputs], y[:, *outputs]
+        x_factor, y_factor = x_part, y_part
+        if segments:
+            joined = segments["x"][:, inputs[0]] == segments["y"][:, outputs[0]]
+            joined = np.expand_dims(joined, tuple(range(2, x.ndim)))
+            x_factor, y_factor = np.where(joined, x_part, 0), np.where(joined, y_part, 0)
         if convolution.operation == Operation.FORWARD:
-            add(y_part, matrices(x_part) @ matrices(w[tap]))
+            add(y_part, matrices(x_factor) @ matrices(w[tap]))
         elif convolution.operation == Operation.BACKWARD_DATA:
-            add(x_part, matrices(y_part) @ matrices(w[tap]).mT)
+            add(x_part, matrices(y_factor) @ matrices(w[tap]).mT)
         else:
-            add(w[tap], matrices(x_part).mT @ matrices(y_part))
+            add(w[tap], matrices(x_factor).mT @ matrices(y_factor))
 
 
 def _taps(convolution: Convolution) -> Iterator[tuple[tuple[Any, ...], ...]]:

@@ -14,7 +14,7 @@ from jax.extend.core.primitives import conv_general_dilated_p as lax_conv_p
 
 from jaxconv._core.convolution import Convolution
 from jaxconv._lowering.instances import Instances
-from jaxconv._primitives.primitive import calls_of_resampling, conv_p, resampling_p
+from jaxconv._primitives.primitive import calls_in, conv_p, resampling_p, tangent_p
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,8 +85,8 @@ def _call(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def _walk(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     for equation in jaxpr.eqns:
         yield equation
-        if equation.primitive is resampling_p:
-            yield from calls_of_resampling(equation)
+        if equation.primitive in (resampling_p, tangent_p):
+            yield from calls_in(equation)
         for inner in core.jaxprs_in_params(equation.params):
             yield from _walk(inner)
 

@@ -20,7 +20,7 @@ struct TestVersion {
     }
     return make_call(operands, results,
                      {0, a.kernel_size, a.stride, a.dilation, a.padding, a.padding, 1}, fused,
-                     {activation_named(a.activation)}, "", 0);
+                     {.epilogue = {.activation = {activation_named(a.activation)}}}, "", 0);
   }
 };
 
@@ -30,7 +30,7 @@ struct Describe : DefaultStage {
     const auto first_of = [](const void* data) { return *static_cast<const float*>(data); };
     const float facts[] = {float(problem.taps()),
                            float(problem.axes.back().padding_low),
-                           float(problem.fusion.epilogue.activation),
+                           float(problem.fusion.epilogue.activation.kind),
                            float(problem.fusion.has(kBias)),
                            first_of(call.first.rhs),
                            first_of(call.first.fused[kResidual])};

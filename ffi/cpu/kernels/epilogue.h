@@ -12,8 +12,8 @@ class Epilogue {
   Epilogue(const Plan& plan, const Buffers& buffers)
       : result_(buffers.result), bias_(scratch(Buffer::kBias, plan.block.outputs)) {
     const Problem& problem = plan.problem;
-    const auto [bias, residual] = buffers.fused;
-    const auto [activation] = problem.fusion.epilogue;
+    const void *const bias = buffers.fused[kBias], *const residual = buffers.fused[kResidual];
+    const auto [activation, residual_is_late, norm, epsilon] = problem.fusion.epilogue;
     bias_source_ = {bias, problem.fusion.dtypes[kBias].value_or(Dtype::kFloat32),
                     plan.bias_channels};
     residual_ = {residual, problem.result_dtype, problem.result_elements()};
@@ -129,7 +129,7 @@ class Epilogue {
   void* result_;
   Source residual_;  // Has the type and size of the result, even if its data is null.
   Source bias_source_;
-  Activation activation_;
+  Nonlinearity activation_;
   float* bias_;  // Of the selected channels; zeros if there is none.
   Range channels_;
   bool fuses_;

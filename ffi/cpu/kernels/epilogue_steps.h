@@ -39,10 +39,38 @@ struct SigmoidGate {
   }
 };
 
+struct LaneByLane {
+  Nonlinearity activation;
+
+  [[gnu::noinline]] Vector operator()(Vector all) const {
+    using enum Activation;
+    for (int i = 0; i < kLanes; ++i) {
+      const float x = all[i];
+      const Activation kind = activation.kind;
+      all[i] = kind == kRelu6       ? std::clamp(x, 0.f, 6.f)
+               : kind == kLeakyRelu ? x >= 0 ? x : activation.slope * x
+               : kind == kHardSwish ? x * (std::clamp(x + 3, 0.f, 6.f) / 6)
+               : kind == kElu       ? x > 0 ? x : activation.slope * std::expm1(x)
+               : kind == kTanh      ? std::tanh(x)
+               : kind == kSigmoid   ? 1 / (1 + std::exp(-x))
+                                    : x * (std::erfc(x * -0.70710678f) / 2);
+    }
+    return all;
+  }
+};
+
 // Calls body(activate), so that its loops need not ask which activation they have. Activations
 // that share a type share one copy of those loops.
-JAXCONV_INLINE void with_activation(Activation activation, auto&& body) {
-  switch (activation) {
+JAXCONV_INLINE void with_activation(Nonlinearity nonlinearity, auto&& body) {
+  switch (const Activation activation = nonlinearity.kind) {
+    case Activation::kRelu6:
+    case Activation::kLeakyRelu:
+    case Activation::kHardSwish:
+    case Activation::kElu:
+    case Activation::kTanh:
+    case Activation::kSigmoid:
+    case Activation::kExactGelu:
+      return body(LaneByLane{nonlinearity});
     case Activation::kNone:
     case Activation::kRelu:
       return body(AtLeast{activation == Activation::kRelu ? 0 : -INFINITY});
@@ -68,7 +96,8 @@ JAXCONV_INLINE auto finish_in_registers(auto sum, auto bias, AtLeast activate) {
 // The floor with which finish_in_registers does all of a fusion, if it can. What is not named here
 // makes the two fusions differ, so a new step takes the long way until it is.
 inline std::optional<float> floor_in_registers(const Fusion& fusion) {
-  Fusion known{.epilogue = {.activation = fusion.epilogue.activation}};
+  Fusion known;
+  known.epilogue.activation = fusion.epilogue.activation;
   known.dtypes[kBias] = fusion.dtypes[kBias];
   std::optional<float> floor;
   with_activation(known.epilogue.activation, [&]<class Activate>(Activate activate) {

@@ -1,40 +1,10 @@
 // The epilogue of every kernel: the steps of core/fusion.h that follow the multiplication.
 #pragma once
 
+#include "cuda/common/activation.cuh"
 #include "cuda/common/epilogue.h"
-#include "cuda/common/numeric.cuh"
 
 namespace jaxconv::cuda {
-
-// Unlike fmaxf, this passes NaN on.
-__device__ inline float relu(float x) {
-  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
-  return x;
-}
-
-// SiLU and GELU are both x * sigmoid(x * (a + b * x^2)), since 1 + tanh(u) = 2 * sigmoid(2u).
-__device__ inline float silu_or_gelu(bool gelu, float x) {
-  constexpr float kLog2E = 1.4426950409f, kTwoRootTwoOverPi = 1.5957691216f;
-  const float a = gelu ? -kLog2E * kTwoRootTwoOverPi : -kLog2E;
-  constexpr float kCubic = -kLog2E * kTwoRootTwoOverPi * 0.044715f;
-  // Not b = 0 for SiLU: zero times infinity is NaN.
-  const float slope = gelu ? fmaf(kCubic * x, x, a) : a;
-  return x * reciprocal_approximate(1.f + exp2_approximate(x * slope));
-}
-
-// The branches stay outside the loops, which unroll.
-template <int kCount>
-__device__ inline void activate(Activation activation, float (&values)[kCount]) {
-  using enum Activation;
-  static_assert(kEveryActivation<kNone, kRelu, kSilu, kGelu>);
-  if (activation == kRelu) {
-#pragma unroll
-    for (float& value : values) value = relu(value);
-  } else if (activation != kNone) {
-#pragma unroll
-    for (float& value : values) value = silu_or_gelu(activation == kGelu, value);
-  }
-}
 
 // The order and the arithmetic of the steps. A kernel says only where things are:
 //
@@ -57,10 +27,16 @@ class EpilogueSteps {
       : epilogue_(epilogue), bias_{epilogue.bias, epilogue.bias_dtype, where...} {}
 
   __device__ void finish(auto&& fragment) const {
+    finish(fragment, [](auto&&) {});
+  }
+
+  // For a kernel with steps of its own. They come between the linear ones and the activation.
+  __device__ void finish(auto&& fragment, auto own_steps) const {
     const auto add = [](float& sum, float value) { sum += value; };
     if (epilogue_.bias) fragment.for_each_channel(bias_, add);
     fragment.in_batches([&](auto&& batch) {
       if (epilogue_.residual) batch.for_each_element(epilogue_.residual, add);
+      own_steps(batch);
       activate(epilogue_.activation, batch.sums);
       batch.store();
     });

@@ -11,7 +11,7 @@ struct Epilogue {
   const void* residual;  // Null if absent; laid out and typed like the result.
   Dtype result_dtype;
   Dtype bias_dtype;
-  Activation activation;
+  Nonlinearity activation;
 };
 
 }  // namespace jaxconv::cuda

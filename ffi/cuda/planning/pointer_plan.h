@@ -29,8 +29,10 @@ int resident_blocks(const Device& device, int shared_bytes, int most);
 template <class Layout>
 class PointerPlanner {
  protected:
-  PointerPlanner(const Request& request, const Kernel& kernel)
-      : request_(request), problem_(request.problem), kernel_(kernel), layout_{kernel.scheme} {}
+  PointerPlanner(const Request& request, const Kernel& kernel, uint32_t own_steps = 0)
+      : request_(request), problem_(request.problem), kernel_(kernel), layout_{kernel.scheme} {
+    require_steps(problem_.fusion, kCommonSteps | own_steps);
+  }
 
   const Request& request_;
   const Problem& problem_;

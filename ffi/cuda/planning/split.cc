@@ -17,12 +17,10 @@ bool reduces_early(const Plan& plan) { return plan.kernels[0]->target.architectu
 }  // namespace
 
 Epilogue epilogue_of(const Problem& problem, const Buffers& buffers) {
-  static_assert(std::is_empty_v<Fusion::Prologue>, "no kernel has a prologue");
-  const auto [bias, residual] = buffers.fused;
-  const auto [activation] = problem.fusion.epilogue;
+  const auto [activation, residual_is_late, norm, epsilon] = problem.fusion.epilogue;
   return {.result = buffers.result,
-          .bias = bias,
-          .residual = residual,
+          .bias = buffers.fused[kBias],
+          .residual = buffers.fused[kResidual],
           .result_dtype = problem.result_dtype,
           .bias_dtype = problem.fusion.dtypes[kBias].value_or(Dtype::kFloat32),
           .activation = activation};

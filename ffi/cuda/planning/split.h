@@ -7,6 +7,9 @@
 
 namespace jaxconv::cuda {
 
+// What EpilogueSteps does in every kernel.
+inline constexpr uint32_t kCommonSteps = 0;
+
 Epilogue epilogue_of(const Problem& problem, const Buffers& buffers);
 
 // Floats from one part to the next. Each part is laid out like the result.

@@ -1,11 +1,8 @@
 """The three operations of a resampling convolution, in terms of plain ones."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 
-from jaxconv._core.convolution import Convolution
 from jaxconv._core.params import Operation
 from jaxconv._lowering import xla
 from jaxconv._lowering.resampling import gathered, in_place
@@ -23,15 +20,3 @@ def compute(run: Run, whole: Resampling, lhs: jax.Array, rhs: jax.Array) -> jax.
     if whole.operation == Operation.BACKWARD_WEIGHT:
         return method.weight_gradient(run, whole, axes, lhs, rhs)
     return method.convolve(run, whole, axes, lhs, rhs)
-
-
-def parts(whole: Resampling) -> list[Convolution]:
-    """The plain convolutions that `compute` calls."""
-    found = []
-
-    def note(part: Convolution, *_: jax.Array) -> jax.Array:
-        found.append(part)
-        return jnp.zeros_like(part.result)
-
-    jax.eval_shape(functools.partial(compute, note, whole), *whole.operands)
-    return found

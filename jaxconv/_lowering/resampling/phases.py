@@ -87,7 +87,7 @@ class Axis:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Resampling(Convolution):
-    """A convolution whose x has `upsampling - 1` zeros between neighbours. It fuses nothing."""
+    """A convolution whose x has `upsampling - 1` zeros between neighbours. Its steps run apart."""
 
     upsampling: Sizes
 

@@ -15,6 +15,7 @@ PipelinePlan::PipelinePlan(const Request& request, const Kernel& kernel, const V
       layout_(kernel.scheme, variant),
       clusters_(request.device.multiprocessors / kernel.scheme.cluster) {
   kernels = {&kernel};
+  require_steps(original_.fusion, kCommonSteps);
   const int multiple = kRowAlignment / size_of(problem_.lhs_dtype);
   require(problem_.group_inputs() % multiple == 0 && problem_.group_outputs() % multiple == 0,
           "needs each group's channels in multiples of ", multiple, ", but they are ",

@@ -1,0 +1,68 @@
+"""Which of a call's steps our kernels fuse, and which run apart."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+from jaxconv._core import apart
+from jaxconv._core.convolution import Convolution
+from jaxconv._selection.planning import Choice
+from jaxconv._selection.support import Declined
+
+# A launch on a GPU takes as long as moving so many bytes, and a call on a CPU as long as this many.
+_LAUNCH_BYTES, _CALL_BYTES = 8 << 20, 64 << 10
+
+
+def _bytes_apart(convolution: Convolution, stages: tuple[str, ...], fixed: int) -> int:
+    """What XLA moves for these stages, with `fixed` for each of its passes."""
+    source, output = convolution.input.bytes, convolution.output.bytes
+    taps, rank = convolution.params.kernel_size[0], convolution.params.dimensionality
+    weights = math.prod(convolution.w_shape) * convolution.lhs_dtype.itemsize
+    moved = {
+        "statistics": 2 * output + fixed,
+        "gate": 5 * source + fixed,
+        "tail": 4 * output,
+        "linear": 4 * output,
+        "cotangent": 4 * output + fixed,
+        "prologue": 2 * source,
+        "segments": taps * (source + 4 * output + fixed),
+        "padding": 2 * source,
+        "fold": 2 * source,
+        "margins": 2 * rank * (weights + 2 * fixed),
+    }
+    return sum(moved[name] + fixed for name in stages)
+
+
+def best(
+    convolution: Convolution, plan: Callable[[Convolution], Choice], bandwidth: float | None = None
+) -> Choice:
+    """The plan that should be fastest, with its passes. It raises Declined if there is none.
+
+    Args:
+        bandwidth: Of a GPU's memory. Without it, whatever can be fused is.
+    """
+    if convolution.fusion.is_basic:
+        return plan(convolution)
+    fixed = _LAUNCH_BYTES if bandwidth else _CALL_BYTES
+    moved = {s: _bytes_apart(convolution, s, fixed) for s in apart.choices(convolution)}
+    found, least, complaints = None, math.inf, []
+    for stages in sorted(moved, key=moved.__getitem__):
+        seconds = moved[stages] / bandwidth if bandwidth else 0
+        if seconds >= least:
+            break
+        try:
+            choice = plan(apart.remainder(convolution, stages))
+        except Declined as complaint:
+            complaints.append(complaint)
+            continue
+        if (seconds := seconds + choice.plan["seconds"] if bandwidth else 0) < least:
+            found, least = dataclasses.replace(choice, apart=stages), seconds
+    if found is None:
+        raise complaints[-1]
+    return dataclasses.replace(found, reason=_reason(convolution, found.apart))
+
+
+def _reason(convolution: Convolution, stages: tuple[str, ...]) -> str:
+    fused = apart.remainder(convolution, stages).fusion.words()
+    words = [word for word in convolution.fusion.words() if word not in fused]
+    return f"apart: {' '.join(words)}" if stages else ""
