@@ -18,7 +18,7 @@ SOURCE = """
 using namespace jaxconv;
 using namespace jaxconv::cuda;
 
-__global__ void use(char* memory, Activation activation) {
+__global__ void use(char* memory, Nonlinearity activation) {
   float sums[4];
   load_vector<Dtype::kNew>(sums, memory);
   ptx::mma<Dtype::kNew>(sums, {}, 0, 0);
@@ -44,6 +44,6 @@ def test_each_choice_objects_to_a_new_enumerator(tmp_path):
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
     failed = re.findall(r"(\S+)\(\d+\): error: static assertion failed", report)
     assert sorted(Path(path).name for path in failed) == [
-        *("epilogue.cuh", "mma.cuh", "numeric.cuh", "vector.cuh", "vector.cuh")
+        *("activation.cuh", "mma.cuh", "numeric.cuh", "vector.cuh", "vector.cuh")
     ], report
     assert re.search(r"incomplete type.*WgmmaText", report), report

@@ -9,6 +9,7 @@ namespace jaxconv::cuda {
 // The order and the arithmetic of the steps. A kernel says only where things are:
 //
 //   Channels{data, dtype, where...}   a thread's share of a per-channel operand; data may be null
+//   Channels{channels, data, dtype}   the same share of another operand
 //
 // and for each fragment, which is the sums that one thread finishes together:
 //
@@ -30,29 +31,69 @@ class EpilogueSteps {
     finish(fragment, [](auto&&) {});
   }
 
+  // For a fragment that can also store(data), to a tensor that is laid out like the result.
+  __device__ void finish_keeping_sums(auto&& fragment) const {
+    finish(fragment, [&](auto&& batch) {
+      if (epilogue_.kept_sums) batch.store(epilogue_.kept_sums);
+    });
+  }
+
   // For a kernel with steps of its own. They come between the linear ones and the activation.
   __device__ void finish(auto&& fragment, auto own_steps) const {
-    const auto add = [](float& sum, float value) { sum += value; };
-    if (epilogue_.bias) fragment.for_each_channel(bias_, add);
+    scale_and_shift(fragment);
     fragment.in_batches([&](auto&& batch) {
-      if (epilogue_.residual) batch.for_each_element(epilogue_.residual, add);
-      own_steps(batch);
-      activate(epilogue_.activation, batch.sums);
+      add_residual_and_activate(batch, own_steps);
       batch.store();
     });
   }
 
  private:
+  __device__ void scale_and_shift(auto& fragment) const {
+    if (epilogue_.scale) {  // It loads only now, so it takes no registers from the main loop.
+      const Dtype dtype = Dtype::kFloat32;
+      fragment.for_each_channel(Channels{bias_, epilogue_.scale, dtype},
+                                [](float& sum, float value) { sum *= value; });
+    }
+    if (epilogue_.bias)
+      fragment.for_each_channel(bias_, [](float& sum, float value) { sum += value; });
+  }
+
+  // A late residual takes a second turn, so that one copy of the residual's code serves both.
+  __device__ void add_residual_and_activate(auto& batch, auto own_steps) const {
+#pragma unroll 1
+    for (int is_late = false;; is_late = unhoisted(true)) {
+      if (epilogue_.residual && is_late == epilogue_.residual_is_late) {
+        batch.for_each_element(epilogue_.residual, [](float& sum, float value) { sum += value; });
+      }
+      if (is_late) break;
+      own_steps(batch);
+      activate(epilogue_.activation, batch.sums);
+      if (!epilogue_.residual_is_late) break;
+    }
+  }
+
   const Epilogue& epilogue_;
   const Channels bias_;
 };
 
+struct ChannelsFrom {
+  int first;
+
+  __device__ int operator()(int i) const { return first + i; }
+};
+
 // The values of kRun channels, in registers. The first `count` exist.
-template <int kRun>
+template <int kRun, class ChannelOf = ChannelsFrom>
 struct ChannelRun {
   float values[kRun] = {};
+  int count;
+  ChannelOf channel_of;
 
-  __device__ ChannelRun(const auto& data, const Dtype& dtype, int count, auto channel_of) {
+  __device__ ChannelRun(const ChannelRun& like, const void* data, Dtype dtype)
+      : ChannelRun(data, dtype, like.count, like.channel_of) {}
+
+  __device__ ChannelRun(const auto& data, const Dtype& dtype, int count, ChannelOf channel_of)
+      : count(count), channel_of(channel_of) {
     if (!data) return;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
@@ -71,7 +112,7 @@ struct ElementFragment {
   int64_t first;
   int count;
 
-  __device__ void for_each_channel(const ChannelRun<kRun>& channels, auto step) const {
+  __device__ void for_each_channel(const auto& channels, auto step) const {
 #pragma unroll
     for (int i = 0; i < kRun; ++i) step(sums[i], channels.values[i]);
   }
@@ -85,10 +126,12 @@ struct ElementFragment {
 
   __device__ void in_batches(auto body) const { body(*this); }
 
-  __device__ void store() const {
+  __device__ void store() const { store(epilogue.result); }
+
+  __device__ void store(void* const& data) const {
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      if (i < count) store_rounded(epilogue.result, dtype, first + i, sums[i]);
+      if (i < count) store_rounded(data, dtype, first + i, sums[i]);
     }
   }
 };

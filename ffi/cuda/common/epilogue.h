@@ -12,6 +12,10 @@ struct Epilogue {
   Dtype result_dtype;
   Dtype bias_dtype;
   Nonlinearity activation;
+  const float* scale;  // Null if absent.
+  void* kept_sums;     // Like the residual. Only for a kernel whose planner takes kKeptSumsStep.
+  int residual_is_late;
+  int has_steps;  // If not, a kernel that finishes few sums at a time stores them at once.
 };
 
 }  // namespace jaxconv::cuda

@@ -8,6 +8,13 @@ namespace jaxconv::cuda {
 // For all the conversions here. Those of pairs, and `widen`, take the 16-bit types only.
 static_assert(kEveryDtype<Dtype::kBfloat16, Dtype::kFloat16, Dtype::kFloat32>);
 
+// Hides a value from the compiler, which then cannot work out its multiples ahead of a loop, in a
+// register each, or copy a loop's body for each value that it takes.
+__device__ inline int unhoisted(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // Two values, rounded to nearest even, in one word: `low` comes first in memory.
 __device__ inline uint32_t pack_pair(Dtype dtype, float low, float high) {
   uint32_t pair;
@@ -41,6 +48,17 @@ __device__ inline void store_rounded(void* array, Dtype dtype, int64_t index, fl
   } else {
     static_cast<uint16_t*>(array)[index] = pack_pair(dtype, value, 0.f);
   }
+}
+
+// Unlike fmaxf and fminf, these pass NaN on.
+__device__ inline float max_or_nan(float x, float bound) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(bound));
+  return x;
+}
+
+__device__ inline float min_or_nan(float x, float bound) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(bound));
+  return x;
 }
 
 __device__ inline float exp2_approximate(float x) {

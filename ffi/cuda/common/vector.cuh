@@ -7,12 +7,6 @@
 
 namespace jaxconv::cuda {
 
-// Keeps the compiler from working out multiples of `value` ahead of a loop, in a register each.
-__device__ inline int unhoisted(int value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
 // One instruction, where the compiler would reorder the sum into three.
 template <class Byte>
 __device__ inline Byte* row_address(Byte* first_row, uint32_t row, uint32_t row_bytes) {

@@ -2,27 +2,36 @@
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
+#include "cuda/common/ptx/warp.cuh"
 #include "cuda/common/vector.cuh"
 
 namespace jaxconv::cuda {
 
 // Finishes kRun neighbouring channels, of which the first `count` exist, in any number of rows.
-// The result is float32 or of the operands' kDtype: destination_for refuses any other.
-template <Dtype kDtype, int kRun>
+// The result is float32 or of the operands' kDtype: destination_for refuses any other. A weight
+// gradient has no steps, and its kernel is the shorter for saying so.
+template <Dtype kDtype, int kRun, bool kHasSteps = true>
 class Writer {
  public:
   __device__ Writer(const Destination& destination, int part, int channel, int count)
       : to_(destination),
         first_(part * destination.part_stride + channel),
         count_(count),
-        steps_(to_.epilogue, count, [=](int i) { return channel + i; }) {}
+        steps_(to_.epilogue, count, ChannelsFrom{channel}) {}
 
   // sums[i] goes to the result's row `row_of(i)`.
   template <int kRows, class RowOf>
   __device__ void write(float (&sums)[kRows][kRun], RowOf row_of) const {
     if (count_ <= 0) return;
-    steps_.finish(VectorFragment<kRows, RowOf>{reinterpret_cast<float (&)[kRows * kRun]>(sums),
-                                               *this, row_of});
+    const VectorFragment<kRows, RowOf> fragment{reinterpret_cast<float (&)[kRows * kRun]>(sums),
+                                                *this, row_of};
+    if constexpr (!kHasSteps) {
+      fragment.in_batches([](auto&& batch) { batch.store(); });
+    } else if (to_.aligned && !to_.epilogue.has_steps && to_.epilogue.result_dtype == kDtype) {
+      fragment.store_narrow();
+    } else {
+      steps_.finish_keeping_sums(fragment);
+    }
   }
 
  private:
@@ -34,7 +43,10 @@ class Writer {
 
     __device__ void for_each_channel(const ChannelRun<kRun>& channels, auto step) const {
 #pragma unroll
-      for (int i = 0; i < kRows * kRun; ++i) step(sums[i], channels.values[i % kRun]);
+      for (int i = 0; i < kRows * kRun; ++i) {
+        step(sums[i], channels.values[i % kRun]);
+        ptx::pin(sums[i]);  // Or the compiler keeps a copy of the sums from before the step.
+      }
     }
 
     __device__ void for_each_element(const auto& data, auto step) const {
@@ -64,8 +76,17 @@ class Writer {
       }
     }
 
-    __device__ void store() const {
-      for_each_row(
+    __device__ void store() const { store(writer.to_.epilogue.result); }
+
+    __device__ void store(void* const& data) const {
+      for_each_row(static_cast<char*>(data), [&]<Dtype kResult>(auto& row, char* address) {
+        store_vector<kResult>(address, row);
+      });
+    }
+
+    // For a result of the operands' type.
+    __device__ void store_narrow() const {
+      for_each_row_of<kDtype>(
           static_cast<char*>(writer.to_.epilogue.result),
           [&]<Dtype kResult>(auto& row, char* address) { store_vector<kResult>(address, row); });
     }
@@ -76,20 +97,22 @@ class Writer {
 
     // Gives `body` the result's type, and each row with its address in `tensor`.
     __device__ void for_each_row(auto* tensor, auto body) const {
-      auto visit = [&]<Dtype kResult>() {
-        const uint32_t row_bytes = writer.to_.channels * size_of(kResult);
-#pragma unroll
-        for (int i = 0; i < kRows; ++i) {
-          const Row row = row_of(i);
-          auto* address =
-              row_address(tensor + writer.first_ * size_of(kResult), row.index, row_bytes);
-          if (row.exists) body.template operator()<kResult>(run(i), address);
-        }
-      };
       if (kDtype == Dtype::kFloat32 || writer.to_.epilogue.result_dtype == kDtype) {
-        visit.template operator()<kDtype>();
+        for_each_row_of<kDtype>(tensor, body);
       } else {
-        visit.template operator()<Dtype::kFloat32>();
+        for_each_row_of<Dtype::kFloat32>(tensor, body);
+      }
+    }
+
+    template <Dtype kResult>
+    __device__ void for_each_row_of(auto* tensor, auto body) const {
+      const uint32_t row_bytes = writer.to_.channels * size_of(kResult);
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        const Row row = row_of(i);
+        auto* address =
+            row_address(tensor + writer.first_ * size_of(kResult), row.index, row_bytes);
+        if (row.exists) body.template operator()<kResult>(run(i), address);
       }
     }
   };

@@ -25,13 +25,13 @@ struct BlockCost {
 // How many blocks fit a multiprocessor, if its registers hold `most`. Refuses if none does.
 int resident_blocks(const Device& device, int shared_bytes, int most);
 
-// What every planner starts from.
+// What the planner of every kernel with a Writer starts from.
 template <class Layout>
 class PointerPlanner {
  protected:
   PointerPlanner(const Request& request, const Kernel& kernel, uint32_t own_steps = 0)
       : request_(request), problem_(request.problem), kernel_(kernel), layout_{kernel.scheme} {
-    require_steps(problem_.fusion, kCommonSteps | own_steps);
+    require_steps(problem_.fusion, kCommonSteps | kKeptSumsStep | own_steps);
   }
 
   const Request& request_;

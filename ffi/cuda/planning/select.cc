@@ -17,8 +17,6 @@ void offer_plans(const Request& request, const Kernel& kernel, Plans& plans) {
   require(kernel.target.covers(request.device.architecture), "needs sm_",
           kernel.target.architecture, kernel.target.is_specific ? "" : " or later",
           ", but the GPU is sm_", request.device.architecture);
-  require(request.problem.fusion.epilogue.activation.kind <= Activation::kGelu,
-          "lacks this activation");
   const size_t before = plans.size();
   for (const auto& plan : planner_of(kernel)(request, kernel)) {
     const bool split_fits = request.split_k == 0 || request.split_k == plan->split_k;

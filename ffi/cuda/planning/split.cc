@@ -17,13 +17,19 @@ bool reduces_early(const Plan& plan) { return plan.kernels[0]->target.architectu
 }  // namespace
 
 Epilogue epilogue_of(const Problem& problem, const Buffers& buffers) {
-  const auto [activation, residual_is_late, norm, epsilon] = problem.fusion.epilogue;
+  const Fusion& fusion = problem.fusion;
+  const auto [activation, residual_is_late, norm, epsilon] = fusion.epilogue;
   return {.result = buffers.result,
           .bias = buffers.fused[kBias],
           .residual = buffers.fused[kResidual],
           .result_dtype = problem.result_dtype,
-          .bias_dtype = problem.fusion.dtypes[kBias].value_or(Dtype::kFloat32),
-          .activation = activation};
+          .bias_dtype = fusion.dtypes[kBias].value_or(Dtype::kFloat32),
+          .activation = activation,
+          .scale = static_cast<const float*>(buffers.fused[kScale]),
+          .kept_sums = buffers.fused[kKeptSums],
+          .residual_is_late = residual_is_late,
+          .has_steps = fusion.steps() || fusion.has(kBias) || fusion.has(kResidual) ||
+                       activation.kind != Activation::kNone};
 }
 
 int64_t part_stride(const Problem& problem) {

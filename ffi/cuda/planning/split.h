@@ -8,7 +8,7 @@
 namespace jaxconv::cuda {
 
 // What EpilogueSteps does in every kernel.
-inline constexpr uint32_t kCommonSteps = 0;
+inline constexpr uint32_t kCommonSteps = kScaleStep | kLateResidualStep;
 
 Epilogue epilogue_of(const Problem& problem, const Buffers& buffers);
 

@@ -121,7 +121,8 @@ struct DepthwiseWeight {
 
   __device__ static void finish(const Arguments& a, Slice slice, int first_run, int part) {
     const int channel = slice.first + lane_channel();
-    const Writer<kDtype, kRun> writer(a.destination, part, channel, slice.channels - channel);
+    const Writer<kDtype, kRun, false> writer(a.destination, part, channel,
+                                             slice.channels - channel);
 #pragma unroll 1
     for (int i = team(); i < a.runs_in_block.value * a.run_taps; i += kLayout.teams()) {
       const auto [tap, own_run] = a.runs_in_block.divmod(i);

@@ -118,7 +118,7 @@ struct GroupedWeight {
 #pragma unroll
     for (int i = 0; i < 2 * kTaps; ++i) pairs[i / 2][i % 2] = sums[i / 4][i % 4];
     const int channel = slice.first + octet() * kOctet + to;
-    Writer<kDtype, 2>(a.destination, part, channel, slice.channels - channel)
+    Writer<kDtype, 2, false>(a.destination, part, channel, slice.channels - channel)
         .write(pairs, [&](int i) {
           const int tap = first_tap + i;
           return Row{tap * a.group_channels + (from & (a.group_channels - 1)), tap < a.taps};

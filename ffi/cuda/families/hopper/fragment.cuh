@@ -17,7 +17,7 @@ class ChannelsInLanes {
   // Columns past the edge wrap round.
   __device__ ChannelsInLanes(const void* const& data, const Dtype& dtype,
                              const FastDivisor& channels, int first)
-      : dtype_(dtype) {
+      : dtype_(dtype), channels_(channels), first_(first) {
     if (!data) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -28,6 +28,9 @@ class ChannelsInLanes {
     }
   }
 
+  __device__ ChannelsInLanes(const ChannelsInLanes& like, const void* data, const Dtype& dtype)
+      : ChannelsInLanes(data, dtype, like.channels_, like.first_) {}
+
   // That of column 32 * i + lane.
   __device__ float value(int i) const {
     uint32_t bits = bits_[i];
@@ -37,6 +40,8 @@ class ChannelsInLanes {
 
  private:
   const Dtype& dtype_;
+  const FastDivisor& channels_;
+  const int first_;
   uint32_t bits_[kCount] = {};
 };
 
@@ -63,6 +68,7 @@ struct TileFragment {
         for (int f = 0; f < Own::kFragments; ++f) {
           float* upper = sums + f * Own::kFragmentSums + 16 * i + j / 2 * 4 + j % 2;
           step(upper[0], value), step(upper[2], value);
+          ptx::pin(upper[0]), ptx::pin(upper[2]);  // Or all the shuffles come first, and spill.
         }
       }
     }

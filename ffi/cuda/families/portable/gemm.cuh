@@ -159,7 +159,8 @@ struct PortableGemm {
   __device__ static void finish(const Arguments& a, const GemmBlock& block) {
     constexpr int kRun = kGemmWriteWidth, kRowStep = kThreads * kRun / kN, kBatch = 4;
     const int column = threadIdx.x * kRun % kN, n = block.n + column;
-    const Writer<kDtype, kRun> writer(a.destination, block.part, block.group * a.n + n, a.n - n);
+    const Writer<kDtype, kRun, kOperation != Operation::kBackwardWeight> writer(
+        a.destination, block.part, block.group * a.n + n, a.n - n);
 #pragma unroll 1
     for (int first = threadIdx.x * kRun / kN; first < kM; first += kBatch * kRowStep) {
       float sums[kBatch][kRun];

@@ -45,8 +45,8 @@ struct Reduce {
     const int count = min(a.elements - first, int64_t{kCount});
     // A workspace holds fewer than 2^31 elements.
     const auto channel_of = [&](int i) { return (int(first) + i) % a.channels; };
-    const EpilogueSteps<ChannelRun<kCount>> steps(e, count, channel_of);
-    steps.finish(ElementFragment<kCount>{sums, e, e.result_dtype, first, count});
+    const EpilogueSteps<ChannelRun<kCount, decltype(channel_of)>> steps(e, count, channel_of);
+    steps.finish_keeping_sums(ElementFragment<kCount>{sums, e, e.result_dtype, first, count});
   }
 };
 

@@ -68,8 +68,7 @@ struct ConvolveBand {
 
     const Place own = places_of(a, threadIdx.x).result;
     const Strip<kLayout, kResults, char> result(static_cast<char*>(epilogue.result), g.result, own);
-    const EpilogueSteps<ChannelRun<kRun>> steps(epilogue, kRun,
-                                                [&](int i) { return own.channel + i; });
+    const EpilogueSteps<ChannelRun<kRun>> steps(epilogue, kRun, ChannelsFrom{own.channel});
     float weights[kHeight][kWidth][kRun];
     load_weights(weights, a, own.channel);
 
@@ -83,8 +82,9 @@ struct ConvolveBand {
       if (kHeight == 1 || busy[kHeight - 1]) {
         float finished[kResults * kRun];
         add_row(finished, sums[kHeight - 1], g, step, pixels, weights[kHeight - 1]);
-        steps.finish(RowFragment<kLayout>{finished, g.result.dtype, result, finished_row(step),
-                                          stage + g.second_row});
+        const RowFragment<kLayout> row{finished, g.result.dtype, result, finished_row(step),
+                                       stage + g.second_row};
+        epilogue.has_steps ? steps.finish(row) : row.store();
       }
 #pragma unroll
       for (int r = kHeight - 2; r >= 0; --r) {

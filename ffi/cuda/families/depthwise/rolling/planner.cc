@@ -52,6 +52,7 @@ class RollingPlanner {
         problem_(request.problem),
         kernel_(kernel),
         layout_{kernel.scheme, problem_.operation} {
+    require_steps(problem_.fusion, kCommonSteps);
     require(problem_.group_inputs() == 1 && problem_.group_outputs() == 1,
             "takes one input and one output channel in each group");
     require(has_the_filter(), "takes the filter and the stride of its scheme, without dilation");
