@@ -56,7 +56,7 @@ double estimate_seconds(const Request& request, const Workload& workload) {
   const int64_t waves = each / resident, rest = each % resident;
   const double cycles = waves * wave(resident) + (rest ? wave(rest) : 0);
 
-  const double written = result_bytes(problem, workload.splits);
+  const double written = workload.result_share * result_bytes(problem, workload.splits);
   const double l2_cycles =
       (workload.loaded_bytes + written) / (kL2ShareBytesPerCycle * device.multiprocessors);
   const double moving =

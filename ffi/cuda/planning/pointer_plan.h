@@ -43,7 +43,8 @@ class PointerPlanner {
 };
 
 // A plan of one kernel, followed by the reduction if it is split. Its arguments have a
-// `destination`, and `bind(lhs, rhs)` for the operands.
+// `destination`, and `bind(lhs, rhs)` for the operands. With steps of its own, the kernel also
+// needs `bind_steps(buffers)`.
 template <class Arguments>
 struct PointerPlan : Plan {
   PointerPlan(const Problem& problem, const Kernel& kernel, const Grid& grid,
@@ -55,6 +56,7 @@ struct PointerPlan : Plan {
   void launch(const Stream& stream, const Buffers& buffers) const override {
     Arguments bound = arguments;
     bound.bind(static_cast<const char*>(buffers.lhs), static_cast<const char*>(buffers.rhs));
+    if constexpr (requires { bound.bind_steps(buffers); }) bound.bind_steps(buffers);
     bound.destination.epilogue =
         split_k == 1 ? epilogue_of(problem, buffers)
                      : Epilogue{.result = buffers.workspace, .result_dtype = Dtype::kFloat32};
@@ -75,6 +77,7 @@ struct Workload {
   double issued_flops = 0, loaded_bytes = 0;
   int splits = 1;
   int tiles_per_block = 0;     // As in Plan.
+  double result_share = 1;     // How much of the result it writes.
   double bandwidth_share = 1;  // Of what a plain copy would reach.
 };
 

@@ -2,6 +2,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "cuda/planning/bordered.h"
 #include "cuda/planning/machine_model.h"
 
 namespace jaxconv::cuda {
@@ -13,38 +14,81 @@ std::mutex mutex;  // Of these two.
 std::map<Request, std::shared_ptr<const Plan>> cache;
 Successors successors;
 
-void offer_plans(const Request& request, const Kernel& kernel, Plans& plans) {
-  require(kernel.target.covers(request.device.architecture), "needs sm_",
-          kernel.target.architecture, kernel.target.is_specific ? "" : " or later",
-          ", but the GPU is sm_", request.device.architecture);
-  const size_t before = plans.size();
-  for (const auto& plan : planner_of(kernel)(request, kernel)) {
-    const bool split_fits = request.split_k == 0 || request.split_k == plan->split_k;
-    if (split_fits && plan->workspace_bytes <= request.workspace_bytes) plans.push_back(plan);
+// Gathers plans, and the reasons of the kernels that have none.
+class Offers {
+ public:
+  explicit Offers(const Request& request) : request_(request) {
+    if (has_margins(request.problem)) attempt("portable", [&] { border_ = plan_border(request); });
   }
-  require(plans.size() > before, "has no plan within ", request.workspace_bytes,
-          " bytes of workspace", request.split_k ? concat(" with split_k=", request.split_k) : "");
-}
+
+  void ask(const Kernel& kernel, bool must_keep_float32) {
+    const auto planner = [&](const Request& request) {
+      require(kernel.keeps_float32 || !must_keep_float32, "would round float32 to tf32");
+      require(kernel.target.covers(request.device.architecture), "needs sm_",
+              kernel.target.architecture, kernel.target.is_specific ? "" : " or later",
+              ", but the GPU is sm_", request.device.architecture);
+      return planner_of(kernel)(request, kernel);
+    };
+    attempt(kernel.family, [&] { add(planner(request_)); });
+    if (!border_) return;
+    attempt(kernel.family, [&] {
+      Plans offered = planner(with_zero_padding(request_, *border_));
+      for (auto& plan : offered) plan = bordered(request_, plan, *border_);
+      add(offered);
+    });
+  }
+
+  Plans plans;
+  std::set<std::string> refusals;
+
+ private:
+  void attempt(std::string_view family, auto body) {
+    try {
+      body();
+    } catch (const std::invalid_argument& refusal) {
+      refusals.insert(concat("\n  the ", family, " kernel ", refusal.what()));
+    }
+  }
+
+  // A scheme and a split name one plan: the faster, if the kernel can do with a border or without.
+  void add(Plans offered) {
+    const auto [split_k, workspace] = std::tie(request_.split_k, request_.workspace_bytes);
+    std::erase_if(offered, [&](const auto& plan) {
+      return (split_k && split_k != plan->split_k) || plan->workspace_bytes > workspace;
+    });
+    require(!offered.empty(), "has no plan within ", workspace, " bytes of workspace",
+            split_k ? concat(" with split_k=", split_k) : "");
+    const size_t earlier = border_ ? plans.size() : 0;
+    for (const auto& plan : offered) {
+      const auto twin =
+          std::find_if(plans.begin(), plans.begin() + earlier, [&](const auto& other) {
+            return other->kernels[0] == plan->kernels[0] && other->split_k == plan->split_k;
+          });
+      if (twin == plans.begin() + earlier) {
+        plans.push_back(plan);
+      } else if (plan->seconds < (*twin)->seconds) {
+        *twin = plan;
+      }
+    }
+  }
+
+  const Request& request_;
+  std::optional<Border> border_;
+};
 
 Plans ranked(const Request& request, bool must_keep_float32 = false) {
   const Problem& problem = request.problem;
-  Plans plans;
-  std::set<std::string> refusals;
+  Offers offers(request);
   for (const Kernel& kernel : all_kernels()) {
     if (!request.scheme.empty() && request.scheme != kernel.scheme_name) continue;
-    if (!kernel.serves(problem)) continue;
-    try {
-      require(kernel.keeps_float32 || !must_keep_float32, "would round float32 to tf32");
-      offer_plans(request, kernel, plans);
-    } catch (const std::invalid_argument& refusal) {
-      refusals.insert(concat("\n  the ", kernel.family, " kernel ", refusal.what()));
-    }
+    if (kernel.serves(problem)) offers.ask(kernel, must_keep_float32);
   }
+  Plans& plans = offers.plans;
   if (plans.empty()) {
     std::string message = concat(
         "no CUDA kernel", request.scheme.empty() ? "" : " with the tiling ", request.scheme,
         " runs this ", name_of(problem.lhs_dtype), " ", name_of(problem.operation), " convolution");
-    for (const std::string& refusal : refusals) message += refusal;
+    for (const std::string& refusal : offers.refusals) message += refusal;
     throw std::invalid_argument(message);
   }
   // Stable, so that ties fall the same way on every run.

@@ -9,8 +9,6 @@ namespace {
 
 constexpr int kMaxWaves = 4;
 
-size_t part_bytes(const Problem& problem) { return part_stride(problem) * sizeof(float); }
-
 // Kernels for sm_90 and later let the next one start early.
 bool reduces_early(const Plan& plan) { return plan.kernels[0]->target.architecture >= 90; }
 
@@ -35,6 +33,8 @@ Epilogue epilogue_of(const Problem& problem, const Buffers& buffers) {
 int64_t part_stride(const Problem& problem) {
   return round_up(problem.result_elements(), ReduceArguments::kElementsPerThread);
 }
+
+size_t part_bytes(const Problem& problem) { return part_stride(problem) * sizeof(float); }
 
 std::vector<int> split_candidates(const Request& request, int64_t tiles, int64_t steps,
                                   int64_t slots) {
@@ -64,18 +64,22 @@ void add_split(Plan& plan, const Request& request, int splits) {
 
 void launch_reduce(const Stream& stream, const Problem& problem, const Buffers& buffers,
                    const Plan& plan) {
-  const int splits = plan.split_k;
+  launch_reduce(stream, problem, buffers, *plan.kernels.back(), buffers.workspace, plan.split_k);
+}
+
+void launch_reduce(const Stream& stream, const Problem& problem, const Buffers& buffers,
+                   const Kernel& reduce, const void* parts, int splits) {
   constexpr int kThreads = ReduceArguments::kThreads;
   const int64_t groups = part_stride(problem) / ReduceArguments::kElementsPerThread;
   // A small result with many parts would leave the GPU idle, so threads share its parts.
   const int64_t threads_wanted = 4 * kThreads * stream.context.device.multiprocessors;
   int lanes = 1;
   while (lanes < 32 && 4 * lanes <= splits && 2 * lanes * groups <= threads_wanted) lanes *= 2;
-  stream.launch(*plan.kernels.back(),
+  stream.launch(reduce,
                 {.blocks = ceil_div(groups * lanes, kThreads),
                  .threads = kThreads,
-                 .starts_early = reduces_early(plan)},
-                ReduceArguments{.parts = static_cast<const float*>(buffers.workspace),
+                 .starts_early = reduce.family == "dependent_reduce"},
+                ReduceArguments{.parts = static_cast<const float*>(parts),
                                 .part_stride = part_stride(problem),
                                 .elements = problem.result_elements(),
                                 .channels = int(problem.result_channels()),

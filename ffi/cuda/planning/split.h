@@ -14,6 +14,7 @@ Epilogue epilogue_of(const Problem& problem, const Buffers& buffers);
 
 // Floats from one part to the next. Each part is laid out like the result.
 int64_t part_stride(const Problem& problem);
+size_t part_bytes(const Problem& problem);
 
 // The splits worth offering when `tiles` tiles of `steps` steps each run `slots` at a time.
 // Just the requested one, if there is one.
@@ -25,5 +26,9 @@ void add_split(Plan& plan, const Request& request, int splits);
 
 void launch_reduce(const Stream& stream, const Problem& problem, const Buffers& buffers,
                    const Plan& plan);
+
+// The same, for parts that are not a plan's own.
+void launch_reduce(const Stream& stream, const Problem& problem, const Buffers& buffers,
+                   const Kernel& reduce, const void* parts, int splits);
 
 }  // namespace jaxconv::cuda

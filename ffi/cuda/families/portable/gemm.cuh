@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cuda/common/writer.cuh"
-#include "cuda/families/portable/loader.cuh"
+#include "cuda/families/portable/scalar.cuh"
 
 namespace jaxconv::cuda {
 
@@ -17,6 +17,9 @@ struct PortableGemm {
   static constexpr int kBlocksPerMultiprocessor = kLayout.blocks_per_multiprocessor();
 
   __device__ static void run(const Arguments& a) {
+    if constexpr (kLayout.has_scalar_body()) {
+      if (a.scalar.is_wanted) return ScalarProduct<kOperation, kDtype, kThreads>::run(a);
+    }
     const GemmBlock block(a, kScheme.stage);
     const Im2col<kOperation> im2col(a, block.phase);
     Loader loader(a, block, im2col);

@@ -12,6 +12,7 @@
 #include "cuda/common/phases.h"
 #include "cuda/common/scheme.h"
 #include "cuda/common/tensors.h"
+#include "cuda/families/portable/boundary.h"
 
 namespace jaxconv::cuda {
 
@@ -25,6 +26,13 @@ struct GemmAxis {
   int kernel;
 };
 
+// For scalar.cuh. Its M is the result's rows times these runs, and its N and groups are one tile.
+struct ScalarArguments {
+  bool is_wanted;
+  FastDivisor runs;  // Of channels, in a row of the result.
+  FastDivisor multiplier;
+};
+
 struct GemmArguments {
   Source gathered;  // A: x, or dy in backward-data.
   Source dense;     // B: w, or dy in backward-weight.
@@ -36,6 +44,8 @@ struct GemmArguments {
   // A block's index has these digits, the fastest first, and then its part of the reduction.
   FastDivisor n_tiles, groups, phases[kMaxRank], m_tiles;
   int splits;
+  GemmBoundary boundary;
+  ScalarArguments scalar;
 
   void bind(const char* lhs, const char* rhs) { gathered.data = lhs, dense.data = rhs; }
 };
@@ -53,6 +63,8 @@ struct GemmLayout {
   constexpr int shared_bytes() const {
     return ring_bytes() + 16 * (scheme.stage.m > k_bytes() ? scheme.stage.m : k_bytes());
   }
+  // Borders are small, so the scheme with the smallest tile is the one that holds scalar.cuh too.
+  constexpr bool has_scalar_body() const { return scheme.stage.n == 32; }
   // As many as the registers allow.
   constexpr int blocks_per_multiprocessor() const {
     const int sums = scheme.partition.m * scheme.partition.n / 32;

@@ -5,6 +5,7 @@
 // outside the tensor wraps into it, whatever the padding.
 #pragma once
 
+#include "cuda/families/portable/boundary.cuh"
 #include "cuda/families/portable/gemm.h"
 
 namespace jaxconv::cuda {
@@ -81,12 +82,34 @@ class Im2col {
     return inside;
   }
 
+  // With a boundary, in place of `inside`: the entry of a row that exists, from `pixel_of_row`.
+  __device__ Location locate(const Pixel& row, const Column& column) const {
+    const GemmBoundary& boundary = a_.boundary;
+    Pixel source{row.image};
+#pragma unroll
+    for (int i = 0; i < kMaxRank; ++i) {
+      source.position[i] = row.position[i] * uint32_t(a_.axes[i].phased.step) + origin_[i] +
+                           column.shift.coordinate[i];
+    }
+    Location location(a_.gathered, boundary.gathered, source);
+    location.exists &= column.present & (location.is_margin | !boundary.only_margins);
+    if (boundary.segments && location.exists) {
+      location.exists = share_a_segment(boundary, row, source);
+    }
+    return location;
+  }
+
   // The pixel of the result that a row of this phase makes, if any.
   __device__ int result_pixel(int row, const int (&phase)[kMaxRank]) const {
     if (row >= a_.pixels) return kNoRow;
-    if constexpr (!kPhased) return row;
-    int position[kMaxRank];
-    int pixel = split_row(row, position);
+    if (!kPhased && !a_.boundary.is_present) return row;
+    Pixel place;
+    if (a_.boundary.is_present) {
+      place = pixel_of_row(a_.boundary, row);
+    } else {
+      place.image = split_row(row, place.position);
+    }
+    auto [pixel, position] = place;
 #pragma unroll
     for (int i = 0; i < kMaxRank; ++i) {
       const PhasedAxis& phased = a_.axes[i].phased;

@@ -53,9 +53,13 @@ class GemmLoader {
 
   // Starts the copies of the next step.
   __device__ void load(char* stage) {
-    const Column column = gather_a(stage);
+    const Column column =
+        im2col_.column((kPixelsInK ? block_.m : k_) + ACopy::column(a_.gathered.copy_bytes));
+    a_.boundary.is_present ? gather_a_with_boundary(stage, column) : gather_a(stage, column);
     if constexpr (kBAlongK) {
       gather_b(stage + kBOffset, column);
+    } else if (kPixelsInK && a_.boundary.is_present) {
+      gather_b_with_boundary(stage + kBOffset);
     } else {
       copy_b(stage + kBOffset);
     }
@@ -72,7 +76,12 @@ class GemmLoader {
 #pragma unroll
     for (int done = 0; done < ATile::kRows; done += kThreads) {
       const int row = done + threadIdx.x;
-      if (row < ATile::kRows) pixels()[row] = im2col_.pixel(first + row);
+      if (row >= ATile::kRows) continue;
+      if (a_.boundary.is_present) {
+        positions()[row] = {pixel_of_row(a_.boundary, first + row)};
+      } else {
+        pixels()[row] = im2col_.pixel(first + row);
+      }
     }
   }
 
@@ -82,18 +91,51 @@ class GemmLoader {
     return kPixelsInK ? table + (k_ & kK) : table;
   }
 
-  __device__ Column gather_a(char* tile) const {
+  // With a boundary, the table holds these instead.
+  struct alignas(IndexedPixel) Position : Pixel {};
+  __device__ Position* positions() const { return reinterpret_cast<Position*>(pixels()); }
+
+  __device__ void gather_a(char* tile, const Column& column) const {
     const Source& source = a_.gathered;
     const int rows = a_.pixels - (kPixelsInK ? k_ : block_.m);
-    const Column column =
-        im2col_.column((kPixelsInK ? block_.m : k_) + ACopy::column(source.copy_bytes));
     const uint32_t byte = channel_byte(a_.gathered_channels.value, column.channel);
     ACopy::start(tile, source.copy_bytes, rows, [&](int row) -> ACopy::RowStart {
       const IndexedPixel pixel = pixels()[row];
       return {address_in(source, pixel.index + column.shift.index, byte),
               im2col_.inside(pixel, column)};
     });
-    return column;
+  }
+
+  __device__ void gather_a_with_boundary(char* tile, const Column& column) const {
+    copy_located<ATile>(tile, a_.gathered.copy_bytes, a_.pixels - (kPixelsInK ? k_ : block_.m),
+                        channel_byte(a_.gathered_channels.value, column.channel),
+                        [&](const Pixel& row) { return im2col_.locate(row, column); });
+  }
+
+  __device__ void gather_b_with_boundary(char* tile) const {
+    const int n = block_.n + BCopy::column(a_.dense.copy_bytes);
+    copy_located<BTile>(
+        tile, a_.dense.copy_bytes, n < a_.n ? a_.pixels - k_ : 0, channel_byte(a_.n, n),
+        [&](const Pixel& row) { return Location(a_.dense, a_.boundary.dense, row); });
+  }
+
+  // Like TileCopy::start, but finding a row takes so much code that this loop does not unroll.
+  template <class Tile>
+  __device__ void copy_located(char* tile, int copy_bytes, int present_rows, uint32_t byte,
+                               auto locate) const {
+#pragma unroll 1
+    for (uint32_t at = threadIdx.x * copy_bytes; at < Tile::kRows * Tile::kRowBytes;
+         at += kThreads * copy_bytes) {
+      const int row = at / Tile::kRowBytes;
+      Copy copy{tile + Tile::offset(row, at % Tile::kRowBytes), a_.gathered.data, false};
+      if (row < present_rows) {
+        const Location location = locate(Position(positions()[row]));
+        if (location.exists) copy.source = location.row + byte, copy.present = true;
+      }
+      __builtin_assume(__isGlobal(copy.source));
+      with_copy_bytes<kDtype>(
+          copy_bytes, [&]<int kBytes>() { start_copies<kBytes, 1>([&](int) { return copy; }); });
+    }
   }
 
   // Backward-data's weights. Both operands have one width of copy, so they share the column.

@@ -1,5 +1,8 @@
 // Plans for the portable kernel, which takes every convolution.
+#include "core/error.h"
 #include "cuda/families/portable/gemm.h"
+#include "cuda/families/portable/plan_boundary.h"
+#include "cuda/planning/bordered.h"
 #include "cuda/planning/pointer_plan.h"
 
 namespace jaxconv::cuda {
@@ -15,6 +18,14 @@ constexpr int kACopySharedCycles = 2, kSumSharedCycles = 3;
 
 // Cycles of waiting. Copies of 2 bytes pass through registers, a few at a time.
 constexpr int kStepCycles = 200, kSumCycles = 4, kWaitCycles = 300, kCopiesInWait = 4;
+
+// With a boundary, copies start one after another.
+constexpr int kLocatedCopyInstructions = 60, kLocatedCopyCycles = 180;
+constexpr int kSegmentInstructions = 25, kSegmentCycles = 100;
+// A term of scalar.cuh, for which a thread waits.
+constexpr int kScalarTermInstructions = 130, kScalarTermCycles = 700;
+
+constexpr uint32_t kBoundarySteps = kPadModesStep | kStateStep | kSegmentsStep;
 
 constexpr double kBandwidthShare = 0.9;  // A block loads nothing while it starts or finishes.
 
@@ -71,13 +82,20 @@ std::vector<PhaseKind> phase_kinds(const GemmArguments& a) {
   return kinds;
 }
 
+struct BoundGemmArguments : GemmArguments {
+  void bind_steps(const Buffers& buffers) {
+    boundary.gathered.state = boundary.dense.state = static_cast<char*>(buffers.fused[kState]);
+    boundary.segments = static_cast<const float*>(buffers.fused[kSegments]);
+  }
+};
+
 class GemmPlanner : PointerPlanner<GemmLayout> {
  public:
-  GemmPlanner(const Request& request, const Kernel& kernel)
-      : PointerPlanner(request, kernel),
-        step_k_(layout_.k_bytes() / element_bytes_),
+  GemmPlanner(const Request& request, const Kernel& kernel, Coverage coverage)
+      : PointerPlanner(request, kernel, kBoundarySteps),
         pixels_in_k_(problem_.operation == Operation::kBackwardWeight),
-        a_(arguments()) {
+        a_(arguments(coverage)),
+        step_k_(a_.scalar.is_wanted ? 1 : layout_.k_bytes() / element_bytes_) {
     for (const PhaseKind& kind : phase_kinds(a_)) {
       const int64_t k = pixels_in_k_ ? a_.pixels : kind.taps * a_.gathered_channels.value;
       if (kind.taps == 0) continue;
@@ -88,34 +106,60 @@ class GemmPlanner : PointerPlanner<GemmLayout> {
   }
 
   Plans plans() const {
-    const int resident = resident_blocks(request_.device, layout_.shared_bytes(),
-                                         layout_.blocks_per_multiprocessor());
-    int64_t tiles = tiles_in_phase();
-    for (const FastDivisor& phases : a_.phases) tiles *= phases.value;
-
     Plans plans;
-    const int64_t slots = resident * request_.device.multiprocessors;
-    for (int splits : split_candidates(request_, tiles, longest_steps_, slots)) {
-      GemmArguments a = a_;
-      a.splits = splits;
-      a.destination = destination_for(request_, splits, kGemmWriteWidth, a.n);
-      const double steps = steps_ * tiles_in_phase();
-      const Extent& stage = kernel_.scheme.stage;
-      plans.push_back(
-          make_plan(request_, kernel_, a,
-                    {.grid = {tiles * splits, layout_.threads(), layout_.shared_bytes()},
-                     .most_resident = resident,
-                     .cost = block_cost(steps / tiles / splits),
-                     .issued_flops = 2. * stage.m * stage.n * step_k_ * steps,
-                     .loaded_bytes = loaded_bytes(),
-                     .splits = splits,
-                     .bandwidth_share = kBandwidthShare}));
+    for (int splits : split_candidates(request_, tiles(), longest_steps_, slots())) {
+      plans.push_back(make_plan(request_, kernel_, split_into(splits), workload(splits)));
     }
     return plans;
   }
 
+  // The request's result is float32 if it is a weight gradient's.
+  Border border() const {
+    if (a_.pixels == 0) return {};
+    const auto plan_of = [&](int parts) {
+      Workload work = workload(parts);
+      work.splits = 1;  // The bordered plan adds the parts.
+      work.result_share = pixels_in_k_ ? parts : pixel_share();
+      return make_plan(request_, kernel_, split_into(parts), work);
+    };
+    if (!pixels_in_k_) return {plan_of(1)};
+
+    const auto seconds = [&](const Border& border) {
+      return border.plan->seconds +
+             memory_seconds(request_.device, border.parts * part_bytes(problem_));
+    };
+    const int64_t fitting = kMaxWorkspaceBytes / 2 / part_bytes(problem_);
+    Border best{plan_of(1), 1};
+    for (int parts = 2; parts <= std::min(fitting, longest_steps_); parts *= 2) {
+      const Border split{plan_of(parts), parts};
+      if (seconds(split) < seconds(best)) best = split;
+    }
+    return best;
+  }
+
  private:
-  GemmArguments arguments() const {
+  BoundGemmArguments split_into(int splits) const {
+    BoundGemmArguments a{a_};
+    a.splits = splits;
+    a.destination = destination_for(request_, splits, kGemmWriteWidth,
+                                    a.scalar.is_wanted ? problem_.result_channels() : a.n);
+    return a;
+  }
+
+  Workload workload(int splits) const {
+    const double steps = steps_ * tiles_in_phase(), each = steps / tiles() / splits;
+    const Extent& stage = kernel_.scheme.stage;
+    const bool is_scalar = a_.scalar.is_wanted;
+    return {.grid = {tiles() * splits, layout_.threads(), is_scalar ? 0 : layout_.shared_bytes()},
+            .most_resident = layout_.blocks_per_multiprocessor(),
+            .cost = is_scalar ? scalar_cost(each) : block_cost(each),
+            .issued_flops = is_scalar ? 0 : 2. * stage.m * stage.n * step_k_ * steps,
+            .loaded_bytes = loaded_bytes(),
+            .splits = splits,
+            .bandwidth_share = kBandwidthShare};
+  }
+
+  GemmArguments arguments(Coverage coverage) const {
     const bool to_x = problem_.operation == Operation::kBackwardData;
     const int64_t channels = to_x ? problem_.group_outputs() : problem_.group_inputs();
     const int64_t n = to_x ? problem_.group_inputs() : problem_.group_outputs();
@@ -136,21 +180,60 @@ class GemmPlanner : PointerPlanner<GemmLayout> {
       a.pixels *= a.axes[i].positions.value;
       a.phases[i] = FastDivisor(live_phases(a.axes[i].phased));
     }
-    const int64_t m = pixels_in_k_ ? problem_.taps() * channels : a.pixels;
+    if (problem_.fusion.steps() & kBoundarySteps) {
+      const auto [boundary, rows] = describe_boundary(problem_, coverage);
+      a.boundary = boundary, a.pixels = rows;
+    }
+    const int64_t m = std::max<int64_t>(1, pixels_in_k_ ? problem_.taps() * channels : a.pixels);
     a.m_tiles = FastDivisor(ceil_div(m, kernel_.scheme.stage.m));
+    if (coverage == Coverage::kBorder && problem_.group_inputs() == 1) {
+      const int64_t runs = ceil_div(problem_.result_channels(), kGemmWriteWidth);
+      require(m * runs <= kMaxCount, "takes depthwise borders of fewer than 2^33 elements");
+      a.scalar = {true, FastDivisor(runs), FastDivisor(problem_.group_outputs())};
+      a.m_tiles = FastDivisor(ceil_div(m * runs, layout_.threads()));
+      a.n_tiles = a.groups = FastDivisor(1);
+    }
     return a;
   }
 
+  int64_t slots() const {
+    return resident_blocks(request_.device, layout_.shared_bytes(),
+                           layout_.blocks_per_multiprocessor()) *
+           request_.device.multiprocessors;
+  }
+
+  int64_t tiles() const {
+    int64_t tiles = tiles_in_phase();
+    for (const FastDivisor& phases : a_.phases) tiles *= phases.value;
+    return tiles;
+  }
+
+  // Of the rows that the call would have without a boundary.
+  double pixel_share() const {
+    double share = double(a_.pixels) / problem_.batch;
+    for (const GemmAxis& axis : a_.axes) share /= axis.positions.value;
+    return share;
+  }
+
   int64_t tiles_in_phase() const {
-    return int64_t(a_.m_tiles.value) * a_.n_tiles.value * problem_.groups;
+    return int64_t(a_.m_tiles.value) * a_.n_tiles.value * a_.groups.value;
   }
 
   // Padding is zero-filled, and costs no load.
   double loaded_bytes() const {
     double pairs = problem_.batch;
     for (const Axis& axis : problem_.axes) pairs *= pairs_inside(axis);
+    if (has_margins(problem_)) pairs = pixel_share() * problem_.output_pixels() * problem_.taps();
+    if (a_.scalar.is_wanted) return 2 * pairs * problem_.output_channels * element_bytes_;
     const double gathered = pairs * a_.gathered_channels.value * a_.n_tiles.value;
     return (gathered + terms_ * a_.n * a_.m_tiles.value) * problem_.groups * element_bytes_;
+  }
+
+  BlockCost scalar_cost(double terms) const {
+    const double warps = layout_.threads() / 32;
+    return {
+        .issue = warps * (kSetupInstructions + terms * kScalarTermInstructions) / kIssuedPerCycle,
+        .latency = kFirstLoadCycles + terms * kScalarTermCycles};
   }
 
   BlockCost block_cost(double steps) const {
@@ -162,11 +245,16 @@ class GemmPlanner : PointerPlanner<GemmLayout> {
     // Copies by a whole warp.
     const double a_copies = stage.m * layout_.k_bytes() / (32. * a_.gathered.copy_bytes);
     const double b_copies = stage.n * layout_.k_bytes() / (32. * a_.dense.copy_bytes);
+    const double located = a_.boundary.is_present * (a_copies + pixels_in_k_ * b_copies);
+    const double compared = problem_.fusion.has(kSegments) * a_copies;
     const double instructions =
-        mmas + blocks_read * (is_tf32(problem_.lhs_dtype) ? kTf32ReadInstructions : 1) +
+        (kLocatedCopyInstructions - kACopyInstructions) * located +
+        kSegmentInstructions * compared + mmas +
+        blocks_read * (is_tf32(problem_.lhs_dtype) ? kTf32ReadInstructions : 1) +
         kACopyInstructions * a_copies + kBCopyInstructions * b_copies + kStepInstructions * warps;
     const double waited_copies =
         a_copies * (a_.gathered.copy_bytes == 2) + b_copies * (a_.dense.copy_bytes == 2);
+    const double locating = (kLocatedCopyCycles * located + kSegmentCycles * compared) / warps;
     const double sums = stage.m * stage.n / 32.;
     return {.tensor = steps * mmas * mma_cycles_,
             .issue = (steps * instructions + kSumInstructions * sums + kSetupInstructions * warps) /
@@ -176,12 +264,13 @@ class GemmPlanner : PointerPlanner<GemmLayout> {
                                kACopySharedCycles * a_copies + b_copies) +
                       kSumSharedCycles * sums,
             .latency = kFirstLoadCycles + kSumCycles * sums +
-                       steps * (kStepCycles + waited_copies / warps / kCopiesInWait * kWaitCycles)};
+                       steps * (kStepCycles + locating +
+                                waited_copies / warps / kCopiesInWait * kWaitCycles)};
   }
 
-  const int64_t step_k_;
   const bool pixels_in_k_;
   const GemmArguments a_;
+  const int64_t step_k_;
   int64_t longest_steps_ = 1;
   double steps_ = 0, terms_ = 0;  // Of one tile of each phase, together.
 };
@@ -190,7 +279,26 @@ class GemmPlanner : PointerPlanner<GemmLayout> {
 
 Plans plan_portable(const Request& request, const Kernel& kernel) {
   require_indexable(request.problem);
-  return GemmPlanner(request, kernel).plans();
+  return GemmPlanner(request, kernel, Coverage::kWhole).plans();
+}
+
+Border plan_border(const Request& whole) {
+  require_indexable(whole.problem);
+  Request request = whole;
+  Problem& problem = request.problem;
+  if (problem.operation == Operation::kBackwardWeight) problem.result_dtype = Dtype::kFloat32;
+  std::optional<Border> best;
+  for (const Kernel& kernel : all_kernels()) {
+    const GemmLayout layout{kernel.scheme};
+    if (kernel.family != "portable" || !kernel.serves(problem)) continue;
+    if (problem.group_inputs() == 1 && !layout.has_scalar_body()) continue;
+    if (layout.shared_bytes() > request.device.shared_bytes) continue;
+    const Border border = GemmPlanner(request, kernel, Coverage::kBorder).border();
+    if (!border.plan) return border;
+    if (!best || border.plan->seconds < best->plan->seconds) best = border;
+  }
+  require(best.has_value(), "cannot run the border");
+  return *best;
 }
 
 }  // namespace jaxconv::cuda
