@@ -1,4 +1,4 @@
-"""Pad modes, a state and segments: in the portable kernel's gather, and as a border around others."""
+"""Pad modes, a state and segments: in the portable kernel's gather, and as a border."""
 
 import dataclasses
 
@@ -15,6 +15,7 @@ from harness import (
     needs_cuda_build,
     number_of,
     on_cuda_kernels,
+    scheme_named,
     variant,
 )
 
@@ -51,10 +52,16 @@ def typed(forward, *names):
     return variant(forward, Operation.FORWARD, DTYPES[number_of(*names) % 3])
 
 
+def has_border(plan):
+    return any("portable" in symbol for symbol in plan["symbols"][1:])
+
+
 def check_gather(call, implementation, *names):
-    """With one launch, so without a border."""
-    schemes = [s for s in PORTABLE if len(best_plan(call, h100(), s.name, 1)["symbols"]) == 1]
-    scheme = dataclasses.replace(schemes[number_of(*names) // 3 % len(schemes)], split_k=1)
+    """With one of the portable kernel's plans that have no border."""
+    plans = _native.cuda.plans(call.problem(), h100())
+    plans = [p for p in plans if p["family"] == "portable" and not has_border(p)]
+    plan = plans[number_of(*names) // 3 % len(plans)]
+    scheme = scheme_named(plan["scheme"], split_k=plan["split_k"])
     check_steps(call, implementation, scheme, poison=True)
 
 
@@ -123,8 +130,8 @@ BORDERED = {
 def bordered_scheme(call, family):
     plans = _native.cuda.plans(call.problem(), h100())
     plan = next(plan for plan in plans if plan["family"] == family)
-    assert any("portable" in symbol for symbol in plan["symbols"][1:])
-    return next(s for s in TilingScheme.compiled() if s.name == plan["scheme"])
+    assert has_border(plan)
+    return scheme_named(plan["scheme"])
 
 
 @either_way
