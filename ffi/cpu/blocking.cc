@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "cpu/halo.h"
+#include "cpu/patch.h"
 #include "cpu/search.h"
 #include "cpu/tile.h"
 
@@ -27,6 +28,47 @@ double halo_slots(const Axes& axes, const Block& block) {
     slots *= HaloAxis(axes[i], block.pixels[i], block.taps[i]).size();
   }
   return slots;
+}
+
+double count_pixels(const Block& block) { return double(block.images) * volume(block.pixels); }
+
+double count_boxes(const Block& whole, const Block& block) {
+  return double(ceil_div(whole.images, block.images)) * count_blocks(whole.pixels, block.pixels);
+}
+
+// What staging adds to a block. Both are zero for an operand that is read in place.
+struct Staging {
+  double cycles = 0, floats = 0;
+
+  Staging() = default;
+  Staging(const Plan& plan, const Operand& operand, Axes axes, const Block& block,
+          int64_t channels) {
+    if (!operand.is_staged()) return;
+    const double pixels = block.images * staged_pixels(axes, block.pixels);
+    const double rows = block.images * staged_pixels(axes, {block.pixels[0], block.pixels[1], 1}) /
+                        std::max<int64_t>(axes[2].kernel, 1);
+    const double vectors = pixels * channels / plan.isa.variant->lanes;
+    cycles = vectors * (operand.changes_in_patches() ? 4 : 2) * kCopy + rows * 4 * kNewRow +
+             (channels < operand.channels ? pixels * kNewRow : 0);
+    floats = pixels * channels * size_of(plan.problem.lhs_dtype) / sizeof(float) + rows * 16;
+  }
+};
+
+Axes with_taps(Axes axes, const Point& taps) {
+  for (int i = 0; i < kMaxRank; ++i) axes[i].kernel = taps[i];
+  return axes;
+}
+
+// The rows of ChannelSums, where each image has its own.
+double image_sums_floats(const Plan& plan, const Block& block) {
+  const PerFusedTensor<bool>& per_image = plan.problem.fusion.per_image;
+  return per_image[kMean] || per_image[kScaleGradient] ? 4.0 * block.images * (block.outputs + 32)
+                                                       : 0;
+}
+
+// A box that is narrower than the image jumps through memory at the end of each row.
+double box_row_cycles(const Plan& plan, const Block& block) {
+  return plan.takes_boxes() ? count_pixels(block) / block.pixels[2] * 8 * kNewRow : 0;
 }
 
 // For each row of a tile and each vector of the packed operand.
@@ -55,6 +97,7 @@ int stencil_width(int64_t vectors) {
 
 // What the two lanewise macrokernels have in common.
 struct LanewiseCosts {
+  const Plan& plan;
   const int lanes;
   const int64_t width;  // Of a group.
   const Block whole, granule;
@@ -62,16 +105,20 @@ struct LanewiseCosts {
   const double turning;  // For each vector of the result.
 
   explicit LanewiseCosts(const Plan& plan)
-      : lanes(plan.isa.variant->lanes),
+      : plan(plan),
+        lanes(plan.isa.variant->lanes),
         width(plan.problem.group_inputs()),
-        whole{.pixels = {1, 1, most_pixels(plan.problem)},
+        whole{.images = plan.pixels().images,
+              .pixels = plan.pixels().pixels,
               .taps = sizes(plan.problem.axes, &Axis::kernel),
               .inputs = width,
               .outputs = plan.problem.output_channels},
         granule{.pixels = {1, 1, kTileRows},
                 .taps = whole.taps,
                 .inputs = width,
-                .outputs = std::max(kDiagonalsAtOnce * lanes, 16)},
+                .outputs = plan.problem.fusion.has(kNormStep)
+                               ? whole.outputs
+                               : std::max(kDiagonalsAtOnce * lanes, 16)},
         // Each vector is loaded, and converted if it has 16-bit values, for one turn or for two.
         multiply_add(kMultiplyAdd + (plan.problem.lhs_dtype == Dtype::kFloat32 ? 0.5 : 1) /
                                         std::min<int64_t>(width, kDiagonalsAtOnce)),
@@ -88,9 +135,19 @@ struct LanewiseCosts {
   double row_cycles(const Block& block) const {
     return block.outputs < whole.outputs ? 8 * kNewRow : kNewRow;
   }
+  Staging staging(const Block& block) const {
+    const Phase largest{largest_phase(plan.problem)};
+    Staging source(plan, plan.operands.lhs, largest.axes, block, block.outputs);
+    // Margins alone are staged only for the pixels at the edge.
+    if (!plan.operands.lhs.changes_in_patches()) source.cycles /= 16, source.floats /= 8;
+    const Staging dy(plan, plan.operands.rhs, pointwise(largest).axes, block, block.outputs);
+    source.cycles += dy.cycles + box_row_cycles(plan, block), source.floats += dy.floats;
+    return source;
+  }
   double cache_share(const Block& block, const Machine& machine) const {
-    const double floats =
-        3 * weight_vectors(block) * lanes + block.pixels[2] * (block.outputs / 4 + kListedPixel);
+    const double floats = 3 * weight_vectors(block) * lanes +
+                          count_pixels(block) * (block.outputs / 4 + kListedPixel) +
+                          3 * staging(block).floats + image_sums_floats(plan, block);
     return floats * sizeof(float) / machine.l2_bytes;
   }
 };
@@ -132,25 +189,37 @@ double block_direct(Plan& plan, const Machine& machine, int64_t threads) {
   const int lanes = plan.isa.variant->lanes;
   const bool dot = plan.kernel.lanes == Lanes::kSum;
   // The lane that a term of a dot product falls in depends on which pixels share its tile.
-  if (dot) threads = machine.cores;
+  // And the order of a sum over pixels depends on the boxes.
+  if (dot || plan.takes_boxes()) threads = machine.cores;
   const int64_t pixels = most_pixels(plan.problem);
+  const bool staged = plan.operands.lhs.is_staged(), has_norm = plan.problem.fusion.has(kNormStep);
+  const int64_t l2_floats = machine.l2_bytes / sizeof(float);
   const int64_t taps = volume(sizes(axes, &Axis::kernel));
   const int64_t inputs = channels.inputs / plan.terms_per_lane();
 
   // The rows of a tile take about half of the first cache. One tap's channels may take more, since
   // they prefetch better whole.
-  const int64_t max_depth = machine.l1_bytes / 2 / (kTileRows * sizeof(float));
-  Block whole{.pixels = {1, 1, pixels}, .outputs = channels.outputs};
-  whole.inputs = even_block(inputs, 3 * max_depth / 2 + lanes, lanes);
-  whole.taps[2] = even_block(taps, max_depth / whole.inputs);
+  int64_t max_depth = machine.l1_bytes / 2 / (kTileRows * sizeof(float));
+  // With a norm, the weights of all the outputs must fit their share of the second cache.
+  if (has_norm) max_depth = std::min(max_depth, l2_floats / 3 / round_up(channels.outputs, lanes));
+  Block whole{
+      .images = plan.pixels().images, .pixels = plan.pixels().pixels, .outputs = channels.outputs};
+  if (staged) {
+    // A chunk takes all the taps of fewer channels, so that each pixel is staged once.
+    whole.inputs = even_block(inputs, 3 * max_depth / 2 / taps + lanes / 2, 16);
+    whole.taps[2] = even_block(taps, 2 * max_depth / whole.inputs);
+  } else {
+    whole.inputs = even_block(inputs, 3 * max_depth / 2 + lanes, lanes);
+    whole.taps[2] = even_block(taps, max_depth / whole.inputs);
+  }
   const double depth = whole.taps[2] * whole.inputs;
   const double chunks = ceil_div(taps, whole.taps[2]) * ceil_div(inputs, whole.inputs);
-  const bool adjacent = channels.groups == 1 && axes[2].dilation == 1;
+  const bool adjacent = (channels.groups == 1 || staged) && axes[2].dilation == 1;
   const double steps = ceil_div(whole.taps[2], adjacent ? axes[2].kernel : 1);
   const double copies = count_phases(plan.problem) * channels.groups;
 
   const auto estimate = [&](const Block& block) -> Estimate {
-    const int64_t vectors = ceil_div(block.outputs, lanes), rows = block.pixels[2];
+    const int64_t vectors = ceil_div(block.outputs, lanes), rows = count_pixels(block);
     const double each = multiply_add_cycles(plan.kernel.lanes, dot ? block.outputs : vectors);
     const double multiply =
         dot ? block.outputs * (steps * (std::ceil(depth / steps / lanes) * each + 0.5) + 4)
@@ -163,19 +232,31 @@ double block_direct(Plan& plan, const Machine& machine, int64_t threads) {
                                ? 1
                                : std::min(1.0, double(threads) * rows / pixels);
     const double pack = repeats * (packed / lanes * kTranspose + depth * kNewRow) + kNewBlock;
-    return {copies * ceil_div(pixels, rows) * ceil_div(channels.outputs, block.outputs),
-            chunks * (round_up(rows, kTileRows) * (multiply + read) + pack)};
+    const Staging staging(plan, plan.operands.lhs, axes, block,
+                          whole.inputs * plan.terms_per_lane());
+    const double waiting = chunks > 1 ? vectors * lanes : 0;
+    const double floats = std::max({rows * waiting, rows * double(kListedPixel), 2 * staging.floats,
+                                    2 * image_sums_floats(plan, block)});
+    return {copies * count_boxes(whole, block) * ceil_div(channels.outputs, block.outputs),
+            chunks * (round_up(rows, kTileRows) * (multiply + read) + pack +
+                      box_row_cycles(plan, block)) +
+                ceil_div(inputs, whole.inputs) * staging.cycles,
+            plan.takes_boxes() ? floats / l2_floats : 0};
   };
 
   // The weights take up to half of the second cache. The sums that wait for the next chunk pass
   // through it, but need not stay there.
-  const int64_t l2_floats = machine.l2_bytes / sizeof(float);
   Block granule = whole, fitting = whole;
-  granule.pixels[2] = kTileRows;
+  // Tiles go on from one row of a box to the next.
+  granule.images = 1,
+  granule.pixels = {1, 1, volume(whole.pixels) > whole.pixels[2] ? 1 : kTileRows};
   granule.outputs = dot ? kDotColumns : lanes * plan.isa.variant->panel_vectors;
+  if (has_norm) granule.outputs = channels.outputs;
   fitting.outputs = even_block(channels.outputs, l2_floats / 2 / depth, granule.outputs);
   const int64_t waiting = chunks > 1 ? round_up(fitting.outputs, lanes) : 0;
-  fitting.pixels[2] = even_block(pixels, l2_floats / std::max(waiting, kListedPixel), kTileRows);
+  if (!plan.takes_boxes()) {
+    fitting.pixels[2] = even_block(pixels, l2_floats / std::max(waiting, kListedPixel), kTileRows);
+  }
 
   Search search(whole, granule, fitting);
   const double cycles = search.fit_and_spread(estimate, machine, threads);
@@ -189,16 +270,16 @@ double block_lanewise(Plan& plan, const Machine& machine) {
   const double phases = count_phases(plan.problem);
 
   const auto estimate = [&](const Block& block) -> Estimate {
-    const double vectors = costs.vectors(block), pixels = block.pixels[2];
-    const double blocks = ceil_div(costs.whole.pixels[2], block.pixels[2]);
+    const double vectors = costs.vectors(block), pixels = count_pixels(block);
+    const double blocks = count_boxes(costs.whole, block);
     const double multiply = costs.width * taps * costs.multiply_add + costs.turning;
     // A thread packs again only when it moves to other channels.
     const double pack = std::min(1.0, machine.cores / blocks) * costs.copy_cycles(block);
-    return {
-        blocks * ceil_div(costs.whole.outputs, block.outputs),
-        phases * (pixels * (vectors * (multiply + kCopy) + costs.row_cycles(block)) + kNewBlock) +
-            pack,
-        costs.cache_share(block, machine)};
+    return {blocks * ceil_div(costs.whole.outputs, block.outputs),
+            phases * (pixels * (vectors * (multiply + kCopy) + costs.row_cycles(block)) +
+                      kNewBlock + costs.staging(block).cycles) +
+                pack,
+            costs.cache_share(block, machine)};
   };
   Search search(costs.whole, costs.granule);
   const double cycles = search.fit_and_spread(estimate, machine, machine.cores);
@@ -208,15 +289,18 @@ double block_lanewise(Plan& plan, const Machine& machine) {
 
 double block_lanewise_gradient(Plan& plan, const Machine& machine) {
   const LanewiseCosts costs(plan);
-  const int64_t pixels = costs.whole.pixels[2];
+  const int64_t pixels = most_pixels(plan.problem);
   const double rows = round_up(plan.problem.taps(), kGradientTaps);
-  const auto pixel_blocks = [&](const Block& block) { return ceil_div(pixels, block.pixels[2]); };
+  const auto pixel_blocks = [&](const Block& block) -> int64_t {
+    return count_boxes(costs.whole, block);
+  };
 
   const auto estimate = [&](const Block& block) -> Estimate {
     const double multiply = costs.width * rows * costs.multiply_add * 1.2;
     return {double(ceil_div(costs.whole.outputs, block.outputs)),
             pixels * (costs.vectors(block) * (multiply + kCopy) + costs.row_cycles(block)) +
-                pixel_blocks(block) * kNewBlock + costs.copy_cycles(block),
+                pixel_blocks(block) * (kNewBlock + costs.staging(block).cycles) +
+                costs.copy_cycles(block),
             costs.cache_share(block, machine)};
   };
   Search search(costs.whole, costs.granule);
@@ -237,6 +321,7 @@ double block_stencil(Plan& plan, const Machine& machine) {
               .outputs = channels.all_outputs()};
   // Whole cache lines of channels.
   Block granule{.inputs = channels.inputs, .outputs = by_pixel ? 1 : 16};
+  if (plan.problem.fusion.has(kNormStep)) granule.outputs = whole.outputs;
   granule.pixels[2] = plan.stencil_width * pixel_lanes;
   whole.pixels[2] = round_up(whole.pixels[2], granule.pixels[2]);
   const double copies = count_phases(plan.problem) * plan.problem.batch;
@@ -253,11 +338,15 @@ double block_stencil(Plan& plan, const Machine& machine) {
     const double multiply = units * pixels / pixel_lanes * (terms * each + 1);
     const double write = pixels * (by_pixel ? units * (channels.all_outputs() > 1 ? 3 : 0.5)
                                             : units * kCopy + kNewRow);
-    const double floats =
-        (planes * slots + units * pixels) * channel_lanes + units * terms * lanes + 2 * slots;
+    const Staging staging(plan, plan.operands.lhs, with_taps(axes, block.taps), block,
+                          groups * channels.inputs);
+    const double floats = (planes * slots + units * pixels) * channel_lanes +
+                          units * terms * lanes + 2 * slots + staging.floats;
     return {
         copies * count_blocks(whole.pixels, block.pixels) * ceil_div(whole.outputs, block.outputs),
-        count_blocks(whole.taps, block.taps) * (slots * copy + multiply + kNewBlock) + write,
+        count_blocks(whole.taps, block.taps) *
+                (slots * copy + multiply + kNewBlock + staging.cycles) +
+            write,
         floats * sizeof(float) / machine.l2_bytes};
   };
 
@@ -273,8 +362,8 @@ double block_weight_gradient(Plan& plan, const Machine& machine) {
   const Channels channels(problem);
   const int lanes = plan.isa.variant->lanes;
   const bool dot = plan.kernel.lanes == Lanes::kSum, by_group = plan.by_group();
-  const Block whole{.images = plan.summed().images,
-                    .pixels = plan.summed().pixels,
+  const Block whole{.images = plan.pixels().images,
+                    .pixels = plan.pixels().pixels,
                     .taps = sizes(problem.axes, &Axis::kernel),
                     .inputs = channels.inputs,
                     .outputs = by_group ? channels.outputs : channels.all_outputs()};
@@ -295,12 +384,18 @@ double block_weight_gradient(Plan& plan, const Machine& machine) {
     const double copy_x = by_group ? ceil_div(block.inputs, lanes) * kTranspose
                                    : vectors * block.inputs * spread_cycles(channels, lanes);
     const double copy_dy = vectors * (dot ? kTranspose : kCopy);
-    const double pixel_block =
-        rows * multiply + slots * (copy_x + kNewRow) + pixels * (copy_dy + kNewRow) + kNewBlock;
+    const int64_t x_channels =
+        by_group ? block.inputs : (ceil_div(block.outputs, channels.outputs) + 1) * channels.inputs;
+    const Staging x(plan, plan.operands.lhs, with_taps(problem.axes, block.taps), block,
+                    x_channels);
+    const Staging dy(plan, plan.operands.rhs, pointwise({problem.axes}).axes, block, block.outputs);
+    const double pixel_block = rows * multiply + slots * (copy_x + kNewRow) +
+                               pixels * (copy_dy + kNewRow) + kNewBlock +
+                               plan.terms_per_lane() * (x.cycles + dy.cycles);
 
     const double columns = dot ? block.outputs : vectors * lanes;
-    const double operands =
-        slots * (block.inputs * (by_group ? 1 : columns) + 2) + pixels * (columns + 2);
+    const double operands = slots * (block.inputs * (by_group ? 1 : columns) + 2) +
+                            pixels * (columns + 2) + plan.terms_per_lane() * (x.floats + dy.floats);
     // The sums pass through the cache, but need not stay in it.
     const double share = (operands + rows * (vectors * lanes + 8) / 4) / machine.l2_bytes;
     return {double(by_group ? channels.groups : 1) * count_blocks(whole.taps, block.taps) *
@@ -309,10 +404,13 @@ double block_weight_gradient(Plan& plan, const Machine& machine) {
             share * sizeof(float)};
   };
 
-  Search search(whole, {.inputs = by_group ? lanes : 1,
-                        .outputs = dot        ? kDotColumns
-                                   : by_group ? lanes * plan.isa.variant->panel_vectors
-                                              : 16});
+  const Block granule{.inputs = by_group ? lanes : 1,
+                      .outputs = dot        ? kDotColumns
+                                 : by_group ? lanes * plan.isa.variant->panel_vectors
+                                            : 16};
+  Block start = whole;
+  if (problem.fusion.has(kSegments)) start.images = 1;  // Each has segments of its own.
+  Search search(whole, granule, start);
   return fit_and_split(plan, machine, search, estimate, pixel_blocks);
 }
 

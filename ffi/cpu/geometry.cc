@@ -6,8 +6,6 @@
 namespace jaxconv::cpu {
 namespace {
 
-int64_t modulo(int64_t value, int64_t modulus) { return (value % modulus + modulus) % modulus; }
-
 // The x with value * x = 1 (mod modulus), by Euclid's algorithm. The two must be coprime.
 int64_t modular_inverse(int64_t value, int64_t modulus) {
   int64_t x = 1, next_x = 0;
@@ -41,18 +39,16 @@ std::pair<Axis, int64_t> reverse(const Axis& axis, int64_t remainder) {
   return {reversed, highest_tap};
 }
 
-bool is_pointwise(const Axis& axis) {
-  return axis.kernel == 1 && axis.padding_low == 0 && axis.output == axis.input &&
-         (axis.stride == 1 || axis.input == 1);
-}
-
 // Moves axes of one pixel to the front, and joins the rest if no window spans them.
 void lengthen_rows(Problem& problem) {
+  // A boundary names its axes.
+  if (problem.fusion.steps() & (kPadModesStep | kStateStep | kSegmentsStep)) return;
   Axes& axes = problem.axes;
   if (std::ranges::all_of(axes, is_pointwise)) {
-    const int64_t pixels = problem.input_pixels();
+    const int64_t images = std::ranges::count(problem.fusion.per_image, true) ? problem.batch : 1;
+    const int64_t pixels = problem.input_pixels() / images;
     axes = {Axis{}, Axis{}, Axis{.input = pixels, .output = pixels}};
-    problem.batch = 1;
+    problem.batch = images;
   }
   for (int i = 1; i < kMaxRank; ++i) {
     if (axes[i].input == 1 && is_pointwise(axes[i])) {
@@ -62,6 +58,11 @@ void lengthen_rows(Problem& problem) {
 }
 
 }  // namespace
+
+bool is_pointwise(const Axis& axis) {
+  return axis.kernel == 1 && axis.padding_low == 0 && axis.output == axis.input &&
+         (axis.stride == 1 || axis.input == 1);
+}
 
 Ranges hull(const Ranges& a, const Ranges& b) {
   if (empty(a) || empty(b)) return empty(a) ? b : a;
@@ -143,6 +144,11 @@ Phase make_phase(const Problem& problem, int64_t index) {
     phase.weights.origin += first_tap * w.step[i];
     phase.weights.step[i] *= -std::min(tap_period(axis), axis.kernel);
   }
+  return phase;
+}
+
+Phase pointwise(Phase phase) {
+  for (Axis& axis : phase.axes) axis = {.input = axis.output, .output = axis.output};
   return phase;
 }
 

@@ -23,11 +23,17 @@ struct Range {
   auto operator<=>(const Range&) const = default;
 };
 
+inline constexpr Range kAll{0, int64_t{1} << 60};  // Of any axis.
+
 inline Range intersect(Range a, Range b) {
   return {std::max(a.begin, b.begin), std::min(a.end, b.end)};
 }
 
 inline Range hull(Range a, Range b) { return {std::min(a.begin, b.begin), std::max(a.end, b.end)}; }
+
+inline int64_t modulo(int64_t value, int64_t modulus) {
+  return (value % modulus + modulus) % modulus;
+}
 
 // One of `parts` nearly equal parts of [0, size).
 inline Range share_of(int64_t size, int64_t part, int64_t parts) {
@@ -44,6 +50,7 @@ inline bool empty(const Ranges& ranges) {
 inline Point sizes(const Ranges& ranges) {
   return {ranges[0].size(), ranges[1].size(), ranges[2].size()};
 }
+inline Ranges all_of(const Point& sizes) { return {{{0, sizes[0]}, {0, sizes[1]}, {0, sizes[2]}}}; }
 inline Point corner(const Ranges& ranges) {
   return {ranges[0].begin, ranges[1].begin, ranges[2].begin};
 }
@@ -51,6 +58,13 @@ inline int64_t volume(const Point& sizes) { return sizes[0] * sizes[1] * sizes[2
 inline Point sizes(const Axes& axes, int64_t Axis::* size) {
   return {axes[0].*size, axes[1].*size, axes[2].*size};
 }
+
+// The same pixels of some images.
+struct Box {
+  Range images;
+  Ranges pixels;
+  int64_t place = 0;  // Its number among the boxes of those images.
+};
 
 // The smallest block that holds both.
 Ranges hull(const Ranges& a, const Ranges& b);
@@ -105,9 +119,11 @@ struct Strides {
 
   static Strides dense(const Point& sizes, int64_t elements_per_point);
 
+  int64_t across(const Point& way) const {
+    return way[0] * step[0] + way[1] * step[1] + way[2] * step[2];
+  }
   int64_t at(const Point& point, int64_t image = 0) const {
-    return origin + image * image_step + point[0] * step[0] + point[1] * step[1] +
-           point[2] * step[2];
+    return origin + image * image_step + across(point);
   }
 };
 
@@ -140,14 +156,28 @@ struct Phase {
 int64_t count_phases(const Problem& problem);
 Phase make_phase(const Problem& problem, int64_t index);
 
+// The part of a box that a phase has.
+inline Box within(const Phase& phase, Box box) {
+  for (int i = 0; i < kMaxRank; ++i) {
+    box.pixels[i] = intersect(box.pixels[i], {0, phase.axes[i].output});
+  }
+  return box;
+}
+
+// Reads the result of a phase as the source of a 1x1 convolution. That is how a weight gradient
+// reads dy.
+Phase pointwise(Phase phase);
+
+bool is_pointwise(const Axis& axis);
+
 // Sizes that no phase exceeds.
 Axes largest_phase(const Problem& problem);
 inline int64_t most_pixels(const Problem& problem) {
   return problem.batch * volume(sizes(largest_phase(problem), &Axis::output));
 }
 
-// The same memory read as a problem that suits the kernels better. A bias repeats along the new
-// channels.
+// The same memory read as a problem that suits the kernels better. A bias and a scale repeat along
+// the new channels.
 Problem simplify(Problem problem);
 
 }  // namespace jaxconv::cpu

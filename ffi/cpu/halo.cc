@@ -5,7 +5,7 @@
 
 namespace jaxconv::cpu {
 
-HaloAxis::HaloAxis(const Axis& axis, int64_t outputs, int64_t taps) : axis_(axis) {
+HaloAxis::HaloAxis(const Axis& axis, int64_t outputs, int64_t taps) {
   const int64_t common = std::gcd(axis.stride, axis.dilation);
   period_ = axis.stride / common;
   shift_ = std::min(axis.dilation / common, outputs);
@@ -14,15 +14,17 @@ HaloAxis::HaloAxis(const Axis& axis, int64_t outputs, int64_t taps) : axis_(axis
   unbroken_ = shift_ < outputs ? segment_size_ : outputs;
 }
 
-void HaloAxis::list(int64_t first_output, int64_t first_tap, int64_t step, Offsets& offsets) const {
+void HaloAxis::list(const Axis& axis, PadMode mode, int64_t step, Offsets& offsets) const {
   offsets.assign(size(), kOutside);
   int64_t* slots = offsets.data();
   for (int64_t segment = 0; segment < segments_; ++segment) {
     for (int64_t run = 0; run * unbroken_ < segment_size_; ++run, slots += unbroken_) {
-      const int64_t tap = first_tap + segment + run * period_;
-      const int64_t first = first_output * axis_.stride + tap * axis_.dilation - axis_.padding_low;
-      const Range real = inside(first, axis_.stride, unbroken_, axis_.input);
-      for (int64_t i = real.begin; i < real.end; ++i) slots[i] = (first + i * axis_.stride) * step;
+      const int64_t first = (segment + run * period_) * axis.dilation - axis.padding_low;
+      const Range real = inside(first, axis.stride, unbroken_, axis.input);
+      for (int64_t i = real.begin; i < real.end; ++i) slots[i] = (first + i * axis.stride) * step;
+      for (int64_t i = 0; mode != PadMode::kConstant && i < unbroken_; ++i) {
+        if (slots[i] < 0) slots[i] = repeated(first + i * axis.stride, axis.input, mode) * step;
+      }
     }
   }
 }
@@ -51,11 +53,9 @@ std::vector<Chain> Halo::chains(int64_t taps, int64_t distance) const {
   return chains;
 }
 
-void Halo::list(const Strides& source, const Point& first_output, const Point& first_tap,
-                int64_t first_image, Offsets& offsets) {
-  for (int i = 0; i < kMaxRank; ++i) {
-    axes_[i].list(first_output[i], first_tap[i], source.step[i], along_[i]);
-  }
+void Halo::list(const Phase& phase, Offsets& offsets, const PadModes& modes) {
+  for (int i = 0; i < kMaxRank; ++i)
+    axes_[i].list(phase.axes[i], modes[i], phase.source.step[i], along_[i]);
   offsets.resize(size());
   const int64_t images = slots_.step[2], width = along_[2].size();
   const int64_t* columns = along_[2].data();
@@ -63,7 +63,7 @@ void Halo::list(const Strides& source, const Point& first_output, const Point& f
   for (int64_t d : along_[0]) {
     for (int64_t h : along_[1]) {
       for (int64_t n = 0; n < images; ++n) {
-        const int64_t first = source.at({}, first_image + n) + d + h;
+        const int64_t first = phase.source.at({}, n) + d + h;
         for (int64_t w = 0; w < width; ++w) row[w * images + n] = first + columns[w];
       }
       row += width * images;

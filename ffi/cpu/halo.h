@@ -2,7 +2,7 @@
 // padding included.
 #pragma once
 
-#include "cpu/geometry.h"
+#include "cpu/operand.h"
 #include "cpu/tile.h"
 
 namespace jaxconv::cpu {
@@ -22,14 +22,13 @@ class HaloAxis {
   int64_t size() const { return segments_ * segment_size_; }
   int64_t slot(int64_t tap) const { return tap % period_ * segment_size_ + tap / period_ * shift_; }
 
-  // Each slot's position times `step`, or kOutside.
-  void list(int64_t first_output, int64_t first_tap, int64_t step, Offsets& offsets) const;
+  // Each slot's position times `step`, or kOutside. The axis has the same stride and dilation.
+  void list(const Axis& axis, PadMode mode, int64_t step, Offsets& offsets) const;
 
   // Stays negative when offsets along the other axes are added.
   static constexpr int64_t kOutside = -(int64_t{1} << 60);
 
  private:
-  Axis axis_;
   int64_t period_;  // Taps this far apart share a segment,
   int64_t shift_;   // in which they start this many slots apart.
   int64_t segments_, segment_size_;
@@ -55,9 +54,9 @@ class Halo {
   // Links the taps of a row whose slots are `distance` apart. Shorter chains come first.
   std::vector<Chain> chains(int64_t taps, int64_t distance) const;
 
-  // Where each slot lies in the source. The images are innermost.
-  void list(const Strides& source, const Point& first_output, const Point& first_tap,
-            int64_t first_image, Offsets& offsets);
+  // Where each slot lies in the source, for the first outputs, taps and images of a phase. The
+  // images are innermost.
+  void list(const Phase& phase, Offsets& offsets, const PadModes& modes = {});
 
  private:
   std::array<HaloAxis, kMaxRank> axes_;

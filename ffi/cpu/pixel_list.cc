@@ -22,7 +22,12 @@ int64_t end_of_taps(const Axis& axis, int64_t output, Range taps) {
 
 }  // namespace
 
-void PixelList::fill(const Phase& phase, int64_t images, Range pixels) {
+void PixelList::clear() {
+  runs_.clear();
+  size_ = 0;
+}
+
+void PixelList::add(const Phase& phase, int64_t images, Range pixels) {
   pixels.end =
       std::clamp(images * volume(sizes(phase.axes, &Axis::output)), pixels.begin, pixels.end);
   const int64_t width = phase.axes[2].output;
@@ -35,10 +40,10 @@ void PixelList::fill(const Phase& phase, int64_t images, Range pixels) {
     return std::tie(row.depth_taps, row.height_taps, row.result);
   });
 
-  runs_.clear();
-  run_of_pixel_.resize(pixels.size());
-  sources_.resize(pixels.size());
-  results_.resize(pixels.size());
+  size_ += pixels.size();
+  run_of_pixel_.resize(std::max<size_t>(size_, run_of_pixel_.size()));
+  sources_.resize(run_of_pixel_.size());
+  results_.resize(run_of_pixel_.size());
   for (auto first = rows_.begin(), end = first; first != rows_.end(); first = end) {
     while (end != rows_.end() && taps_of(*end) == taps_of(*first)) ++end;
     add_runs(phase, {first, end});
@@ -100,8 +105,9 @@ void list_steps(const Phase& phase, const Chunk& chunk, const Ranges& valid_taps
       const Range taps = intersect(valid_taps[2], {chunk.taps.begin - row, chunk.taps.end - row});
       const int64_t together = adjacent ? taps.size() : 1;
       for (int64_t w = taps.begin; w < taps.end; w += together) {
-        steps.add(phase.source.at(distance(phase.axes, valid_taps, {d, h, w})) + chunk.inputs.begin,
-                  (row + w - chunk.taps.begin) * inputs, together * inputs);
+        steps.add(
+            phase.source.across(distance(phase.axes, valid_taps, {d, h, w})) + chunk.inputs.begin,
+            (row + w - chunk.taps.begin) * inputs, together * inputs);
       }
     }
   }

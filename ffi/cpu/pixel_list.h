@@ -11,9 +11,10 @@ namespace jaxconv::cpu {
 class PixelList {
  public:
   // `pixels` counts through the images, then depth, height and width. It may go past their end.
-  void fill(const Phase& phase, int64_t images, Range pixels);
+  void add(const Phase& phase, int64_t images, Range pixels = kAll);
+  void clear();
 
-  int64_t size() const { return results_.size(); }
+  int64_t size() const { return size_; }
   // Runs are numbered in the order of the list.
   int run_of(int64_t pixel) const { return run_of_pixel_[pixel]; }
   const Ranges& valid_taps(int64_t pixel) const { return runs_[run_of(pixel)].valid_taps; }
@@ -50,6 +51,7 @@ class PixelList {
   std::vector<Run> runs_;
   std::vector<int> run_of_pixel_;
   Offsets sources_, results_;
+  int64_t size_ = 0;
 };
 
 // The part of the sum whose weights are packed at one time, tap after tap.

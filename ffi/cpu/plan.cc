@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "cpu/blocking.h"
+#include "cpu/search.h"
 
 namespace jaxconv::cpu {
 namespace {
@@ -20,7 +21,35 @@ bool has_diagonals(const Problem& problem, int lanes) {
          lanes % problem.group_inputs() == 0 && problem.taps() <= kMaxLanewiseTaps;
 }
 
+// A norm needs all the channels of a pixel in one task, so that its thread's buffers grow with
+// them, and with the weights of all the groups.
+constexpr int64_t kMaxNormChannels = 4096, kMaxNormInputs = 16384, kMaxNormDiagonals = 1 << 18;
+
+// Depends only on the steps and the channels, since an exported program is planned again elsewhere.
+void require_fusable(const Problem& problem) {
+  const Fusion& fusion = problem.fusion;
+  require_steps(fusion, kPrologueStep | kKeptInputStep | kStateStep | kSegmentsStep | kScaleStep |
+                            kLateResidualStep | kKeptSumsStep | kNormStep | kStatisticsStep |
+                            kCotangentStep | kGateStep |
+                            (fusion.input == Place::kResult ? 0 : uint32_t{kPadModesStep}));
+  if (!fusion.has(kNormStep)) return;
+  const Channels channels(problem);
+  require(channels.all_outputs() <= kMaxNormChannels, "cannot fuse a norm over more than ",
+          kMaxNormChannels, " channels");
+  require(channels.groups == 1 || (channels.inputs <= kMaxStencilInputs &&
+                                   channels.inputs * channels.all_outputs() <= kMaxNormInputs),
+          "cannot fuse a norm over such wide groups");
+}
+
+bool holds_whole_pixels(const Kernel& kernel, const Problem& problem) {
+  if (problem.groups == 1) return kernel.macrokernel == Macrokernel::kDirect;
+  if (kernel.macrokernel == Macrokernel::kLanewise)
+    return problem.w_elements() <= kMaxNormDiagonals;
+  return kernel.lanes == Lanes::kChannels;
+}
+
 bool can_run(const Kernel& kernel, const Problem& problem, int lanes) {
+  if (problem.fusion.has(kNormStep) && !holds_whole_pixels(kernel, problem)) return false;
   const Channels channels(problem);
   const bool gradient = problem.operation == Operation::kBackwardWeight;
   switch (kernel.macrokernel) {
@@ -43,6 +72,7 @@ bool can_run(const Kernel& kernel, const Problem& problem, int lanes) {
 bool worth_trying(const Kernel& kernel, const Problem& problem, int lanes) {
   const Channels channels(problem);
   const bool narrow = channels.outputs < lanes;
+  if (problem.fusion.has(kNormStep) && channels.groups > 1) return true;
   if (kernel.lanes == Lanes::kChannels)
     return channels.groups > 1 && (narrow || channels.inputs <= std::max(lanes, 8));
   return kernel.lanes == Lanes::kOutputs || narrow;
@@ -56,6 +86,8 @@ bool make_pairs(Plan& plan) {
     return false;
   if (plan.kernel.macrokernel == Macrokernel::kDirect) return Channels(problem).inputs % 2 == 0;
 
+  // A pixel's segment may end where its partner's does not.
+  if (problem.fusion.has(kSegments)) return false;
   if (problem.batch % 2 == 0) {
     plan.partner.images = problem.batch / 2;
     return true;
@@ -66,6 +98,14 @@ bool make_pairs(Plan& plan) {
     return true;
   }
   return false;
+}
+
+bool loads_by_tile(const Plan& plan) {
+  const Operand& source = plan.operands.lhs;
+  const bool is_one_row = source.size[0] == 1 && source.size[1] == 1 && !source.has_margins();
+  return plan.kernel.macrokernel == Macrokernel::kDirect && source.has_steps() && is_one_row &&
+         !plan.problem.fusion.has(kSegments) &&
+         std::ranges::all_of(plan.problem.axes, is_pointwise);
 }
 
 double choose_blocks(Plan& plan, const Request& request) {
@@ -95,8 +135,9 @@ std::string describe(const Point& sizes) {
 }  // namespace
 
 Plan make_plan(const Request& request) {
-  require_steps(request.problem.fusion, 0);
-  const Problem problem = simplify(request.problem);
+  require_fusable(request.problem);
+  Problem problem = simplify(request.problem);
+  const Operands operands = add_margins(problem);
   const InstructionSet isa = request.machine.isa;
   const int lanes = isa.variant->lanes;
   const bool forced = std::ranges::any_of(kKernels, [&](const Kernel& kernel) {
@@ -109,7 +150,10 @@ Plan make_plan(const Request& request) {
     const bool wanted =
         forced ? kernel.name == request.kernel : worth_trying(kernel, problem, lanes);
     if (!wanted || !can_run(kernel, problem, lanes)) continue;
-    Plan plan{problem, request.problem.result_channels(), isa, kernel};
+    Plan plan{problem, operands, request.problem.result_channels(), isa, kernel};
+    plan.operands.lhs.by_tile = loads_by_tile(plan);
+    plan.operands.lhs.is_mapped = kernel.macrokernel == Macrokernel::kStencil &&
+                                  !operands.lhs.changes_in_patches() && !problem.fusion.has(kState);
     plan.pairs = make_pairs(plan);
     const double cycles = choose_blocks(plan, request);
     if (cycles < best_cycles) best = plan, best_cycles = cycles;
@@ -118,10 +162,57 @@ Plan make_plan(const Request& request) {
   return best;
 }
 
-PixelCount Plan::summed() const {
-  PixelCount count{problem.batch - partner.images};
-  for (int i = 0; i < kMaxRank; ++i) count.pixels[i] = problem.axes[i].output - partner.pixels[i];
+Sweep::Sweep(const Operand& operand, int64_t batch) : pixels{batch, {1, 1, volume(operand.size)}} {
+  // Enough to outweigh the start of a task, and few enough for a float32 sum.
+  constexpr int64_t kElements = 1 << 16, kLeastPixels = 64, kMostPixels = 4096;
+  block.inputs = std::min(operand.channels, kMostChannels);
+  const int64_t most = std::clamp(kElements / block.inputs, kLeastPixels, kMostPixels);
+  block.pixels[2] = even_block(pixels.pixels[2], most);
+  block.images = even_block(batch, most / block.pixels[2]);
+}
+
+bool Plan::takes_boxes() const {
+  const Fusion& fusion = problem.fusion;
+  return operands.lhs.is_staged() || operands.rhs.is_staged() || operands.lhs.by_tile ||
+         fusion.has(kSegments) || fusion.has(kMean) || fusion.has(kScaleGradient);
+}
+
+PixelCount Plan::pixels() const {
+  const bool has_halo = kernel.macrokernel == Macrokernel::kStencil ||
+                        kernel.macrokernel == Macrokernel::kWeightGradient;
+  if (!has_halo && !takes_boxes()) return {1, {1, 1, most_pixels(problem)}};
+  PixelCount count{problem.batch - partner.images, sizes(largest_phase(problem), &Axis::output)};
+  for (int i = 0; i < kMaxRank; ++i) count.pixels[i] -= partner.pixels[i];
   return count;
+}
+
+int64_t Plan::phases_apart() const {
+  return kernel.macrokernel == Macrokernel::kLanewise ? 1 : count_phases(problem);
+}
+
+SumsLayout Plan::result_sums() const {
+  const Fusion& fusion = problem.fusion;
+  if (!fusion.has(kMean) && !fusion.has(kScaleGradient)) return {};
+  const bool per_image = fusion.per_image[kMean] || fusion.per_image[kScaleGradient];
+  const int64_t images = per_image ? 1 : block.images;
+  return {.rows = (fusion.has(kMean) ? kCount : kSecondSum) + 1,
+          .channels = problem.result_channels(),
+          .places = boxes().places() * phases_apart(),
+          .images = images,
+          .image_blocks = ceil_div(problem.batch, images),
+          .per_image = per_image};
+}
+
+SumsLayout Plan::cotangent_sums() const {
+  const Operand& cotangent = operands.lhs.is_summed ? operands.lhs : operands.rhs;
+  if (!cotangent.is_summed) return {};
+  const Sweep sweep(cotangent, problem.batch);
+  const int64_t images = (cotangent.by_tile ? block : sweep.block).images;
+  return {.rows = 1,
+          .channels = cotangent.channels,
+          .places = (cotangent.by_tile ? boxes() : sweep.boxes()).places(),
+          .images = images,
+          .image_blocks = ceil_div(problem.batch, images)};
 }
 
 int64_t Plan::count_tasks() const {
@@ -133,16 +224,12 @@ int64_t Plan::count_tasks() const {
     return output_blocks * ceil_div(channels.inputs, block.inputs) *
            count_blocks(sizes(problem.axes, &Axis::kernel), block.taps) * splits;
   }
-  const int64_t pixel_blocks =
-      kernel.macrokernel == Macrokernel::kStencil
-          ? problem.batch * count_blocks(sizes(largest_phase(problem), &Axis::output), block.pixels)
-          : ceil_div(most_pixels(problem), block.pixels[2]);
-  const int64_t phases = kernel.macrokernel == Macrokernel::kLanewise ? 1 : count_phases(problem);
-  return output_blocks * pixel_blocks * phases;
+  return output_blocks * boxes().count() * phases_apart();
 }
 
 int64_t Plan::workspace_bytes() const {
-  return splits > 1 ? splits * problem.w_elements() * sizeof(float) : 0;
+  const int64_t split_floats = splits > 1 ? splits * problem.w_elements() : 0;
+  return (cotangent_sums().floats() + result_sums().floats() + split_floats) * sizeof(float);
 }
 
 std::string Plan::describe_blocking() const {

@@ -3,8 +3,9 @@
 
 #include <string>
 
-#include "cpu/geometry.h"
 #include "cpu/machine.h"
+#include "cpu/operand.h"
+#include "cpu/partial_sums.h"
 
 namespace jaxconv::cpu {
 
@@ -39,7 +40,7 @@ inline constexpr Kernel kKernels[] = {
 };
 
 // How much of each axis is in the cache at one time. The direct and lanewise macrokernels count all
-// pixels and all taps along the last axis.
+// taps along the last axis, and all pixels too unless they take boxes.
 struct Block {
   int64_t images = 1;
   Point pixels{1, 1, 1};
@@ -54,8 +55,43 @@ struct PixelCount {
   Point pixels{};
 };
 
+// Cuts pixels into boxes.
+class Boxes {
+ public:
+  Boxes(const PixelCount& all, const Block& block) : all_(all), block_(block) {}
+
+  int64_t places() const { return count_blocks(all_.pixels, block_.pixels); }
+  int64_t count() const { return places() * ceil_div(all_.images, block_.images); }
+
+  Box take(BlockIndex& index) const {
+    const int64_t place = index.take(places());
+    return {index.take(all_.images, block_.images),
+            BlockIndex(place).take(all_.pixels, block_.pixels), place};
+  }
+  Box operator[](int64_t number) const {
+    BlockIndex index(number);
+    return take(index);
+  }
+
+ private:
+  PixelCount all_;
+  Block block_;
+};
+
+// How a sweep divides an operand, whose pixels it counts along the last axis.
+struct Sweep {
+  static constexpr int64_t kMostChannels = 2048;
+
+  Sweep(const Operand& operand, int64_t batch);
+
+  PixelCount pixels;
+  Block block;
+  Boxes boxes() const { return {pixels, block}; }
+};
+
 struct Plan {
-  Problem problem;        // Simplified.
+  Problem problem;  // Simplified, and with the margins of its operands.
+  Operands operands;
   int64_t bias_channels;  // After so many channels of the simplified result, the bias repeats.
   InstructionSet isa;
   Kernel kernel;
@@ -71,7 +107,17 @@ struct Plan {
   // Whether a task takes channels of one group only.
   bool by_group() const { return kernel.lanes == Lanes::kOutputs || kernel.lanes == Lanes::kSum; }
   int terms_per_lane() const { return pairs ? 2 : 1; }
-  PixelCount summed() const;  // What a weight gradient runs over.
+
+  // Whether the direct and lanewise macrokernels take boxes of pixels, as the others always do.
+  bool takes_boxes() const;
+  PixelCount pixels() const;  // What the blocks of pixels cover.
+  Boxes boxes() const { return {pixels(), block}; }
+
+  // The slots for the statistics or the gate's sums, and for the bias gradient.
+  SumsLayout result_sums() const;
+  SumsLayout cotangent_sums() const;
+
+  int64_t phases_apart() const;  // That have tasks of their own.
   int64_t count_tasks() const;
   int64_t workspace_bytes() const;
 

@@ -37,7 +37,17 @@ struct Pool {
   void share(int64_t tasks, const std::function<void(Tasks&)>& work) const;
 };
 
-enum class Buffer { kSource, kPacked, kSums, kBias, kCount };
+enum class Buffer {
+  kSource,
+  kPacked,
+  kSums,
+  kAffines,
+  kLhsPatch,
+  kRhsPatch,
+  kCotangentSums,
+  kResultSums,
+  kCount
+};
 
 // One of this thread's buffers, aligned to a cache line and with a vector to spare at its end.
 // It is valid until the thread asks for the same buffer again. Plans keep the sizes near the

@@ -8,6 +8,9 @@
 
 namespace jaxconv::cpu {
 
+// Floats in the widest vector.
+inline constexpr int kMostLanes = 16;
+
 // Six row addresses fit in the integer registers, and six rows of two or four vectors fill three
 // quarters of the vector registers.
 inline constexpr int kTileRows = 6;
@@ -56,13 +59,20 @@ struct Tile {
   std::span<const Step> steps;
 };
 
+// What a microkernel can do to its sums while they are in registers.
+struct Finish {
+  enum class Shape { kLine, kClamp, kLeaky, kHardSwish };
+
+  const float *scale, *bias;  // For each column.
+  Shape shape;
+  float floor, ceiling, slope;
+};
+
 // Where a microkernel leaves the float32 sums of a tile.
 struct TileSums {
   float* rows[kTileRows];
-  bool add;  // To what an earlier part of the sum left there.
-  // If there is one, these are the last terms, and the sums go through finish_in_registers.
-  const float* bias = nullptr;
-  float floor = 0;
+  bool add;                        // To what an earlier part of the sum left there.
+  const Finish* finish = nullptr;  // If these are the last terms, and there is something to do.
 };
 
 // Rows of sums in a thread's buffer.

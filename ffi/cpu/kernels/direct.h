@@ -8,6 +8,7 @@
 #pragma once
 
 #include "cpu/kernels/epilogue.h"
+#include "cpu/kernels/loader.h"
 #include "cpu/kernels/tiles.h"
 #include "cpu/kernels/weights.h"
 
@@ -15,18 +16,57 @@ namespace jaxconv::cpu::JAXCONV_ISA {
 
 class Direct {
  public:
-  Direct(const Plan& plan, const Buffers& buffers)
+  Direct(const Plan& plan, const Buffers& buffers, const CallSums& sums)
       : plan_(plan),
         channels_(plan.problem),
         inputs_(channels_.inputs / plan.terms_per_lane()),
-        most_pixels_(most_pixels(plan.problem)),
+        boxes_(plan.boxes()),
+        takes_boxes_(plan.takes_boxes()),
+        // Each part would pack every chunk of the weights again, unless there is only one.
+        peels_(plan.operands.lhs.has_margins() && plan.block.inputs == inputs_ &&
+               plan.block.taps[2] >= volume(sizes(largest_phase(plan.problem), &Axis::kernel))),
         dot_(plan.kernel.lanes == Lanes::kSum),
-        tiles_(plan, buffers.lhs, phase_, pixels_),
+        segments_(plan.problem, plan.operands, buffers),
+        walker_(plan.problem, plan.operands, buffers),
+        loader_(plan, Loader::kLhs, buffers, sums),
+        tiles_(plan, listed_, pixels_),
         weights_(plan, buffers.rhs),
-        epilogue_(plan, buffers) {}
+        epilogue_(plan, buffers, sums) {}
 
   void run(int64_t task) {
-    if (!start(task)) return;
+    start(task);
+    epilogue_.start(box_);
+    if (!takes_boxes_) {
+      forget_pixels();
+      pixels_.add(in_lanes(phase_), plan_.problem.batch, box_.pixels[2]);
+      multiply(patch_);
+    } else if (peels_) {
+      for (walker_.start(phase_, box_, inputs_ * plan_.terms_per_lane()); walker_.next();) {
+        multiply(walker_.patch(), {&walker_.part(), 1});
+      }
+    } else if (!empty(box_.pixels)) {
+      patch_.locate(loader_.operand(), phase_, box_, plan_.block.inputs * plan_.terms_per_lane());
+      segments_.cut(box_, parts_);
+      multiply(patch_, parts_);
+    }
+    epilogue_.finish();
+  }
+
+ private:
+  void forget_pixels() {
+    pixels_.clear();
+    staged_.reset();
+  }
+
+  void multiply(const Patch& patch, std::span<const Part> parts) {
+    forget_pixels();
+    for (const Part& part : parts)
+      pixels_.add(in_lanes(patch.phase_of(part)), part.box.images.size());
+    multiply(patch);
+  }
+
+  [[gnu::noinline]] void multiply(const Patch& patch) {
+    if (pixels_.size() == 0) return;  // The smaller phases leave some tasks empty.
     // A phase without taps still has its zeros to write.
     const int64_t chunks = std::max<int64_t>(
         ceil_div(taps_, plan_.block.taps[2]) * ceil_div(inputs_, plan_.block.inputs), 1);
@@ -36,17 +76,16 @@ class Direct {
     float* const sums = scratch(Buffer::kSums, kTileRows * pitch + pixels_.size() * pixel_pitch);
 
     for (int64_t i = 0; i < chunks; ++i) {
-      select(chunk(i));
+      select(patch, chunk(i));
       for (Range tile = pixels_.tile_after({}); !tile.empty(); tile = pixels_.tile_after(tile)) {
         convolve(tile, {sums + tile.begin * pixel_pitch, pitch, /*add=*/i > 0},
                  /*last=*/i == chunks - 1);
       }
+      loader_.release();
     }
   }
 
- private:
-  // False if the task is empty, in one of the smaller phases.
-  bool start(int64_t task) {
+  void start(int64_t task) {
     // Tasks that read the same pixels follow each other.
     BlockIndex index(task);
     const Range outputs = index.take(channels_.outputs, plan_.block.outputs);
@@ -56,41 +95,74 @@ class Direct {
       outputs_ = outputs, group_ = group, phase_index_ = phase;
       chunk_.reset();
       phase_ = make_phase(plan_.problem, phase);
-      // Tiles count a pair as one element.
-      phase_.source = Strides::dense(sizes(phase_.axes, &Axis::input), channels_.groups * inputs_);
       taps_ = volume(sizes(phase_.axes, &Axis::kernel));
       epilogue_.select(outputs + group * channels_.outputs);
       in_place_ = epilogue_.fits_microkernel(dot_ ? 1 : kLanes);
     }
-    pixels_.fill(phase_, plan_.problem.batch, index.take(most_pixels_, plan_.block.pixels[2]));
-    return pixels_.size() > 0;
+    box_ = boxes_.take(index);
+    box_.place += phase * boxes_.places();
+    if (takes_boxes_) box_ = within(phase_, box_);
+  }
+
+  // Tiles count a pair as one element. All parts have the same strides and taps, so any serves
+  // them.
+  const Phase& in_lanes(const Phase& phase) {
+    listed_ = phase;
+    if (plan_.pairs && !loader_.operand().by_tile) {
+      auto& [origin, image_step, step] = listed_.source;
+      for (int64_t* distance : {&origin, &image_step, &step[0], &step[1], &step[2]}) *distance /= 2;
+    }
+    return listed_;
   }
 
   Chunk chunk(int64_t number) const {
+    if (taps_ == 0) return {{}, {0, plan_.block.inputs}};
     BlockIndex index(number);
+    // A staged patch serves all the taps of its inputs.
+    if (loader_.operand().is_staged()) {
+      const Range taps = index.take(taps_, plan_.block.taps[2]);
+      return {taps, index.take(inputs_, plan_.block.inputs)};
+    }
     const Range inputs = index.take(inputs_, plan_.block.inputs);
-    return {taps_ > 0 ? index.take(taps_, plan_.block.taps[2]) : Range{}, inputs};
+    return {index.take(taps_, plan_.block.taps[2]), inputs};
   }
 
   // Weights that fit in one chunk stay packed from task to task.
-  void select(const Chunk& chunk) {
+  void select(const Patch& patch, const Chunk& chunk) {
     if (chunk_ != chunk) weights_.pack(phase_, chunk_.emplace(chunk), group_, outputs_);
-    tiles_.select(chunk, group_ * inputs_);
+    const int terms = plan_.terms_per_lane();
+    const Range lanes = chunk.inputs + group_ * inputs_;
+    source_channels_ = {lanes.begin * terms, lanes.end * terms};
+    if (staged_ != lanes) loaded_ = loader_.load(patch, source_channels_), staged_ = lanes;
+    tiles_.select(loaded_.source, chunk, group_ * inputs_ - loaded_.first_channel / terms);
+    if (loader_.operand().by_tile && outputs_.begin == 0) loader_.own(box_, source_channels_);
+  }
+
+  Tile make_tile(Range pixels) {
+    if (!loader_.operand().by_tile) return tiles_.make(pixels);
+    int64_t rows[kTileRows];
+    const Source source = loader_.take(pixels_.sources(pixels), source_channels_, rows);
+    return tiles_.make(source, {rows, size_t(pixels.size())});
   }
 
   // What the next tile reads and writes.
   Queue look_ahead(Range next, bool first_write) {
     if (next.empty()) return {};
     lines_.clear();
-    tiles_.list_lines(next.begin, lines_);
-    if (first_write && !hardware_follows(outputs_.size() * size_of(plan_.problem.result_dtype))) {
+    if (loader_.operand().by_tile) {
+      loader_.list_lines(pixels_.sources(next), source_channels_, lines_);
+    } else {
+      tiles_.list_lines(next.begin, lines_);
+    }
+    const int64_t bytes = outputs_.size() * size_of(plan_.problem.result_dtype);
+    if (first_write && (epilogue_.has_many_streams() || !hardware_follows(bytes))) {
       epilogue_.list_lines(pixels_.results(next), lines_);
     }
     return lines_.all();
   }
 
   void convolve(Range pixels, Sums buffer, bool last) {
-    const Tile tile = tiles_.make(pixels);
+    const Tile tile = make_tile(pixels);
     const bool write = last && !in_place_;
     if (tile.steps.empty() && buffer.add && !last) return;
     const auto results = pixels_.results(pixels);
@@ -99,32 +171,49 @@ class Direct {
     Queue ahead =
         look_ahead(pixels_.tile_after(pixels), /*first_write=*/in_place_ ? !buffer.add : last);
 
-    const int64_t width = write ? kStripWidth : outputs_.size();
+    const int64_t width = write ? epilogue_.strip_width() : outputs_.size();
+    // With so many tensors, a short sum has too few rounds to ask for them all.
+    const bool is_crowded = loader_.operand().by_tile || (write && epilogue_.has_many_streams());
+    const int64_t share = is_crowded ? ceil_div(ahead.size() * width, outputs_.size()) : 0;
     for (int64_t first = 0; first < outputs_.size(); first += width) {
+      const int64_t left = ahead.size() - share;
       const Range strip{first, std::min(first + width, outputs_.size())};
       if (dot_) {
         dot_product(tile, weights_.panels(), strip, sums, ahead);
       } else {
         outer_product(tile, weights_.panels(), strip, plan_.pairs, sums, ahead);
       }
+      if (ahead.size() > left) ahead.ask(ahead.size() - left);
       if (write) epilogue_.write_pixels(buffer.at(0, first), results, strip);
     }
+    if (last && in_place_) epilogue_.observe(results, {0, outputs_.size()});
   }
 
   const Plan& plan_;
   const Channels channels_;
   const int64_t inputs_;  // Of a group, in lanes.
-  const int64_t most_pixels_;
-  const bool dot_;
+  const Boxes boxes_;
+  const bool takes_boxes_, peels_, dot_;
+  const Segments segments_;
 
   // The task at hand.
   int64_t phase_index_ = 0, group_ = 0, taps_ = 0;
   bool in_place_ = false;  // The sums go straight to the result.
   Range outputs_;
-  Phase phase_;
+  Box box_;
+  Phase phase_, listed_;  // The second is as the list of pixels has it.
+  Patch patch_;
+  Parts parts_;
   PixelList pixels_;
-  std::optional<Chunk> chunk_;
 
+  // The chunk at hand.
+  std::optional<Chunk> chunk_;
+  std::optional<Range> staged_;
+  Range source_channels_;
+  Loaded loaded_{};
+
+  PatchWalker walker_;
+  Loader loader_;
   Tiles tiles_;
   PackedWeights weights_;
   Epilogue epilogue_;

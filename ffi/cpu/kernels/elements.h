@@ -77,6 +77,70 @@ JAXCONV_INLINE void store_some(T* to, Vector vector, int count, int64_t stride =
   }
 }
 
+// The lanes of a vector that a row has, if it has `count` elements left. It touches no others.
+class SomeLanes {
+ public:
+  [[gnu::always_inline]] explicit SomeLanes(int64_t count) : count_(count) {}
+
+  // The other lanes are zero.
+  template <class T>
+  [[gnu::always_inline]] Vector load(const T* from) const {
+    if (count_ >= kLanes) [[likely]] {
+      return JAXCONV_ISA::load(from);
+    }
+    return load_first(from, count_);
+  }
+
+  template <class T>
+  [[gnu::always_inline]] void store(T* to, Vector vector) const {
+    if (count_ >= kLanes) [[likely]] {
+      return JAXCONV_ISA::store(to, vector);
+    }
+    store_first(to, vector, count_);
+  }
+
+  [[gnu::always_inline]] Vector keep(Vector vector) const {
+    return count_ >= kLanes ? vector : keep_first(vector, count_);
+  }
+
+ private:
+#if defined(JAXCONV_INTRINSIC) && JAXCONV_LANES == 16
+  template <class T>
+  [[gnu::always_inline]] static Vector load_first(const T* from, int count) {
+    if constexpr (sizeof(T) == sizeof(float)) return _mm512_maskz_loadu_ps((1 << count) - 1, from);
+    const __m256i halves = _mm256_maskz_loadu_epi16((1 << count) - 1, from);
+    return JAXCONV_ISA::load(reinterpret_cast<const T*>(&halves));
+  }
+
+  template <class T>
+  [[gnu::always_inline]] static void store_first(T* to, Vector vector, int count) {
+    if constexpr (sizeof(T) == sizeof(float))
+      return _mm512_mask_storeu_ps(to, (1 << count) - 1, vector);
+    T elements[kLanes];
+    JAXCONV_ISA::store(elements, vector);
+    _mm256_mask_storeu_epi16(to, (1 << count) - 1, load_as<__m256i>(elements));
+  }
+#else
+  template <class T>
+  [[gnu::noinline]] static Vector load_first(const T* from, int count) {
+    T elements[kLanes] = {};
+    JAXCONV_UNROLL
+    for (int i = 0; i < kLanes - 1; ++i) {
+      if (i == count) break;
+      elements[i] = from[i];
+    }
+    return JAXCONV_ISA::load(elements);
+  }
+
+  template <class T>
+  [[gnu::noinline]] static void store_first(T* to, Vector vector, int count) {
+    store_some(to, vector, count);
+  }
+#endif
+
+  int64_t count_;
+};
+
 // Calls body.template operator()<T>() with the element type.
 JAXCONV_INLINE void with_type(Dtype dtype, auto&& body) {
   switch (dtype) {
@@ -121,6 +185,12 @@ struct Source {
 
   // Bfloat16 elements, taken two at a time as the bits of one float.
   Source as_pairs() const { return {data, Dtype::kFloat32, size / 2}; }
+};
+
+// Where a macrokernel finds a patch: channel c of a pixel lies c - first_channel after its offset.
+struct Loaded {
+  Source source;
+  int64_t first_channel = 0;
 };
 
 }  // namespace jaxconv::cpu::JAXCONV_ISA

@@ -15,12 +15,13 @@ class LanePicker {
     for (int i = 0; i < kLanes; ++i) lanes_[i] = columns_[i] - least_;
   }
 
-  // One vector for each row.
-  [[gnu::noinline]] void pack(const Source source, std::span<const int64_t> rows, float* to) const {
+  // One vector for each row. The source has no columns before `first_column`.
+  [[gnu::noinline]] void pack(const Source source, std::span<const int64_t> rows, float* to,
+                              int64_t first_column = 0) const {
     with_type(source.dtype, [&]<class T>() {
-      if (!close_) return gather(static_cast<const T*>(source.data), rows, to);
+      if (!close_) return gather(static_cast<const T*>(source.data), rows, to, first_column);
       const Ints lanes = load_as<Ints>(lanes_);
-      const int64_t least = least_;
+      const int64_t least = least_ - first_column;
       for (int64_t row : rows) {
         store(to, row < 0 ? Vector{} : permute(source.read<T>(row + least), lanes));
         to += kLanes;
@@ -30,11 +31,11 @@ class LanePicker {
 
  private:
   template <class T>
-  void gather(const T* data, std::span<const int64_t> rows, float* to) const {
+  void gather(const T* data, std::span<const int64_t> rows, float* to, int64_t first_column) const {
     for (int64_t row : rows) {
       T elements[kLanes] = {};
       if (row >= 0) {
-        for (int i = 0; i < kLanes; ++i) elements[i] = data[row + columns_[i]];
+        for (int i = 0; i < kLanes; ++i) elements[i] = data[row + columns_[i] - first_column];
       }
       store(to, load(elements));
       to += kLanes;
@@ -69,9 +70,11 @@ class GroupPacker {
   // The channels of the source that it reads.
   Range columns() const { return columns_; }
 
-  void pack(const Source& source, std::span<const int64_t> rows, float* to, int64_t pitch) const {
+  void pack(const Loaded& loaded, std::span<const int64_t> rows, float* to, int64_t pitch) const {
+    const auto& [source, first_channel] = loaded;
+    const Range columns = columns_ + -first_channel;
     if (pickers_.empty())
-      return pack_panels<kLanes>({source, rows, columns_.begin}, columns_.size(), to, pitch);
+      return pack_panels<kLanes>({source, rows, columns.begin}, columns.size(), to, pitch);
     // A few rows at a time, which stay in the first cache for all the planes.
     constexpr size_t kBatch = 32;
     for (size_t first = 0; first < rows.size(); first += kBatch) {
@@ -82,9 +85,9 @@ class GroupPacker {
       for (size_t i = 0; i < pickers_.size(); ++i) {
         if (i * share < next.size()) {
           prefetch(source.data, source.dtype,
-                   next.subspan(i * share, std::min(share, next.size() - i * share)), columns_);
+                   next.subspan(i * share, std::min(share, next.size() - i * share)), columns);
         }
-        pickers_[i].pack(source, batch, to + i * pitch + first * kLanes);
+        pickers_[i].pack(source, batch, to + i * pitch + first * kLanes, first_channel);
       }
     }
   }

@@ -12,6 +12,7 @@
 
 #include "cpu/kernels/epilogue.h"
 #include "cpu/kernels/lanewise_products.h"
+#include "cpu/kernels/loader.h"
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 
@@ -58,7 +59,7 @@ class Taps {
     for (int64_t d = valid_taps[0].begin; d < valid_taps[0].end; ++d) {
       for (int64_t h = valid_taps[1].begin; h < valid_taps[1].end; ++h) {
         for (int64_t w = valid_taps[2].begin; w < valid_taps[2].end; ++w) {
-          const int64_t row = phase.source.at(distance(phase.axes, valid_taps, {d, h, w}));
+          const int64_t row = phase.source.across(distance(phase.axes, valid_taps, {d, h, w}));
           steps_.push_back({row, int32_t(diagonals_.place_of(phase.weights.at({d, h, w}))), 1});
           // The others have been read for the pixel above, or for the one before.
           if (h + height.stride >= valid_taps[1].end && w + width.stride >= valid_taps[2].end) {
@@ -85,12 +86,13 @@ class Taps {
 // results interleave, and two threads would fetch each other's lines.
 class Lanewise {
  public:
-  Lanewise(const Plan& plan, const Buffers& buffers)
+  Lanewise(const Plan& plan, const Buffers& buffers, const CallSums& sums)
       : plan_(plan),
-        most_pixels_(most_pixels(plan.problem)),
-        source_{buffers.lhs, plan.problem.lhs_dtype, plan.problem.lhs_elements()},
+        boxes_(plan.boxes()),
         w_{buffers.rhs, plan.problem.rhs_dtype, plan.problem.rhs_elements()},
-        epilogue_(plan, buffers),
+        loader_(plan, Loader::kLhs, buffers, sums),
+        parts_(plan.problem, plan.operands, buffers),
+        epilogue_(plan, buffers, sums),
         diagonals_(plan.problem),
         packed_(scratch(Buffer::kPacked, diagonals_.floats(plan.block.outputs))),
         pitch_(spread_pitch(round_up(plan.block.outputs, kDiagonalsAtOnce * kLanes))),
@@ -100,14 +102,21 @@ class Lanewise {
   void run(int64_t task) {
     // Tasks with the same weights follow each other.
     BlockIndex index(task);
-    const Range pixels = index.take(most_pixels_, plan_.block.pixels[2]);
+    const Box box = boxes_.take(index);
     select(index.take(plan_.problem.output_channels, plan_.block.outputs));
-    for (int64_t phase = 0; phase < count_phases(plan_.problem); ++phase) {
-      phase_ = make_phase(plan_.problem, phase);
-      pixels_.fill(phase_, plan_.problem.batch, pixels);
-      taps_.for_each_batch(phase_, pixels_, channels_, kTileRows,
-                           [&](Range tile) { convolve(tile); });
+    epilogue_.start(box);
+    for (int64_t number = 0; number < count_phases(plan_.problem); ++number) {
+      const Phase phase = make_phase(plan_.problem, number);
+      if (!plan_.takes_boxes()) {
+        convolve(phase, plan_.problem.batch, box.pixels[2]);
+        continue;
+      }
+      for (parts_.start(phase, within(phase, box), channels_.size()); parts_.next();) {
+        const Part& part = parts_.part();
+        convolve(parts_.patch().phase_of(part), part.box.images.size(), kAll);
+      }
     }
+    epilogue_.finish();
   }
 
  private:
@@ -120,10 +129,19 @@ class Lanewise {
         epilogue_.fits_microkernel(diagonals_.turns() == 1 ? kDiagonalsAtOnce * kLanes : kLanes);
   }
 
+  [[gnu::noinline]] void convolve(const Phase& phase, int64_t images, Range pixels) {
+    const Loaded loaded = loader_.load(parts_.patch(), channels_);
+    source_ = loaded.source, columns_ = channels_ + -loaded.first_channel;
+    pixels_.clear();
+    pixels_.add(phase, images, pixels);
+    taps_.for_each_batch(phase, pixels_, columns_, kTileRows, [&](Range tile) { convolve(tile); });
+  }
+
   Queue look_ahead(Range next) {
     // With a stride, there are too few multiply-adds for each line to pay for asking.
     const bool strided = plan_.problem.axes[2].stride > 1;
-    if (strided || hardware_follows(channels_.size() * size_of(source_.dtype))) return {};
+    const bool follows = strided || hardware_follows(channels_.size() * size_of(source_.dtype));
+    if (follows && !epilogue_.is_long()) return {};
     lines_.clear();
     taps_.list_lines(pixels_.sources(next), lines_);
     epilogue_.list_lines(pixels_.results(next), lines_);
@@ -136,20 +154,27 @@ class Lanewise {
     TileSums sums = buffer_.tile();
     if (in_place_) epilogue_.aim(sums, results, /*last_terms=*/true);
     Queue ahead = look_ahead(pixels_.tile_after(pixels));
+    const int64_t width = in_place_ ? channels_.size() : epilogue_.strip_width();
+    // A long epilogue takes more time than the products, so it is the one that asks.
+    Queue later = epilogue_.is_long() ? std::exchange(ahead, {}) : Queue{};
+    const int64_t share = later.empty() ? 0 : ceil_div(later.size() * width, channels_.size());
     with_cursor(source_.dtype, taps_.overrun(sources.back()), [&]<class C>() {
-      const int64_t width = in_place_ ? channels_.size() : kStripWidth;
       for (int64_t first = 0; first < channels_.size(); first += width) {
         const Range strip{first, std::min(first + width, channels_.size())};
-        ahead = lanewise_product(C(source_) + channels_.begin, sources, taps_.steps(), diagonals_,
+        ahead = lanewise_product(C(source_) + columns_.begin, sources, taps_.steps(), diagonals_,
                                  packed_, strip, sums, ahead);
-        if (!in_place_) epilogue_.write_pixels(buffer_.at(0, first), results, strip);
+        if (!in_place_)
+          epilogue_.write_pixels(buffer_.at(0, first), results, strip, later.take(share));
       }
     });
+    if (in_place_) epilogue_.observe(results, {0, channels_.size()});
   }
 
   const Plan& plan_;
-  const int64_t most_pixels_;
-  const Source source_, w_;
+  const Boxes boxes_;
+  const Source w_;
+  Loader loader_;
+  PatchWalker parts_;
   Epilogue epilogue_;
   const Diagonals diagonals_;
   float* const packed_;
@@ -157,9 +182,9 @@ class Lanewise {
   const Sums buffer_;
 
   // The task at hand.
-  Phase phase_;
-  Range channels_;
-  bool in_place_ = false;  // The sums go straight to the result.
+  Source source_{};
+  Range channels_, columns_;  // The second is where the source has them.
+  bool in_place_ = false;     // The sums go straight to the result.
   PixelList pixels_;
   Taps taps_;
   Lines lines_;
@@ -169,14 +194,15 @@ class Lanewise {
 class LanewiseGradient {
  public:
   // The result holds one dw for each split.
-  LanewiseGradient(const Plan& plan, const Buffers& buffers)
+  LanewiseGradient(const Plan& plan, const Buffers& buffers, const CallSums& sums)
       : plan_(plan),
         phase_(make_phase(plan.problem, 0)),
-        x_{buffers.lhs, plan.problem.lhs_dtype, plan.problem.lhs_elements()},
-        dy_{buffers.rhs, plan.problem.rhs_dtype, plan.problem.rhs_elements()},
+        x_loader_(plan, Loader::kLhs, buffers, sums),
+        dy_loader_(plan, Loader::kRhs, buffers, sums),
+        parts_(plan.problem, plan.operands, buffers),
         result_(buffers.result),
         // Wide pixels share few sets of the first cache, so it holds fewer of them.
-        batch_(plan.problem.input_channels * size_of(x_.dtype) < 1024 ? 12 : 6),
+        batch_(plan.problem.input_channels * size_of(plan.problem.lhs_dtype) < 1024 ? 12 : 6),
         diagonals_(plan.problem),
         packed_(scratch(Buffer::kSums, diagonals_.floats(plan.block.outputs))),
         taps_(x_, diagonals_) {}
@@ -186,12 +212,17 @@ class LanewiseGradient {
     BlockIndex index(task);
     channels_ = index.take(problem.output_channels, plan_.block.outputs);
     const int64_t split = index.take(plan_.splits);
-    const Range mine = share_of(problem.output_pixels(), split, plan_.splits);
 
     std::fill_n(packed_, diagonals_.floats(channels_.size()), 0.0f);
-    for (int64_t first = mine.begin; first < mine.end; first += plan_.block.pixels[2]) {
-      pixels_.fill(phase_, problem.batch, intersect(mine, Range{0, plan_.block.pixels[2]} + first));
-      taps_.for_each_batch(phase_, pixels_, channels_, batch_, [&](Range batch) { add(batch); });
+    if (plan_.takes_boxes()) {
+      const Boxes boxes = plan_.boxes();
+      const Range mine = share_of(boxes.count(), split, plan_.splits);
+      for (int64_t i = mine.begin; i < mine.end; ++i) add(boxes[i]);
+    } else {
+      const Range mine = share_of(problem.output_pixels(), split, plan_.splits);
+      for (int64_t first = mine.begin; first < mine.end; first += plan_.block.pixels[2]) {
+        add(phase_, problem.batch, intersect(mine, Range{0, plan_.block.pixels[2]} + first));
+      }
     }
     with_type(problem.result_dtype, [&]<class T>() {
       diagonals_.unpack(packed_, channels_,
@@ -200,11 +231,31 @@ class LanewiseGradient {
   }
 
  private:
+  void add(const Box& box) {
+    for (parts_.start(phase_, box, channels_.size()); parts_.next();) {
+      const Part& part = parts_.part();
+      dy_patch_.locate(dy_loader_.operand(), pointwise(phase_), part.box, channels_.size());
+      Phase phase = parts_.patch().phase_of(part);
+      phase.result = dy_patch_.strides_from_corner();
+      add(phase, part.box.images.size(), kAll);
+    }
+  }
+
+  [[gnu::noinline]] void add(const Phase& phase, int64_t images, Range pixels) {
+    const Loaded x = x_loader_.load(parts_.patch(), channels_),
+                 dy = dy_loader_.load(dy_patch_, channels_);
+    x_ = x.source, x_columns_ = channels_ + -x.first_channel;
+    dy_ = dy.source, dy_columns_ = channels_ + -dy.first_channel;
+    pixels_.clear();
+    pixels_.add(phase, images, pixels);
+    taps_.for_each_batch(phase, pixels_, x_columns_, batch_, [&](Range batch) { add(batch); });
+  }
+
   Queue look_ahead(Range next) {
     if (hardware_follows(channels_.size() * size_of(x_.dtype))) return {};
     lines_.clear();
     taps_.list_lines(pixels_.sources(next), lines_);
-    lines_.add(dy_.data, dy_.dtype, pixels_.results(next), channels_);
+    lines_.add(dy_.data, dy_.dtype, pixels_.results(next), dy_columns_);
     return lines_.all();
   }
 
@@ -212,9 +263,9 @@ class LanewiseGradient {
   void add(Range pixels) {
     const Queue ahead = look_ahead({pixels.end, std::min(pixels.end + batch_, pixels_.size())});
     const auto x = pixels_.sources(pixels), dy = pixels_.results(pixels);
-    const bool overrun = taps_.overrun(x.back()) || overruns(dy_, dy.back(), channels_);
+    const bool overrun = taps_.overrun(x.back()) || overruns(dy_, dy.back(), dy_columns_);
     with_cursor(x_.dtype, overrun, [&]<class C>() {
-      lanewise_gradient(C(x_) + channels_.begin, C(dy_) + channels_.begin,
+      lanewise_gradient(C(x_) + x_columns_.begin, C(dy_) + dy_columns_.begin,
                         {x.data(), dy.data(), pixels.size()}, taps_.steps(), diagonals_, packed_,
                         channels_.size(), ahead);
     });
@@ -222,14 +273,17 @@ class LanewiseGradient {
 
   const Plan& plan_;
   const Phase phase_;
-  const Source x_, dy_;
+  Loader x_loader_, dy_loader_;
+  PatchWalker parts_;
   void* const result_;
   const int64_t batch_;  // Pixels that are summed in registers.
   const Diagonals diagonals_;
   float* const packed_;
 
   // The task at hand.
-  Range channels_;
+  Source x_{}, dy_{};
+  Range channels_, x_columns_, dy_columns_;  // The last two are where x_ and dy_ have them.
+  Patch dy_patch_;
   PixelList pixels_;
   Taps taps_;
   Lines lines_;

@@ -2,7 +2,7 @@
 // to its last, and knows nothing of convolution.
 #pragma once
 
-#include "cpu/kernels/epilogue_steps.h"
+#include "cpu/kernels/activations.h"
 #include "cpu/kernels/prefetch.h"
 
 namespace jaxconv::cpu::JAXCONV_ISA {
@@ -22,29 +22,57 @@ struct Panels {
   Panels from(int64_t panel) const { return {data + panel * pitch, pitch}; }
 };
 
-template <int kVectors>
-JAXCONV_INLINE void deposit(const TileSums& sums, int64_t column,
-                            const Vector (&block)[kTileRows][kVectors], bool add, bool last) {
-  const auto store_all = [&](auto complete) __attribute__((always_inline)) {
+// Calls body(sum, its row, its first column).
+template <int kRows, int kVectors>
+JAXCONV_INLINE void for_each_sum(Vector (&block)[kRows][kVectors], auto body) {
+  JAXCONV_UNROLL
+  for (int r = 0; r < kRows; ++r) {
     JAXCONV_UNROLL
-    for (int r = 0; r < kTileRows; ++r) {
-      float* const to = sums.rows[r] + column;
-      JAXCONV_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        const int i = v * kLanes;
-        store(to + i, complete(add ? block[r][v] + load(to + i) : block[r][v], i));
-      }
-    }
+    for (int v = 0; v < kVectors; ++v) body(block[r][v], r, v * kLanes);
+  }
+}
+
+template <int kRows, int kVectors>
+JAXCONV_INLINE void finish_in_registers(const Finish& finish, int64_t column,
+                                        Vector (&block)[kRows][kVectors]) {
+  const float *const scale = finish.scale + column, *const bias = finish.bias + column;
+  for_each_sum(block, [=](Vector& sum, int, int i) JAXCONV_INLINED {
+    sum = multiply_add(sum, load(scale + i), load(bias + i));
+  });
+  const auto apply = [&](auto activate) JAXCONV_INLINED {
+    for_each_sum(block, [=](Vector& sum, int, int) JAXCONV_INLINED { sum = activate(sum); });
   };
-  if (!last || !sums.bias) return store_all([](Vector sum, int) { return sum; });
-  const float* const bias = sums.bias + column;
-  const AtLeast activate{sums.floor};
-  store_all([=](Vector sum, int i) { return finish_in_registers(sum, load(bias + i), activate); });
+  switch (finish.shape) {
+    case Finish::Shape::kLine:
+      return;
+    case Finish::Shape::kClamp:
+      return apply(Clamp{finish.floor, finish.ceiling});
+    case Finish::Shape::kLeaky:
+      return apply(Ramp{.leaky = true, .slope = finish.slope});
+    case Finish::Shape::kHardSwish:
+      return apply(Ramp{.leaky = false});
+  }
 }
 
 template <int kVectors>
 JAXCONV_INLINE void deposit(const TileSums& sums, int64_t column,
-                            const Vector (&block)[kTileRows][kVectors]) {
+                            Vector (&block)[kTileRows][kVectors], bool add, bool last) {
+  if (add) {
+    for_each_sum(block, [&](Vector& sum, int r, int i)
+                            JAXCONV_INLINED { sum += load(sums.rows[r] + column + i); });
+  }
+  if (last && sums.finish) finish_in_registers(*sums.finish, column, block);
+  JAXCONV_UNROLL
+  for (int r = 0; r < kTileRows; ++r) {
+    float* const to = sums.rows[r] + column;
+    JAXCONV_UNROLL
+    for (int v = 0; v < kVectors; ++v) store(to + v * kLanes, block[r][v]);
+  }
+}
+
+template <int kVectors>
+JAXCONV_INLINE void deposit(const TileSums& sums, int64_t column,
+                            Vector (&block)[kTileRows][kVectors]) {
   deposit(sums, column, block, sums.add, /*last=*/true);
 }
 
@@ -124,7 +152,7 @@ template <int kRows, int kColumns>
 JAXCONV_INLINE void multiply_lanes(const float* const* rows, std::span<const Step> steps,
                                    Panels panels, Vector (&block)[kRows][kColumns], Queue& ahead) {
   for (const Step& step : steps) {
-    const auto add_terms = [&](int64_t i, auto mask) __attribute__((always_inline)) {
+    const auto add_terms = [&](int64_t i, auto mask) JAXCONV_INLINED {
       ahead.ask();
       Vector values[kRows];
       JAXCONV_UNROLL
@@ -146,6 +174,12 @@ JAXCONV_INLINE void multiply_lanes(const float* const* rows, std::span<const Ste
   }
 }
 
+// A dot product has too few sums for more than a clamp to be worth its code.
+JAXCONV_INLINE float finish_one(const Finish& finish, int64_t column, float sum) {
+  return at_most(at_least(sum * finish.scale[column] + finish.bias[column], finish.floor),
+                 finish.ceiling);
+}
+
 // sums[r][c] = sum over i of tile[r][i] * panels[c][i].
 template <int kColumns>
 [[gnu::noinline]] Queue dot_product(const Tile& tile, Panels panels, int64_t column,
@@ -160,8 +194,8 @@ template <int kColumns>
       float* row = sums.rows[first + r] + column;
       JAXCONV_UNROLL
       for (int c = 0; c < kColumns; ++c) {
-        const float sum = sum_of_lanes(block[r][c]) + (sums.add ? row[c] : 0);
-        row[c] = sums.bias ? finish_in_registers(sum, sums.bias[column + c], {sums.floor}) : sum;
+        const float total = sum_of_lanes(block[r][c]) + (sums.add ? row[c] : 0);
+        row[c] = sums.finish ? finish_one(*sums.finish, column + c, total) : total;
       }
     }
   }

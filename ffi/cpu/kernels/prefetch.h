@@ -25,6 +25,16 @@ JAXCONV_INLINE void prefetch(uintptr_t address) {
 struct Queue {
   const uintptr_t *next = nullptr, *end = nullptr;
 
+  bool empty() const { return next == end; }
+  int64_t size() const { return end - next; }
+
+  // Moves the first lines to a queue of their own.
+  Queue take(int64_t most) {
+    const uintptr_t* const first = next;
+    next += std::min(most, size());
+    return {first, next};
+  }
+
   [[gnu::always_inline]] void ask() {
     if (next != end) prefetch(*next++);
   }
@@ -70,6 +80,16 @@ class Lines {
       }
     }
     size_ = to - lines_.data();
+  }
+
+  // Some elements, and the same again in each of the next rows, `count` in all.
+  void add_rows(const void* tensor, Dtype dtype, Range elements, int64_t count, int64_t pitch) {
+    const int64_t size = size_of(dtype), bytes = elements.size() * size;
+    const uintptr_t first = reinterpret_cast<uintptr_t>(tensor) + elements.begin * size;
+    if (pitch == elements.size()) return add(first, count * bytes);
+    for (int64_t row = 0; row < count && !shares_lines(bytes); ++row) {
+      add(first + row * pitch * size, bytes);
+    }
   }
 
   // Hands the lines out in equal shares.

@@ -26,6 +26,8 @@ JAXCONV_INLINE Vector load(const float* from) { return load_as<Vector>(from); }
 
 JAXCONV_INLINE void store(float* to, Vector vector) { std::memcpy(to, &vector, sizeof vector); }
 
+JAXCONV_INLINE void add_to(float* sums, Vector more) { store(sums, load(sums) + more); }
+
 // Moves the bits unchanged: they may be a pair of bfloat16.
 JAXCONV_INLINE Vector broadcast(const float* from) {
 #ifdef JAXCONV_INTRINSIC
@@ -79,6 +81,17 @@ JAXCONV_INLINE Vector in_register(Vector vector) {
 template <class T>
 JAXCONV_INLINE T at_least(T value, T floor) {
   return value < floor ? floor : value;
+}
+
+template <class T>
+JAXCONV_INLINE T at_most(T value, T ceiling) {
+  return value > ceiling ? ceiling : value;
+}
+
+JAXCONV_INLINE Vector magnitude(Vector vector) { return Vector(Bits(vector) & 0x7fffffff); }
+
+JAXCONV_INLINE Vector with_sign_of(Vector sign, Vector vector) {
+  return Vector(Bits(magnitude(vector)) | (Bits(sign) & 0x80000000));
 }
 
 JAXCONV_INLINE Ints lane_numbers() {

@@ -11,6 +11,7 @@
 
 #include "cpu/kernels/epilogue.h"
 #include "cpu/kernels/groups.h"
+#include "cpu/kernels/loader.h"
 #include "cpu/kernels/microkernels.h"
 #include "cpu/kernels/pack.h"
 
@@ -18,40 +19,50 @@ namespace jaxconv::cpu::JAXCONV_ISA {
 
 class Stencil {
  public:
-  Stencil(const Plan& plan, const Buffers& buffers)
+  Stencil(const Plan& plan, const Buffers& buffers, const CallSums& sums)
       : plan_(plan),
         channels_(plan.problem),
         by_pixel_(plan.kernel.lanes == Lanes::kPixels),
         unit_(by_pixel_ ? 1 : kLanes),
-        most_pixels_(sizes(largest_phase(plan.problem), &Axis::output)),
-        source_{buffers.lhs, plan.problem.lhs_dtype, plan.problem.lhs_elements()},
+        boxes_(plan.boxes()),
+        segments_(plan.problem, plan.operands, buffers),
         w_{buffers.rhs, plan.problem.rhs_dtype, plan.problem.rhs_elements()},
-        epilogue_(plan, buffers),
+        loader_(plan, Loader::kLhs, buffers, sums),
+        epilogue_(plan, buffers, sums),
         sums_size_(volume(plan.block.pixels) * round_up(plan.block.outputs, unit_)),
         sums_(scratch(Buffer::kSums, sums_size_)) {}
 
   void run(int64_t task) {
-    if (!start(task)) return;
-    if (!by_pixel_) list_offsets(phase_.result, pixels_, {image_, image_ + 1}, results_);
+    const Box box = start(task);
+    epilogue_.start(box);
+    if (!empty(box.pixels)) {  // The smaller phases leave some tasks empty.
+      segments_.cut(box, parts_);
+      for (const Part& part : parts_) convolve(part);
+    }
+    epilogue_.finish();
+  }
+
+ private:
+  void convolve(const Part& part) {
+    pixels_ = part.box.pixels, image_ = part.box.images.begin;
+    if (!by_pixel_) list_offsets(phase_.result, pixels_, part.box.images, results_);
     const Point kernel = sizes(phase_.axes, &Axis::kernel);
     bool started = false;
     for (int64_t i = 0; i < count_blocks(kernel, plan_.block.taps); ++i) {
       const Ranges taps = BlockIndex(i).take(kernel, plan_.block.taps);
       if (only_padding(taps)) continue;
-      select(taps);
-      pack_halo();
+      const Phase local = locate(part, taps);
+      select(local.axes, taps);
+      pack_halo(local);
       multiply(/*add=*/std::exchange(started, true));
     }
     if (!started) std::fill_n(sums_, sums_size_, 0.0f);
     write();
   }
 
- private:
-  // False if the task is empty, in one of the smaller phases.
-  bool start(int64_t task) {
+  Box start(int64_t task) {
     BlockIndex index(task);
-    pixels_ = index.take(most_pixels_, plan_.block.pixels);
-    image_ = index.take(plan_.problem.batch);
+    Box box = boxes_.take(index);
     const Range outputs = index.take(channels_.all_outputs(), plan_.block.outputs);
     const int64_t phase = index.take(count_phases(plan_.problem));
     if (outputs != outputs_ || phase != phase_index_) {
@@ -61,9 +72,23 @@ class Stencil {
       epilogue_.select(outputs);
       if (!by_pixel_) groups_.select(channels_, {0, channels_.inputs}, outputs);
     }
+    box.place += phase * boxes_.places();
+    return within(phase_, box);
+  }
+
+  // The channels of the source that the task reads.
+  Range source_channels() const {
+    return {outputs_.begin / channels_.outputs * channels_.inputs,
+            ceil_div(outputs_.end, channels_.outputs) * channels_.inputs};
+  }
+
+  // A halo always spans a whole block, so that its shape, and with it the weights' order, stays.
+  Phase locate(const Part& part, const Ranges& taps) {
+    Box block = part.box;
     for (int i = 0; i < kMaxRank; ++i)
-      pixels_[i] = intersect(pixels_[i], {0, phase_.axes[i].output});
-    return !empty(pixels_);
+      block.pixels[i].end = block.pixels[i].begin + plan_.block.pixels[i];
+    patch_.locate(loader_.operand(), under_taps(phase_, taps), block, source_channels().size());
+    return patch_.phase_of(part);
   }
 
   int64_t count_units() const { return ceil_div(outputs_.size(), unit_); }
@@ -79,10 +104,10 @@ class Stencil {
   }
 
   // Weights that fit in one block stay packed from task to task.
-  void select(const Ranges& taps) {
+  void select(const Axes& axes, const Ranges& taps) {
     if (taps_ == taps) return;
     taps_ = taps;
-    halo_.shape(phase_.axes, plan_.block.pixels, sizes(taps));
+    halo_.shape(axes, plan_.block.pixels, sizes(taps));
     plane_pitch_ = spread_pitch(halo_.size() * unit_);
     link_chains(taps);
 
@@ -126,15 +151,16 @@ class Stencil {
     return set * channels_.inputs;
   }
 
-  void pack_halo() {
-    halo_.list(phase_.source, corner(pixels_), corner(*taps_), image_, offsets_);
+  void pack_halo(const Phase& local) {
+    const Loaded loaded = loader_.load(patch_, source_channels());
+    halo_.list(local, offsets_, patch_.is_staged() ? PadModes{} : loader_.operand().modes);
     const int64_t planes = first_plane(count_units() - 1) + channels_.inputs;
     planes_ = scratch(Buffer::kSource, planes * plane_pitch_);
     if (by_pixel_) {
-      const int64_t first_input = outputs_.begin / channels_.outputs * channels_.inputs;
-      pack_transposed({source_, offsets_, first_input}, planes, planes_, plane_pitch_);
+      const int64_t first_input = source_channels().begin - loaded.first_channel;
+      pack_transposed({loaded.source, offsets_, first_input}, planes, planes_, plane_pitch_);
     } else {
-      groups_.pack(source_, offsets_, planes_, plane_pitch_);
+      groups_.pack(loaded, offsets_, planes_, plane_pitch_);
     }
   }
 
@@ -168,7 +194,7 @@ class Stencil {
                                        pixels_[2].size());
   }
 
-  void write() const {
+  void write() {
     const auto& [depth, height, width] = pixels_;
     for (int64_t d = 0; d < depth.size(); ++d) {
       for (int64_t h = 0; h < height.size(); ++h) {
@@ -190,8 +216,10 @@ class Stencil {
   const Channels channels_;
   const bool by_pixel_;
   const int unit_;  // Channels in a unit, and floats in a slot of the halo.
-  const Point most_pixels_;
-  const Source source_, w_;
+  const Boxes boxes_;
+  const Segments segments_;
+  const Source w_;
+  Loader loader_;
   Epilogue epilogue_;
   const int64_t sums_size_;
   float* const sums_;
@@ -201,6 +229,8 @@ class Stencil {
   Range outputs_;
   Ranges pixels_;
   Phase phase_;
+  Parts parts_;
+  Patch patch_;
 
   // The packed weights, and the halo that they are applied to.
   std::optional<Ranges> taps_;

@@ -17,7 +17,10 @@
 #include <utility>
 #include <vector>
 
+#include "cpu/channel_sums.h"
 #include "cpu/halo.h"
+#include "cpu/patch.h"
+#include "cpu/pixel_blocks.h"
 #include "cpu/pixel_list.h"
 #include "cpu/plan.h"
 #include "cpu/threads.h"
@@ -58,6 +61,7 @@
 // Arrays of vectors stay in registers only if every loop over them is unrolled.
 #define JAXCONV_UNROLL JAXCONV_PRAGMA(GCC unroll 32)
 #define JAXCONV_INLINE [[gnu::always_inline]] inline
+#define JAXCONV_INLINED __attribute__((always_inline))  // For a lambda.
 
 #ifdef JAXCONV_FEATURES
 // GCC 12 warns of the undefined vectors that its own intrinsics use.

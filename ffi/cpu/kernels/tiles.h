@@ -9,18 +9,17 @@ namespace jaxconv::cpu::JAXCONV_ISA {
 class Tiles {
  public:
   // Follows the caller's phase and pixels as they change.
-  Tiles(const Plan& plan, const void* source, const Phase& phase, const PixelList& pixels)
+  Tiles(const Plan& plan, const Phase& phase, const PixelList& pixels)
       : phase_(phase),
         pixels_(pixels),
         dot_(plan.kernel.lanes == Lanes::kSum),
-        source_{source, plan.problem.lhs_dtype, plan.problem.lhs_elements()},
+        pairs_(plan.pairs),
         pitch_(spread_pitch(plan.block.taps[2] * plan.block.inputs + kLanes)),
-        copies_(scratch(Buffer::kSource, kTileRows * pitch_)) {
-    if (plan.pairs) source_ = source_.as_pairs();
-  }
+        copies_(scratch(Buffer::kSource, kTileRows * pitch_)) {}
 
   // The chunk's inputs count from `first_input`. Must follow any change of the pixels.
-  void select(const Chunk& chunk, int64_t first_input) {
+  void select(const Source& source, const Chunk& chunk, int64_t first_input) {
+    source_ = pairs_ ? source.as_pairs() : source;
     chunk_ = chunk;
     first_input_ = first_input;
     listed_taps_.reset();
@@ -31,6 +30,24 @@ class Tiles {
   // Valid until the next one is made.
   [[gnu::always_inline]] Tile make(Range pixels) {
     return can_read_in_place(pixels) ? in_place(pixels) : copy(pixels);
+  }
+
+  // Of a 1x1 layer, whose rows start with the chunk's inputs wherever the caller has put them.
+  [[gnu::noinline]] Tile make(const Source& given, std::span<const int64_t> rows) {
+    const Source source = pairs_ ? given.as_pairs() : given;
+    only_step_ = {0, 0, int32_t(chunk_.inputs.size())};
+    Tile tile{.steps = {&only_step_, 1}};
+    for (size_t r = 0; r < kTileRows; ++r) {
+      if (r >= rows.size()) {
+        tile.rows[r] = tile.rows[r - 1];
+      } else if (source.dtype == Dtype::kFloat32 && !dot_) {
+        tile.rows[r] = static_cast<const float*>(source.data) + (pairs_ ? rows[r] / 2 : rows[r]);
+      } else {
+        pack_steps(source, rows[r], tile.steps, copies_ + r * pitch_);
+        tile.rows[r] = copies_ + r * pitch_;
+      }
+    }
+    return tile;
   }
 
   // What the tile from this pixel on will read, if it is like the one just made.
@@ -124,16 +141,17 @@ class Tiles {
 
   const Phase& phase_;
   const PixelList& pixels_;
-  const bool dot_;
-  Source source_;
+  const bool dot_, pairs_;
   const int64_t pitch_;
   float* const copies_;
 
+  Source source_{};
   Chunk chunk_;
   int64_t first_input_ = 0;
 
   std::optional<Ranges> listed_taps_;  // Whose steps are listed.
   Steps steps_, copied_steps_;
+  Step only_step_;
 
   int listed_run_;  // Of the pixels, if its valid_taps is that one.
 

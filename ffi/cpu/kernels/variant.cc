@@ -8,26 +8,26 @@ namespace jaxconv::cpu::JAXCONV_ISA {
 namespace {
 
 template <class Worker>
-void run(const Plan& plan, const Buffers& buffers, const Pool& pool) {
+void run(const Plan& plan, const Buffers& buffers, const CallSums& sums, const Pool& pool) {
   pool.share(plan.count_tasks(), [&](Tasks& tasks) {
-    Worker worker(plan, buffers);
+    Worker worker(plan, buffers, sums);
     while (const auto task = tasks.next()) worker.run(*task);
   });
 }
 
 // Splits the pixels as far as the workspace allows.
 template <class Worker>
-void run_weight_gradient(Plan plan, const Buffers& buffers, const Pool& pool) {
+void run_weight_gradient(Plan plan, const Buffers& buffers, const CallSums& sums,
+                         const Pool& pool) {
   const int64_t size = plan.problem.w_elements();
-  const bool aligned = reinterpret_cast<uintptr_t>(buffers.workspace) % alignof(float) == 0 &&
-                       buffers.workspace_bytes % alignof(float) == 0;
-  const int64_t room = aligned ? buffers.workspace_bytes / sizeof(float) / size : 0;
-  plan.splits = std::clamp<int64_t>(room, 1, plan.splits);
-  if (plan.splits == 1) return run<Worker>(plan, buffers, pool);
+  plan.splits = std::clamp<int64_t>(workspace_floats(buffers) / size, 1, plan.splits);
+  if (plan.splits == 1) return run<Worker>(plan, buffers, sums, pool);
 
   Plan partial = plan;
   partial.problem.result_dtype = Dtype::kFloat32;
-  run<Worker>(partial, {.lhs = buffers.lhs, .rhs = buffers.rhs, .result = buffers.workspace}, pool);
+  Buffers to_workspace = buffers;
+  to_workspace.result = buffers.workspace;
+  run<Worker>(partial, to_workspace, sums, pool);
 
   const Source parts{buffers.workspace, Dtype::kFloat32, plan.splits * size};
   const int64_t block = round_up(ceil_div(int64_t{1} << 17, plan.splits), kLanes);
@@ -38,19 +38,43 @@ void run_weight_gradient(Plan plan, const Buffers& buffers, const Pool& pool) {
   });
 }
 
-void convolve(const Plan& plan, const Buffers& buffers, const Pool& pool) {
+void sweep(const Plan& plan, Loader::Side side, const Buffers& buffers, const CallSums& sums,
+           const Pool& pool) {
+  const Operand& operand = side == Loader::kLhs ? plan.operands.lhs : plan.operands.rhs;
+  if (!operand.is_swept()) return;
+  const Sweep sweep(operand, plan.problem.batch);
+  const Boxes boxes = sweep.boxes();
+  pool.share(boxes.count() * ceil_div(operand.channels, sweep.block.inputs), [&](Tasks& tasks) {
+    Loader loader(plan, side, buffers, sums);
+    while (const auto task = tasks.next()) {
+      BlockIndex index(*task);
+      const Range channels = index.take(operand.channels, sweep.block.inputs);
+      loader.sweep(boxes.take(index), channels);
+    }
+  });
+}
+
+void multiply(const Plan& plan, const Buffers& buffers, const CallSums& sums, const Pool& pool) {
   switch (plan.kernel.macrokernel) {
     case Macrokernel::kDirect:
-      return run<Direct>(plan, buffers, pool);
+      return run<Direct>(plan, buffers, sums, pool);
     case Macrokernel::kLanewise:
-      return run<Lanewise>(plan, buffers, pool);
+      return run<Lanewise>(plan, buffers, sums, pool);
     case Macrokernel::kStencil:
-      return run<Stencil>(plan, buffers, pool);
+      return run<Stencil>(plan, buffers, sums, pool);
     case Macrokernel::kWeightGradient:
-      return run_weight_gradient<WeightGradient>(plan, buffers, pool);
+      return run_weight_gradient<WeightGradient>(plan, buffers, sums, pool);
     case Macrokernel::kLanewiseGradient:
-      return run_weight_gradient<LanewiseGradient>(plan, buffers, pool);
+      return run_weight_gradient<LanewiseGradient>(plan, buffers, sums, pool);
   }
+}
+
+void convolve(const Plan& plan, const Buffers& given, const Pool& pool) {
+  Buffers buffers = given;
+  const CallSums sums{{plan.cotangent_sums(), buffers}, {plan.result_sums(), buffers}};
+  for (Loader::Side side : {Loader::kLhs, Loader::kRhs}) sweep(plan, side, buffers, sums, pool);
+  multiply(plan, buffers, sums, pool);
+  sums.write(buffers, pool);
 }
 
 template <bool kPairs>

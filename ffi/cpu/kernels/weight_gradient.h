@@ -10,6 +10,7 @@
 
 #include "cpu/kernels/epilogue.h"
 #include "cpu/kernels/groups.h"
+#include "cpu/kernels/loader.h"
 #include "cpu/kernels/microkernels.h"
 #include "cpu/kernels/pack.h"
 
@@ -18,32 +19,28 @@ namespace jaxconv::cpu::JAXCONV_ISA {
 class WeightGradient {
  public:
   // The result holds one dw for each split.
-  WeightGradient(const Plan& plan, const Buffers& buffers)
+  WeightGradient(const Plan& plan, const Buffers& buffers, const CallSums& sums)
       : plan_(plan),
         channels_(plan.problem),
         phase_(make_phase(plan.problem, 0)),
         slot_(plan.by_group() ? 1 : kLanes),
-        x_{buffers.lhs, plan.problem.lhs_dtype, plan.problem.lhs_elements()},
-        dy_{buffers.rhs, plan.problem.rhs_dtype, plan.problem.rhs_elements()},
-        epilogue_(plan, buffers) {}
+        blocks_(plan, buffers),
+        x_(plan, Loader::kLhs, buffers, sums),
+        dy_(plan, Loader::kRhs, buffers, sums),
+        epilogue_(plan, buffers, sums) {}
 
   void run(int64_t task) {
     const int64_t split = start(task);
-    const Block& block = plan_.block;
-    const auto [images, pixels] = plan_.summed();
-    const int64_t pixel_blocks =
-        count_blocks(pixels, block.pixels) * ceil_div(images, block.images);
     const int64_t pitch = round_up(outputs_.size(), kLanes);
     Sums sums{scratch(Buffer::kSums, round_up(count_rows(), kTileRows) * pitch), pitch, false};
 
-    const Range mine = share_of(pixel_blocks, split, plan_.splits);
-    locate(mine.begin, next_);
-    for (int64_t i = mine.begin; i < mine.end; ++i) {
-      std::swap(current_, next_);
+    blocks_.start(split, taps_, x_channels().size(), outputs_.size());
+    for (const PixelBlock* next = blocks_.next(); next;) {
+      block_ = std::exchange(next, blocks_.next());
       pack_x();
       pack_dy();
       next_lines_.clear();
-      if (i + 1 < mine.end) look_ahead(i + 1);
+      if (next) look_ahead(*next);
       multiply(sums);
       sums.add = true;
     }
@@ -51,14 +48,6 @@ class WeightGradient {
   }
 
  private:
-  // Some pixels of dy, and the rows of x and dy that they multiply.
-  struct PixelBlock {
-    Range images;
-    Ranges pixels;
-    Halo halo;
-    Offsets x, dy, x_partners, dy_partners;
-  };
-
   // Returns the task's split.
   int64_t start(int64_t task) {
     BlockIndex index(task);
@@ -79,51 +68,42 @@ class WeightGradient {
   int64_t count_rows() const { return volume(sizes(taps_)) * inputs_.size(); }
   int64_t count_vectors() const { return ceil_div(outputs_.size(), kLanes); }
 
-  int64_t first_input() const { return group_ * channels_.inputs + inputs_.begin; }
-
-  void locate(int64_t number, PixelBlock& part) const {
-    BlockIndex index(number);
-    part.pixels = index.take(plan_.summed().pixels, plan_.block.pixels);
-    part.images = index.take(plan_.summed().images, plan_.block.images);
-    part.halo.shape(phase_.axes, sizes(part.pixels), sizes(taps_), part.images.size());
-    const auto list = [&](const PixelCount& shift, Offsets& x, Offsets& dy) {
-      const auto& [d, h, w] = shift.pixels;
-      const Ranges pixels{part.pixels[0] + d, part.pixels[1] + h, part.pixels[2] + w};
-      const Range images = part.images + shift.images;
-      part.halo.list(phase_.source, corner(pixels), corner(taps_), images.begin, x);
-      list_offsets(phase_.result, pixels, images, dy);
-    };
-    list({}, part.x, part.dy);
-    if (plan_.pairs) list(plan_.partner, part.x_partners, part.dy_partners);
+  Range x_channels() const {
+    return plan_.by_group() ? inputs_ + group_ * channels_.inputs : groups_.columns();
   }
 
   // The microkernels fetch the next block while they multiply this one.
-  void look_ahead(int64_t number) {
-    locate(number, next_);
-    const Range inputs =
-        plan_.by_group() ? Range{0, inputs_.size()} + first_input() : groups_.columns();
-    for (const Offsets* rows : {&next_.x, &next_.x_partners}) {
-      next_lines_.add(x_.data, x_.dtype, *rows, inputs);
+  void look_ahead(const PixelBlock& next) {
+    for (int i = 0; i < plan_.terms_per_lane(); ++i) {
+      x_.list_lines(next.x[i].patch, next.x[i].rows, x_channels(), next_lines_);
     }
-    for (const Offsets* rows : {&next_.dy, &next_.dy_partners}) {
-      next_lines_.add(dy_.data, dy_.dtype, *rows, outputs_);
+    for (int i = 0; i < plan_.terms_per_lane(); ++i) {
+      dy_.list_lines(next.dy[i].patch, next.dy[i].rows, outputs_, next_lines_);
     }
   }
 
+  Loaded load(Loader& loader, std::span<const PixelBlock::Located, 2> pair, Range channels) const {
+    return loader.load(pair[0].patch, channels, plan_.pairs ? &pair[1].patch : nullptr);
+  }
+
   void pack_x() {
-    plane_pitch_ = spread_pitch(current_.halo.size() * slot_);
+    const Loaded x = load(x_, block_->x, x_channels());
+    plane_pitch_ = spread_pitch(block_->halo.size() * slot_);
     if (plan_.by_group()) {
       planes_ = scratch(Buffer::kSource, inputs_.size() * plane_pitch_);
-      pack_transposed({x_, current_.x, first_input(), current_.x_partners}, inputs_.size(), planes_,
-                      plane_pitch_);
+      pack_transposed(
+          {x.source, block_->x[0].rows, x_channels().begin - x.first_channel, block_->x[1].rows},
+          inputs_.size(), planes_, plane_pitch_);
     } else {
       planes_ = scratch(Buffer::kSource, count_vectors() * inputs_.size() * plane_pitch_);
-      groups_.pack(x_, current_.x, planes_, plane_pitch_);
+      groups_.pack(x, block_->x[0].rows, planes_, plane_pitch_);
     }
   }
 
   void pack_dy() {
-    const Rows rows{dy_, current_.dy, outputs_.begin, current_.dy_partners};
+    const Loaded dy = load(dy_, block_->dy, outputs_);
+    const Rows rows{dy.source, block_->dy[0].rows, outputs_.begin - dy.first_channel,
+                    block_->dy[1].rows};
     const int width = plan_.kernel.lanes == Lanes::kOutputs ? kPanelWidth : slot_;
     const int64_t pitch = spread_pitch(rows.size() * width);
     float* panels = scratch(Buffer::kPacked, ceil_div(outputs_.size(), width) * pitch);
@@ -141,15 +121,14 @@ class WeightGradient {
   void locate_taps() {
     places_.clear();
     const auto reach = [&](int axis, int64_t tap) {
-      if (plan_.partner.pixels[axis] > 0) return current_.pixels[axis];
-      return intersect(outputs_inside(phase_.axes[axis], taps_[axis].begin + tap),
-                       current_.pixels[axis]);
+      const Axis& along = block_->axes[axis];
+      return plan_.partner.pixels[axis] > 0 ? Range{0, along.output} : outputs_inside(along, tap);
     };
     for (int64_t d = 0; d < taps_[0].size(); ++d) {
       for (int64_t h = 0; h < taps_[1].size(); ++h) {
         for (int64_t w = 0; w < taps_[2].size(); ++w) {
           places_.push_back(
-              {current_.halo.tap_slot({d, h, w}) * slot_, {reach(0, d), reach(1, h), reach(2, w)}});
+              {block_->halo.tap_slot({d, h, w}) * slot_, {reach(0, d), reach(1, h), reach(2, w)}});
         }
       }
     }
@@ -159,13 +138,12 @@ class WeightGradient {
   void list_steps(const Ranges& pixels) {
     steps_.clear();
     if (empty(pixels)) return;
-    const Strides packed = Strides::dense(sizes(current_.pixels), current_.images.size());
-    const Point origin = corner(current_.pixels);
+    const Strides packed = Strides::dense(sizes(block_->axes, &Axis::output), block_->images);
     for (int64_t d = pixels[0].begin; d < pixels[0].end; ++d) {
       for (int64_t h = pixels[1].begin; h < pixels[1].end; ++h) {
-        const Point first{d - origin[0], h - origin[1], pixels[2].begin - origin[2]};
-        steps_.add(current_.halo.pixel_slot(first) * slot_, packed.at(first) * slot_,
-                   pixels[2].size() * current_.images.size() * slot_);
+        const Point first{d, h, pixels[2].begin};
+        steps_.add(block_->halo.pixel_slot(first) * slot_, packed.at(first) * slot_,
+                   pixels[2].size() * block_->images * slot_);
       }
     }
   }
@@ -225,7 +203,8 @@ class WeightGradient {
   const Channels channels_;
   const Phase phase_;
   const int slot_;  // Floats for each pixel of a plane.
-  const Source x_, dy_;
+  PixelBlocks blocks_;
+  Loader x_, dy_;
   Epilogue epilogue_;
 
   // The task at hand.
@@ -235,7 +214,7 @@ class WeightGradient {
   GroupPacker groups_;
 
   // The block at hand.
-  PixelBlock current_, next_;
+  const PixelBlock* block_;
   Lines next_lines_;
   float* planes_;
   int64_t plane_pitch_;
