@@ -29,7 +29,7 @@ def compile_cxx(*arguments):
     ("header", "row", "addition", "complaint"),
     [
         ("types.h", 'ROW(kFloat32, "float32", 4)', 'ROW(kNew, "new", 1)', "elements.h.*kNew"),
-        ("types.h", 'ROW(kRelu, "relu", 1)', 'ROW(kNew, "new", 99)', "epilogue_steps.h.*kNew"),
+        ("types.h", 'ROW(kRelu, "relu", 1)', 'ROW(kNew, "new", 99)', "activations.h.*kNew"),
         ("fusion.h", "Shape::kLikeResult},", "FusedTensor{},", "epilogue.h.*error"),
         ("fusion.h", "activation = Activation::kNone;", "float slope;", "epilogue.h.*error"),
     ],

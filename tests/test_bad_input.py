@@ -45,7 +45,7 @@ BAD = [
     ({"padding": [(1, 1, 1), (1, 1)]}, ValueError, "padding takes (low, high)", "(1, 1, 1)"),
     ({"padding": (1, 1, 1, 1)}, ValueError, "padding is (1, 1, 1, 1)", "(low, high) pair"),
     ({"activation": "rleu"}, ValueError, "activation is 'rleu'", "'relu'"),
-    ({"activation": jax.nn.relu}, ValueError, "activation is <", "apply your own"),
+    ({"activation": jax.nn.softplus}, ValueError, "activation is <", "apply your own"),
     ({"x": X.astype(int), "w": W.astype(int), "activation": "gelu"}, TypeError, "'gelu'", "Cast"),
     ({"implementation": "gpu"}, ValueError, "implementation is 'gpu'", "'cuda'"),
     ({"bias": W[0, 0]}, ValueError, "bias is float32[4,6]", "shape (6,)"),

@@ -40,9 +40,12 @@ def test_an_activation_is_one_row(monkeypatch):
     assert_same(reference(convolution, *operands), np.clip(sums, 0, 6))
     assert_same(jax.jvp(f, operands, operands)[1], 2 * sums * ((sums > 0) & (sums < 6)))
     assert key_of(convolution) == f"{key_of(PLAIN)} clipped"
-    # Until the kernels know it too, it is never taken for another.
-    with pytest.raises(ValueError, match="activation"):
-        compute(convolution, operands, "cpu")
+    # Until the kernels know it too, it runs apart.
+    assert_same(compute(convolution, operands, "cpu"), np.clip(sums, 0, 6))
+    assert (
+        jaxconv.explain(functools.partial(f, implementation="cpu"), *operands)[0].reason
+        == "apart: clipped"
+    )
 
 
 def test_lowering_emits_the_oldest_version_that_carries_a_call():

@@ -55,7 +55,14 @@ CASES = [
         {"kernel_size": 4, "dtype": jnp.float16, "preferred_element_type": jnp.float32},
         True,
     ),
-    ("ConvTranspose", SIGNALS, {"kernel_size": 3, "strides": 2, "padding": "CIRCULAR"}, False),
+    ("ConvTranspose", SIGNALS, {"kernel_size": 3, "strides": 2, "padding": "CIRCULAR"}, True),
+    (
+        "ConvTranspose",
+        SIGNALS,
+        {"kernel_size": 5, "strides": 2, "padding": "CIRCULAR", "transpose_kernel": True},
+        True,
+    ),
+    ("ConvTranspose", SIGNALS, {"kernel_size": 2, "strides": 3, "padding": "CIRCULAR"}, True),
     ("ConvTranspose", IMAGES, {"kernel_size": (2, 3), "padding": "SAME_LOWER"}, True),
     ("ConvTranspose", SIGNALS, {"kernel_size": 4, "padding": "same"}, True),
 ]
@@ -230,10 +237,10 @@ def test_a_hook_of_the_users_is_honoured(api):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("Conv", {"activation": "tanh"}, "activation is 'tanh'"),
+        ("Conv", {"activation": "mish"}, "activation is 'mish'"),
         ("ConvTranspose", {"padding": "SAME_LOWER", "strides": 2}, "String padding"),
         ("Conv", {"implementation": "gpu"}, "implementation is 'gpu'"),
-        ("ConvTranspose", {"padding": "CIRCULAR", "activation": "tanh"}, "activation is 'tanh'"),
+        ("ConvTranspose", {"padding": "CIRCULAR", "activation": "mish"}, "activation is 'mish'"),
         ("ConvTranspose", {"mask": np.ones(3)}, "Mask needs to have the same shape"),
     ],
 )

@@ -117,7 +117,7 @@ def test_a_float16_result_has_float16_gradients_however_it_is_finished(activatio
     assert [c.lhs_dtype.name for c in convolutions_in(f, x, w, bias)] == ["float16"] * 3
 
 
-@smooth
+@pytest.mark.parametrize("activation", ["silu", "gelu", "exact_gelu", "hard_swish", "sigmoid"])
 @also_in_xla
 def test_a_sum_below_float16s_range_is_activated_to_zero(implementation, activation):
     x, w = np.full((1, 2, 8), 300, "float16"), np.full((1, 8, 8), -300, "float16")

@@ -155,7 +155,13 @@ def random_layer(seed, share=0.35):
 
 def random_like(tree, seed=0):
     rng = np.random.default_rng(seed)
-    return jax.tree.map(lambda a: rng.standard_normal(a.shape).astype(a.dtype), tree)
+
+    def draw(a):
+        if not jnp.issubdtype(a.dtype, jnp.inexact):
+            return np.zeros(a.shape, jax.dtypes.float0)
+        return rng.standard_normal(a.shape).astype(a.dtype)
+
+    return jax.tree.map(draw, tree)
 
 
 def assert_close_trees(got, want, tolerance=2e-5, context=""):

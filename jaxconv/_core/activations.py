@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -78,6 +79,15 @@ _WITH_SLOPE: dict[str | None, Callable[[float], Activation]] = {
 }
 
 
+# The same values as the activation that they are named after, with half the slope at a kink.
+# No kernel has their derivatives.
+OTHER_KINKS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
+    "relu(maximum)": lambda x: jnp.maximum(x, 0),
+    "relu6(clip)": lambda x: jnp.clip(x, 0, 6),
+    "relu6(minimum)": lambda x: jnp.minimum(jax.nn.relu(x), 6),
+}
+
+
 def with_slope(kind: str, slope: float) -> str:
     return kind if slope == ACTIVATIONS[kind].slope else f"{kind}({slope!r})"
 
@@ -90,4 +100,6 @@ def kind_of(name: str | None) -> str | None:
 def activation_named(name: str | None) -> Activation:
     if name is None or name in ACTIVATIONS:
         return ACTIVATIONS[name]
+    if name in OTHER_KINKS:
+        return dataclasses.replace(ACTIVATIONS[kind_of(name)], function=OTHER_KINKS[name])
     return _WITH_SLOPE[kind_of(name)](float(name.partition("(")[2][:-1]))

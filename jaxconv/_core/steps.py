@@ -21,6 +21,14 @@ def wide(array: jax.Array) -> jax.Array:
     return array.astype(widened(array.dtype))
 
 
+def saved(arrays: Arrays) -> jax.Array:
+    """The kept sums. Those that overflowed float16 have the slope of its largest numbers."""
+    z, largest = wide(arrays["saved"]), float(jnp.finfo(jnp.float16).max)
+    if arrays["saved"].dtype != jnp.float16:
+        return z
+    return jnp.where(jnp.isinf(z), largest * jnp.sign(z), z)
+
+
 def spread(values: jax.Array, over: jax.Array) -> jax.Array:
     """(C,) or (N, C), for each pixel."""
     axes = (0, over.ndim - 1)[-values.ndim :]
@@ -77,7 +85,7 @@ def statistics(per: Per, y: jax.Array) -> dict[str, jax.Array]:
 def cotangent(steps: Cotangent, dy: jax.Array, arrays: Arrays) -> dict[str, jax.Array]:
     dz = wide(dy)
     if steps.affine or steps.activation:
-        y, slope_times = jax.linearize(activation_named(steps.activation), wide(arrays["saved"]))
+        y, slope_times = jax.linearize(activation_named(steps.activation), saved(arrays))
         if steps.affine:
             dz += y * spread(arrays["output_scale"], y) + spread(arrays["output_shift"], y)
         dz = slope_times(dz)

@@ -274,7 +274,7 @@ def _call(bare: Convolution, x: Any, w: Any, given: dict[str, Any]) -> Any:
         call, more = fused_arguments.read_boundary(call, x, upsample, modes, state, ids)
         arrays |= more
 
-    results = layer.run(call, upsample, dispatch, {"lhs": x, "rhs": w, **arrays})
+    results = layer.run(call, upsample, dispatch, {"lhs": x, "w": w, **arrays})
     extras: list[Any] = [(results["mean"], results["variance"])] if "mean" in results else []
     extras += [results["state"]] if "state" in results else []
     return (results["result"], *extras) if extras else results["result"]

@@ -1,4 +1,4 @@
-"""Runs a layer whose arguments have been read: its weights are still in Flax's layout."""
+"""Runs a layer whose arguments have been read."""
 
 import dataclasses
 import functools
@@ -24,13 +24,14 @@ def run(layer: Convolution, upsample: Sizes, dispatch: Dispatch, arrays: Arrays)
     Args:
         layer: It has the shapes of the upsampled input.
         arrays: Its operands by name, before upsampling, with "segment_ids" for its "segments".
+            It takes "w" in Flax's layout, or else "rhs" as `weights` has made it.
     """
     # Unlike the drop-in's, these results are never weakly typed.
     arrays = {**arrays, "lhs": arrays["lhs"].astype(layer.lhs_dtype)}
     mesh = explicit_axes.explicit_mesh(list(arrays.values()))
     if mesh is None:
         return _compute(layer, upsample, dispatch, arrays)
-    x, w = arrays["lhs"], arrays["rhs"]
+    x, w = arrays["lhs"], arrays["w" if "w" in arrays else "rhs"]
     sharding = explicit_axes.result_sharding(mesh, x, w, layer.result.shape)
     specs = {
         layer.input.like: explicit_axes.spec_of(x),
@@ -55,18 +56,29 @@ def _compute(layer: Convolution, upsample: Sizes, dispatch: Dispatch, given: Arr
             arrays[tensor.name] = jnp.broadcast_to(array.astype(tensor.dtype), tensor.shape)
     following = {"state": _next_state(layer, arrays)} if "state" in arrays else {}
 
+    if "w" in arrays:
+        arrays["rhs"] = weights(layer, upsample, arrays["w"])
     if set(upsample) != {1} and (reason := upsampling.obstacle(layer, upsample)):
         dispatch = dataclasses.replace(dispatch, note=f"apart: upsample, because {reason}")
         arrays["lhs"] = upsampling.repeated(arrays["lhs"], upsample)
         if frames := layer.fusion.state_frames:
             arrays["state"] = upsampling.repeated(arrays["state"], upsample)[:, -frames:]
     elif set(upsample) != {1}:
-        arrays["rhs"] = upsampling.summed_taps(layer, upsample, arrays["rhs"])
         layer = upsampling.of_summed_taps(layer, upsample, arrays["lhs"].shape)
-    if layer.operation == Operation.BACKWARD_DATA:
-        arrays["rhs"] = xla.transposed_weights(arrays["rhs"], layer.params.groups)
     bind = apart.by_name(lambda call, *operands: primitive.apply(call, dispatch, *operands))
     return {**bind(layer, arrays), **following}
+
+
+def weights(layer: Convolution, upsample: Sizes, w: jax.Array) -> jax.Array:
+    """As the call takes them."""
+    sums_taps = set(upsample) != {1} and not upsampling.obstacle(layer, upsample)
+    if sums_taps:
+        w = upsampling.summed_taps(layer, upsample, w)
+    if layer.operation == Operation.BACKWARD_DATA or (
+        sums_taps and not upsampling.is_strided(layer)
+    ):
+        w = xla.transposed_weights(w, layer.params.groups)
+    return w
 
 
 def _numbered(ids: jax.Array) -> jax.Array:

@@ -59,7 +59,7 @@ def _axes(layer: Convolution, factors: Sizes) -> list[_Axis]:
     return list(map(_Axis, params.kernel_size, params.dilation, factors, spacing))
 
 
-def _is_strided(layer: Convolution) -> bool:
+def is_strided(layer: Convolution) -> bool:
     return layer.operation == Operation.FORWARD and set(layer.params.stride) != {1}
 
 
@@ -70,7 +70,7 @@ def obstacle(layer: Convolution, factors: Sizes) -> str | None:
         return f"sums of taps do not fit {dtype.name}"
     if is_symbolic(layer.w_shape) or any(axis.has_gaps for axis in _axes(layer, factors)):
         return "the dilation leaves gaps between the summed taps"
-    if _is_strided(layer) and fusion.has_boundary:
+    if is_strided(layer) and fusion.has_boundary:
         return "a stride and a boundary come with it"
     for mode, reach, factor in zip(fusion.pad_modes, boundary.reach(layer), factors, strict=False):
         if mode == "reflect" and factor > 1 and (is_symbolic(reach) or max(reach) >= factor):
@@ -98,7 +98,7 @@ def of_summed_taps(layer: Convolution, factors: Sizes, x_shape: Sequence[int]) -
     params, fusion, axes = layer.params, layer.fusion, _axes(layer, factors)
     kernel = tuple(axis.size for axis in axes)
     summed = dataclasses.replace(params, kernel_size=kernel, dilation=[a.step for a in axes])  # type: ignore[arg-type]
-    if _is_strided(layer):
+    if is_strided(layer):
         pairs = zip(params.padding, factors, strict=True)
         padding = tuple((low + n - 1, high + n - 1) for (low, high), n in pairs)
         plain = layer.replace(

@@ -35,6 +35,8 @@ def suits(layer: Convolution, moving: set[str]) -> bool:
     is_value = fusion.input == "lhs" and layer.operation != Operation.BACKWARD_WEIGHT
     is_float = len(set(layer.dtypes)) == 1 and jnp.issubdtype(layer.lhs_dtype, jnp.floating)
     has_step = "bias" in moving or not linear.is_multilinear(fusion)
+    if fusion.norm and layer.result_dtype == jnp.float16:  # The kept sums might overflow.
+        return False
     return is_value and is_float and has_step and not layer.is_empty
 
 
@@ -89,11 +91,15 @@ def tangents(run: Run, layer: Convolution, known: Arrays, given: Arrays) -> Arra
             factors["lhs"] = known["kept_input"] if "kept_input" in known else prologue({})
 
     dz = jnp.zeros(layer.result.shape, widened(layer.result_dtype))
-    dz = sum(map(steps.wide, linear.product_tangents(run, layer, factors, moved)), dz)
+    # A flat activation would turn a term that overflows into NaN.
+    bare = layer.with_fusion(
+        linear.boundary_of(fusion), dz.dtype if fusion.is_smooth else layer.result_dtype
+    )
+    dz = sum(map(steps.wide, linear.product_tangents(run, bare, factors, moved)), dz)
     if fusion.scale:
         dz *= steps.spread(known["scale"], dz)
     if "scale" in given:
-        sums = run(layer.replace(fusion=linear.boundary_of(fusion)), factors)["result"]
+        sums = run(bare, factors)["result"]
         dz += steps.wide(sums) * steps.spread(given["scale"], dz)
     if "bias" in given:
         dz += steps.spread(given["bias"], dz)
@@ -117,7 +123,7 @@ def _tail_tangents(
             return steps.tail(fusion.replace(residual=False), z, {**known, **some})
 
         own = _some(given, _OF_TAIL[:2])
-        dy = jax.linearize(tail, steps.wide(known["saved"]), _some(known, own))[1](dz, own)
+        dy = jax.linearize(tail, steps.saved(known), _some(known, own))[1](dz, own)
     if "residual" in given:
         dy += steps.wide(given["residual"])
     found = {"result": dy, "kept_sums": dz}

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 
 from jaxconv._core import apart
+from jaxconv._core.activations import OTHER_KINKS
 from jaxconv._core.convolution import Convolution
 from jaxconv._selection.planning import Choice
 from jaxconv._selection.support import Declined
@@ -50,8 +51,10 @@ def best(
         seconds = moved[stages] / bandwidth if bandwidth else 0
         if seconds >= least:
             break
+        if _has_foreign_slope(call := apart.remainder(convolution, stages)):
+            continue
         try:
-            choice = plan(apart.remainder(convolution, stages))
+            choice = plan(call)
         except Declined as complaint:
             complaints.append(complaint)
             continue
@@ -60,6 +63,12 @@ def best(
     if found is None:
         raise complaints[-1]
     return dataclasses.replace(found, reason=_reason(convolution, found.apart))
+
+
+def _has_foreign_slope(call: Convolution) -> bool:
+    fusion = call.fusion
+    derivatives = [fusion.cotangent, fusion.input == "result" and fusion.prologue]
+    return any(steps.activation in OTHER_KINKS for steps in derivatives if steps)
 
 
 def _reason(convolution: Convolution, stages: tuple[str, ...]) -> str:
