@@ -54,6 +54,11 @@ def current() -> Dispatch | None:
     return None if setting is None else setting.dispatch
 
 
+def set_for_process(dispatch: Dispatch | None) -> None:
+    """For the threads that have no block open."""
+    xla.redirection.set_global(None if dispatch is None else _Setting(dispatch))
+
+
 @contextlib.contextmanager
 def opened(dispatch: Dispatch) -> Iterator[None]:
     blocks, block = vars(_local).setdefault("blocks", _Blocks()), object()

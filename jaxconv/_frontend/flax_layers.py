@@ -16,7 +16,7 @@ from jax.extend.core.primitives import conv_general_dilated_p as lax_conv_p
 
 from jaxconv._core.activations import activation_named
 from jaxconv._core.params import MAX_RANK
-from jaxconv._frontend import drop_in, from_lax, patch
+from jaxconv._frontend import drop_in, from_lax, interception, patch
 from jaxconv._frontend.api import FLAX_PADDINGS, conv, conv_transpose, undone_padding
 from jaxconv._frontend.fused_arguments import as_activation
 from jaxconv._lowering.replaced import is_laxs
@@ -45,7 +45,7 @@ def call(
     activate = activation_named(activation).function
     unfused = inherited if flaxs is None else functools.partial(flaxs, layer)
     path = [lax.conv_transpose, lax.conv_general_dilated] if transposed else _path_of_conv(layer)
-    if path is None or patch.has_foreign_bind():
+    if path is None or interception.has_foreign_bind():
         return activate(unfused(*args))
     # Flax's circular padding folds a transposed layer's result before the bias is added.
     folds = transposed and _padding_name(layer) == "CIRCULAR" and not _pad_mode(layer, True)
@@ -110,7 +110,7 @@ class _Fusing:
         x, kernel, bias = self._layer.promote_dtype(*args, **kwargs)
         if self.use_bias and self._is_per_channel(bias, kernel):
             self._bias, bias, self.use_bias = bias.reshape(-1), None, False
-        self._contexts.enter_context(patch.next_convolution(self._convolve))
+        self._contexts.enter_context(interception.next_convolution(self._convolve))
         return x, kernel, bias
 
     def _is_per_channel(self, bias: Any, kernel: jax.Array) -> bool:

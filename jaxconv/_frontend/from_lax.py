@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.core.primitives import conv_general_dilated_p as lax_conv_p
 
 from jaxconv._core.convolution import Convolution
-from jaxconv._core.params import MAX_RANK, ConvolutionParams, is_symbolic
+from jaxconv._core.params import MAX_RANK, ConvolutionParams, Operation, is_symbolic
 from jaxconv._frontend import api, arguments, explicit_axes
 from jaxconv._lowering import xla
 from jaxconv._lowering.resampling.phases import Resampling
@@ -46,7 +46,7 @@ def in_place_of(
 
     mesh = explicit_axes.explicit_mesh([lhs, rhs])
     if mesh is None and not result.sharding.mesh.explicit_axes:
-        return _run(params, result.dtype, dispatch, lhs, rhs)
+        return run(params, dispatch, lhs, rhs)
     lhs_spec, _, out_spec = params["dimension_numbers"]
     dispatch = explicit_axes.advise(
         dispatch,
@@ -54,7 +54,7 @@ def in_place_of(
         [result.sharding.spec.partitions[axis] for axis in out_spec],
     )
     sharding = jax.sharding.NamedSharding(mesh or result.sharding.mesh, result.sharding.spec)
-    compute = functools.partial(_run, params, result.dtype, dispatch)
+    compute = functools.partial(run, params, dispatch)
     return explicit_axes.on_auto_axes(compute, (lhs, rhs), sharding)
 
 
@@ -69,43 +69,56 @@ def unsupported(rhs_shape: Sequence[int], params: dict[str, Any]) -> str | None:
     return "the kernel has no taps" if 0 in kernel else None
 
 
-def _run(
-    params: dict[str, Any], result_dtype: np.dtype, dispatch: Dispatch, lhs: Any, rhs: Any
-) -> jax.Array:
-    lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
-    x = _transpose(lhs, _channels_last(lhs_spec))
-    w = lax.transpose(rhs, (*rhs_spec[2:], rhs_spec[1], rhs_spec[0]))
-    groups = params["feature_group_count"]
-    if params["batch_group_count"] != 1:
-        groups = params["batch_group_count"]
-        batch, *image, channels = x.shape
-        x = jnp.moveaxis(x.reshape(groups, batch // groups, *image, channels), 0, -2)
-        x = x.reshape(batch // groups, *image, groups * channels)
+def read(params: dict[str, Any], lhs: Any, rhs: Any) -> Convolution:
+    """The call on operands in Flax's layouts. Only their shapes and types are used."""
+    lhs_spec, rhs_spec, _ = params["dimension_numbers"]
+    batch, *image, channels = (lhs.shape[axis] for axis in channels_last(lhs_spec))
+    w_shape = [rhs.shape[axis] for axis in weights_order(rhs_spec)]
+    parts = params["batch_group_count"]
+    x_shape = (batch // parts, *image, channels * parts)
 
     strides, upsampling = params["window_strides"], params["lhs_dilation"]
+    groups = params["feature_group_count"] * parts
     forward = ConvolutionParams(
-        w.shape[:-2], strides, params["rhs_dilation"], params["padding"], groups
+        w_shape[:-2], strides, params["rhs_dilation"], params["padding"], groups
     )
     if set(upsampling) == {1}:
-        convolution = Convolution.of(forward, x.shape, w.shape, x.dtype)
+        convolution = Convolution.of(forward, x_shape, w_shape, lhs.dtype)
     elif set(strides) == {1}:
         spans = zip(forward._window, forward.padding, strict=True)
         undone = [(window - 1 - low, window - 1 - high) for window, (low, high) in spans]
         backward = dataclasses.replace(forward, stride=upsampling, padding=tuple(undone))
-        convolution = api.transposed(backward, x.shape, w.shape, x.dtype)
-        w = xla.transposed_weights(w, groups)
+        convolution = api.transposed(backward, x_shape, w_shape, lhs.dtype)
     else:
-        plain = Convolution.of(forward, x.shape, w.shape, x.dtype)
+        plain = Convolution.of(forward, x_shape, w_shape, lhs.dtype)
         convolution = Resampling.upsample(plain, upsampling)
-    precision = arguments.as_precision(params["precision"])
-    [y] = primitive.apply(
-        convolution.replace(result_dtype=result_dtype, precision=precision), dispatch, x, w
+    asked = params["preferred_element_type"]
+    return convolution.replace(
+        result_dtype=lhs.dtype if asked is None else np.dtype(asked),
+        precision=arguments.as_precision(params["precision"] or lax.Precision.DEFAULT),
     )
-    return _transpose(y, np.argsort(_channels_last(out_spec)).tolist())
 
 
-def _channels_last(spec: Sequence[int]) -> tuple[int, ...]:
+def run(params: dict[str, Any], dispatch: Dispatch, lhs: Any, rhs: Any) -> jax.Array:
+    """What lax's primitive gives with these params."""
+    lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
+    convolution = read(params, lhs, rhs)
+    x, w = _transpose(lhs, channels_last(lhs_spec)), lax.transpose(rhs, weights_order(rhs_spec))
+    if (parts := params["batch_group_count"]) != 1:
+        x = jnp.moveaxis(x.reshape(parts, x.shape[0] // parts, *x.shape[1:]), 0, -2)
+        x = x.reshape(convolution.input.shape)
+    if convolution.operation == Operation.BACKWARD_DATA:
+        w = xla.transposed_weights(w, convolution.params.groups)
+    [y] = primitive.apply(convolution, dispatch, x, w)
+    return _transpose(y, np.argsort(channels_last(out_spec)).tolist())
+
+
+def channels_last(spec: Sequence[int]) -> tuple[int, ...]:
     return (spec[0], *spec[2:], spec[1])
+
+
+def weights_order(spec: Sequence[int]) -> tuple[int, ...]:
+    return (*spec[2:], spec[1], spec[0])
 
 
 def _transpose(array: jax.Array, order: Sequence[int]) -> jax.Array:

@@ -1,29 +1,51 @@
-"""patch(): catches convolutions where every library's path ends, at lax's primitive."""
+"""patch() and patch_everywhere(): unedited code's convolutions, each on its own."""
 
 import contextlib
-import contextvars
-import threading
-from collections.abc import Callable, Iterator
+import dataclasses
+import functools
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax.extend.core.primitives import conv_general_dilated_p as lax_conv_p
 
-from jaxconv._frontend import blocks, from_lax
+from jaxconv._frontend import blocks, explicit_axes, from_lax, marks
+from jaxconv._frontend.interception import intercepted, laxs_bind
 from jaxconv._lowering import xla
 from jaxconv._selection.dispatch import Dispatch
 
-Bind = Callable[..., jax.Array]
 
-# Reentrant, because the garbage collector may end a generator's block at any moment.
-_lock = threading.RLock()
-_users = 0
-_found_bind: Bind | None = None
-_next_bind = contextvars.ContextVar[Bind | None]("jaxconv_next_bind", default=None)
+class _Block(contextlib.ContextDecorator):
+    """What patch() returns. It speaks up if nobody ever uses it."""
+
+    def __init__(self, implementation: str | None) -> None:
+        self._implementation, self._is_used = implementation, False
+
+    def _recreate_cm(self) -> contextlib.AbstractContextManager[None]:
+        return _patched(self._implementation)
+
+    def __call__(self, function: Any) -> Any:
+        self._is_used = True
+        return super().__call__(function)
+
+    def __enter__(self) -> None:
+        self._is_used, self._context = True, self._recreate_cm()
+        self._context.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._context.__exit__(*error)
+
+    def __del__(self) -> None:
+        if not self._is_used:
+            warnings.warn(
+                "jaxconv.patch() did nothing, because it was not entered. Write `with "
+                "jaxconv.patch():`, or call jaxconv.patch_everywhere() for the whole process.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
 
-@contextlib.contextmanager
-def patch(implementation: str | None = None) -> Iterator[None]:
+def patch(implementation: str | None = None) -> _Block:
     """Sends the convolutions that this thread calls inside the block to jaxconv.
 
     It reaches lax, `jnp.convolve`, Flax and Equinox, and their gradients. A function that is
@@ -34,60 +56,59 @@ def patch(implementation: str | None = None) -> Iterator[None]:
     Args:
         implementation: As in `conv`.
     """
+    return _Block(implementation)
+
+
+def marking(implementation: str | None) -> contextlib.AbstractContextManager[None]:
+    """For `optimize`, which has to see lax's equations on explicit mesh axes too."""
+    return _patched(implementation, always_marks=True)
+
+
+@contextlib.contextmanager
+def _patched(implementation: str | None, always_marks: bool = False) -> Iterator[None]:
+    dispatch = dataclasses.replace(Dispatch.parse(implementation), always_marks=always_marks)
+    with intercepted(_bind), blocks.opened(dispatch):
+        yield
+
+
+_everywhere = contextlib.ExitStack()
+
+
+def patch_everywhere(enabled: bool = True, *, implementation: str | None = None) -> None:
+    """Does what `patch` does from now on, in every thread. A `patch` block still rules its own.
+
+    Args:
+        enabled: False turns it off again.
+        implementation: As in `conv`.
+    """
+    if not isinstance(enabled, bool):
+        raise TypeError(
+            f"enabled takes True or False, but is {enabled!r}. Name an implementation by keyword."
+        )
     dispatch = Dispatch.parse(implementation)
-    with _intercepted(), blocks.opened(dispatch):
-        yield
-
-
-@contextlib.contextmanager
-def next_convolution(bind: Bind) -> Iterator[None]:
-    """Hands the block's first convolution to `bind`. It must not be in a jitted function."""
-    token = _next_bind.set(bind)
-    try:
-        with _intercepted():
-            yield
-    finally:
-        _next_bind.reset(token)
-
-
-def has_foreign_bind() -> bool:
-    """Whether another library shadows the primitive's `bind`, as we do."""
-    return vars(lax_conv_p).get("bind", _bind) is not _bind
-
-
-@contextlib.contextmanager
-def _intercepted() -> Iterator[None]:
-    """Shadows the primitive's `bind` for as long as any thread is inside a block."""
-    global _users, _found_bind
-    with _lock:
-        _users += 1
-        if _users == 1:
-            _found_bind = vars(lax_conv_p).get("bind")
-            vars(lax_conv_p)["bind"] = _bind
-    try:
-        yield
-    finally:
-        with _lock:
-            _users -= 1
-            if _users == 0:
-                del vars(lax_conv_p)["bind"]
-                if _found_bind is not None:
-                    vars(lax_conv_p)["bind"] = _found_bind
+    with _everywhere.pop_all():  # The old setting ends after the new one has begun.
+        if enabled:
+            _everywhere.enter_context(intercepted(_bind))
+        blocks.set_for_process(dispatch if enabled else None)
 
 
 def _bind(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
-    if (bind := _next_bind.get()) is not None:
-        _next_bind.set(None)
-        return bind(lhs, rhs, **params)
     dispatch = blocks.current()
-    if dispatch is None:
-        return _laxs_bind(lhs, rhs, **params)
-    if dispatch.implementation in (None, "xla") and from_lax.unsupported(rhs.shape, params):
+    if dispatch is None or marks.mark_of(params):
+        return laxs_bind(lhs, rhs, **params)
+    is_unsupported = from_lax.unsupported(rhs.shape, params)
+    if dispatch.implementation in (None, "xla") and is_unsupported:
         # Without this, each transformation of lax's primitive would come back here, for ever.
         with xla.redirection(None):
-            return _laxs_bind(lhs, rhs, **params)
-    return from_lax.in_place_of(_laxs_bind, tuple(params.items()), dispatch, lhs, rhs)
-
-
-def _laxs_bind(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
-    return type(lax_conv_p).bind(lax_conv_p, lhs, rhs, **params)
+            return laxs_bind(lhs, rhs, **params)
+    swap = functools.partial(from_lax.in_place_of, laxs_bind, tuple(params.items()), dispatch)
+    asked = params["out_sharding"]
+    if explicit_axes.explicit_mesh([lhs, rhs]) or (asked is not None and asked.mesh.explicit_axes):
+        # Lowering could not say how the result is sharded, but XLA carries the batch's along.
+        others = [*explicit_axes.spec_of(lhs), *explicit_axes.spec_of(rhs)]
+        del others[params["dimension_numbers"].lhs_spec[0]]
+        if not dispatch.always_marks or asked is not None or any(others):
+            return swap(lhs, rhs)
+    if dispatch.implementation not in (None, "xla"):
+        jax.eval_shape(swap, lhs, rhs)  # What it cannot run, it refuses while tracing.
+    return marks.bind(dispatch, None, lhs, rhs, **params)

@@ -13,6 +13,7 @@ from jax.extend import core
 from jax.extend.core.primitives import conv_general_dilated_p as lax_conv_p
 
 from jaxconv._core.convolution import Convolution
+from jaxconv._frontend import marks
 from jaxconv._lowering.instances import Instances
 from jaxconv._primitives.primitive import calls_in, conv_p, resampling_p, tangent_p
 
@@ -84,6 +85,13 @@ def _call(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def _walk(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     for equation in jaxpr.eqns:
+        if equation.primitive is lax_conv_p and marks.mark_of(equation.params):
+            meaning = functools.partial(marks.meaning, equation.params)
+            operands = (jax.ShapeDtypeStruct(a.shape, a.dtype) for a in avals(equation)[:2])
+            for call in _walk(jax.make_jaxpr(meaning)(*operands).jaxpr):
+                if call.primitive is conv_p:  # With this one's variables, which know the mesh.
+                    yield equation.replace(primitive=conv_p, params=call.params)
+            continue
         yield equation
         if equation.primitive in (resampling_p, tangent_p):
             yield from calls_in(equation)
