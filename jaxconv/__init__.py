@@ -25,7 +25,9 @@ __all__ = [
     "conv_transpose",
     "convs_saveable",
     "explain",
+    "optimize",
     "patch",
+    "patch_everywhere",
     "share_tuning",
 ]
 
@@ -37,7 +39,9 @@ _LAZY = {
     "conv_transpose": "_frontend.api",
     "convs_saveable": "_primitives.primitive",
     "explain": "_tools.explain",
+    "optimize": "_optimizer.optimize",
     "patch": "_frontend.patch",
+    "patch_everywhere": "_frontend.patch",
     "share_tuning": "_selection.hosts",
 }
 
@@ -46,7 +50,8 @@ if TYPE_CHECKING:
     from jaxconv import nnx as nnx
     from jaxconv._frontend.api import conv, conv_transpose
     from jaxconv._frontend.drop_in import conv_general_dilated
-    from jaxconv._frontend.patch import patch
+    from jaxconv._frontend.patch import patch, patch_everywhere
+    from jaxconv._optimizer.optimize import optimize
     from jaxconv._primitives.primitive import convs_saveable
     from jaxconv._selection.hosts import share_tuning
     from jaxconv._tools.autotune import autotune

@@ -23,7 +23,10 @@ DATA = pathlib.Path(__file__).with_name("data")
 
 OPTIONS = (
     "dilation=1, groups=1, bias=None, residual=None, activation=None, precision=None, "
-    "preferred_element_type=None, params=None, tiling=None, implementation=None"
+    "preferred_element_type=None, params=None, tiling=None, implementation=None, "
+    "pad_mode='constant', upsample=1, input_scale=None, input_shift=None, input_activation=None, "
+    "state=None, segment_ids=None, scale=None, residual_after_activation=False, norm=None, "
+    "norm_scale=None, norm_bias=None, norm_epsilon=1e-06, statistics=None"
 )
 SIGNATURES = {
     "conv": f"(x, w, *, stride=1, padding='SAME', {OPTIONS})",
@@ -44,7 +47,9 @@ SIGNATURES = {
     "autotune": "(f, *args)",
     "convs_saveable": "(primitive, *args, **params)",
     "explain": "(f, *args, device=None)",
+    "optimize": "(f=None, *, implementation=None)",
     "patch": "(implementation=None)",
+    "patch_everywhere": "(enabled=True, *, implementation=None)",
     "share_tuning": "()",
 }
 

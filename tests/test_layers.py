@@ -13,6 +13,7 @@ PACKAGE = pathlib.Path(jaxconv.__file__).parent
 # A folder may import those below it. From _frontend down, this is the path of a call.
 LAYERS = (
     "_tools",
+    "_optimizer",
     "_frontend",
     "_primitives",
     "_lowering",
