@@ -1,4 +1,4 @@
-"""Classifies a photograph with a pretrained ResNet-50, on jaxconv's kernels and on lax.
+"""Classifies a photograph with a pretrained ResNet-50: as it is, and through `jaxconv.optimize`.
 
 The first run measures each convolution both ways, and later ones use the winners.
 JAXCONV_AUTOTUNE=0 measures nothing.
@@ -11,6 +11,7 @@ import collections
 import json
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,34 +29,26 @@ PHOTOGRAPH = Path(__file__).with_name("chelsea.jpg")
 
 
 class ResNet50(nn.Module):
-    """For inference, with batch normalisation folded in. Layers have the checkpoint's names."""
-
-    implementation: str | None = None
+    """Plain Flax, which knows nothing of jaxconv. Layers have the checkpoint's names."""
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        def conv(name: str, features: int, size: int, stride: int = 1, relu: bool = True) -> Any:
-            return jaxconv.linen.Conv(
-                features,
-                (size, size),
-                stride,
-                padding=size // 2,
-                activation="relu" if relu else None,
-                implementation=self.implementation,
-                name=name,
-            )
+        def conv(name: str, x: jax.Array, features: int, size: int, stride: int = 1) -> jax.Array:
+            options: Any = {"padding": size // 2, "use_bias": False}
+            x = nn.Conv(features, (size, size), stride, **options, name=f"{name}.convolution")(x)
+            return nn.BatchNorm(use_running_average=True, name=f"{name}.normalization")(x)
 
-        x = conv("embedder.embedder", 64, 7, stride=2)(x)
+        x = nn.relu(conv("embedder.embedder", x, 64, 7, stride=2))
         x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
         for stage, (width, blocks) in enumerate([(64, 3), (128, 4), (256, 6), (512, 3)]):
             for block in range(blocks):
                 name = f"encoder.stages.{stage}.layers.{block}"
                 stride = 2 if stage > 0 and block == 0 else 1
-                y = conv(f"{name}.layer.0", width, 1)(x)
-                y = conv(f"{name}.layer.1", width, 3, stride)(y)
-                y = conv(f"{name}.layer.2", 4 * width, 1, relu=False)(y)
+                y = nn.relu(conv(f"{name}.layer.0", x, width, 1))
+                y = nn.relu(conv(f"{name}.layer.1", y, width, 3, stride))
+                y = conv(f"{name}.layer.2", y, 4 * width, 1)
                 if block == 0:
-                    x = conv(f"{name}.shortcut", 4 * width, 1, stride, relu=False)(x)
+                    x = conv(f"{name}.shortcut", x, 4 * width, 1, stride)
                 x = nn.relu(x + y)
         return nn.Dense(1000, name="classifier")(x.mean((1, 2)))
 
@@ -63,20 +56,16 @@ class ResNet50(nn.Module):
 def load_variables() -> dict[str, Any]:
     saved = load_file(hf_hub_download(MODEL, "model.safetensors"))
     dense = {"kernel": saved["classifier.1.weight"].T, "bias": saved["classifier.1.bias"]}
-    params = {"classifier": dense}
-    for key, kernel in saved.items():
-        if key.endswith(".convolution.weight"):
-            layer = key.removesuffix(".convolution.weight")
-            scale, bias, mean, variance = (
-                saved[f"{layer}.normalization.{name}"]
-                for name in ("weight", "bias", "running_mean", "running_var")
-            )
-            scale = scale / np.sqrt(variance + 1e-5)
-            params[layer.removeprefix("resnet.")] = {
-                "kernel": kernel.transpose(2, 3, 1, 0) * scale,  # PyTorch's is (K, C, *kernel).
-                "bias": bias - mean * scale,
-            }
-    return jax.device_put({"params": params})
+    params, statistics = {"classifier": dense}, {}
+    for key, weight in saved.items():
+        layer = key.removesuffix(".weight")
+        name = layer.removeprefix("resnet.")
+        if layer.endswith(".convolution"):
+            params[name] = {"kernel": weight.transpose(2, 3, 1, 0)}  # PyTorch's is (K, C, *kernel).
+        elif layer.endswith(".normalization"):
+            params[name] = {"scale": weight, "bias": saved[f"{layer}.bias"]}
+            statistics[name] = {one: saved[f"{layer}.running_{one}"] for one in ("mean", "var")}
+    return jax.device_put({"params": params, "batch_stats": statistics})
 
 
 def load_image(path: Path) -> jax.Array:
@@ -87,9 +76,9 @@ def load_image(path: Path) -> jax.Array:
     return jax.device_put(pixels[None].astype(np.float32))
 
 
-def run(model: ResNet50, variables: Any, x: jax.Array) -> tuple[np.ndarray, float]:
+def run(model: Callable[..., Any], variables: Any, x: jax.Array) -> tuple[np.ndarray, float]:
     """The logits, and the best time in milliseconds."""
-    apply = jax.jit(model.apply).lower(variables, x).compile()
+    apply = jax.jit(model).lower(variables, x).compile()
     seconds: list[float] = []
     while len(seconds) < 15 and sum(seconds) < 10:  # The simulator takes a minute.
         start = time.perf_counter()
@@ -112,15 +101,16 @@ def main() -> None:
     variables = load_variables()
     labels = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_bytes())["id2label"]
 
-    model = ResNet50(options.implementation)
-    logits, our_time = run(model, variables, x)
-    lax_logits, lax_time = run(ResNet50("xla"), variables, x)
+    model = ResNet50().apply
+    optimized = jaxconv.optimize(model, implementation=options.implementation)  # The one line.
+    logits, our_time = run(optimized, variables, x)
+    lax_logits, lax_time = run(model, variables, x)
 
     probabilities = np.asarray(jax.nn.softmax(logits))
     for index in np.argsort(-logits)[:5]:
         print(f"{probabilities[index]:7.1%}  {labels[str(index)]}")
     print(f"Largest difference from lax, in the logits: {np.abs(logits - lax_logits).max():.1e}")
-    rows = jaxconv.explain(model.apply, variables, x)
+    rows = jaxconv.explain(optimized, variables, x)
     ran = collections.Counter(f"{row.implementation} {row.kernel or row.reason}" for row in rows)
     print("Convolutions:", ", ".join(f"{count} on {name}" for name, count in ran.items()))
     print(f"jaxconv {our_time:.1f} ms, lax {lax_time:.1f} ms")

@@ -18,7 +18,7 @@ from jaxconv._tools import check, record
 from jaxconv._tools.bench import ceilings, host, measure
 from jaxconv._tools.bench.layers import OPERATIONS, custom_layer, shipped_layers
 from jaxconv._tools.bench.measure import Request
-from jaxconv._tools.bench.models import lax_conv, shipped_models
+from jaxconv._tools.bench.models import shipped_models
 from jaxconv._tools.bench.report import Report, speedup
 from jaxconv._tuning.benchmark import Benchmark, Runner, run_benchmarks
 from jaxconv._tuning.candidates import Candidate
@@ -206,11 +206,10 @@ def test_every_convolution_of_a_model_is_ours(model):
     specs = jax.tree.map(
         lambda r: jax.ShapeDtypeStruct(r.shape, r.dtype), model.operands("float32")
     )
-    ours, theirs = (
-        jaxconv.explain(model.function(conv), *specs, device="cpu")
-        for conv in (jaxconv.conv, lax_conv)
-    )
+    ways = model.functions("cpu")
+    ours, theirs, bare = (jaxconv.explain(ways[way], *specs) for way in ("jaxconv", "lax", "bare"))
     assert [row.implementation for row in ours] == ["cpu"] * len(theirs)
+    assert len(bare) == len(ours)
     if model.name == "resnet50":
         assert len(ours) == (3 * 53 - 1 if model.operation == "training" else 53)
         assert sum(np.prod(p.shape) for p in specs[0]) == pytest.approx(25.5e6, rel=0.01)

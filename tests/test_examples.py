@@ -13,15 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from harness import compute, fusing, layer
+from PIL import Image
 
 from jaxconv._tools.reference import error_bound, reference
 
 EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
 
 
-def require(model):
+def require(model, file="model.safetensors"):
     try:
-        huggingface_hub.hf_hub_download(model, "model.safetensors", etag_timeout=20)
+        huggingface_hub.hf_hub_download(model, file, etag_timeout=20)
     except Exception as error:  # Which kinds depends on the client's HTTP library.
         pytest.skip(f"cannot fetch {model} from the Hugging Face hub: {error}")
 
@@ -60,6 +61,15 @@ def test_classify_sees_a_cat(autotune, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_decode_saves_a_likeness_of_the_photograph(tmp_path):
+    require("stabilityai/sd-vae-ft-mse", "diffusion_pytorch_model.safetensors")
+    output = output_of("decode.py", "--size", "96", "--output", tmp_path / "cat.png")
+    assert float(re.search(r"PSNR of (\S+) dB", output)[1]) > 22
+    assert Image.open(tmp_path / "cat.png").size == (96, 96)
+    assert_close_to_lax(output)
+
+
+@pytest.mark.slow
 def test_train_reaches_the_accuracy_of_lax():
     accuracy = re.search(r"accuracy: jaxconv (\S+)%", output_of("train.py"))
     assert float(accuracy[1]) > 96
@@ -93,15 +103,20 @@ def test_a_pretrained_layer_on_its_real_activations_in_the_simulator(simulator):
 
     @jax.jit
     def activations(variables, image):
-        model = example["ResNet50"]("xla")
-        found = model.apply(variables, image, capture_intermediates=True)[1]["intermediates"]
-        return [found[name]["__call__"][0] for name in (before, tested)]
+        found = example["ResNet50"]().apply(variables, image, capture_intermediates=True)[1]
+        norms = (found["intermediates"][f"{name}.normalization"] for name in (before, tested))
+        return [jax.nn.relu(norm["__call__"][0]) for norm in norms]
 
     x, in_model = activations(variables, image)
-    weights = variables["params"][tested]
-    operands = [*(np.asarray(a, jnp.bfloat16) for a in (x, weights["kernel"])), weights["bias"]]
+    gains, running = (
+        variables[kind][f"{tested}.normalization"] for kind in ("params", "batch_stats")
+    )
+    scale = gains["scale"] / np.sqrt(running["var"] + 1e-5)
+    kernel = variables["params"][f"{tested}.convolution"]["kernel"]
+    operands = [np.asarray(array, jnp.bfloat16) for array in (x, kernel)]
+    operands += [gains["bias"] - running["mean"] * scale, scale]
     convolution = layer(x.shape, 3, 64, "bfloat16", padding=1)
-    convolution = fusing(convolution, bias_dtype=np.dtype("float32"), activation="relu")
+    convolution = fusing(convolution, scale=True, bias_dtype=np.dtype("float32"), activation="relu")
 
     got = compute(convolution, operands, "simulator").astype(np.float64)
     error = np.abs(got - reference(convolution, *operands))

@@ -16,7 +16,8 @@ from gpu_run import ROOT
 from gpu_run.journal import NOTE, Finding
 from gpu_run.records import Records
 from jaxconv._tools.bench.layers import Layer, custom_layer, shipped_layers
-from jaxconv._tools.bench.models import Model, shipped_models, vae_decoder_block
+from jaxconv._tools.bench.models import Model, shipped_models
+from jaxconv._tools.bench.networks import vae_decoder_block
 
 REHEARSAL_CARD = "simulator"
 UNKNOWN = "unknown"

@@ -49,6 +49,7 @@ class Runner:
     function: Callable[..., Any]
     compiler_options: Mapping[str, Any] | None = None
     timed: bool = True  # Or it serves only as the reference.
+    checked: bool = True  # Or it computes something else, and is there for its time.
 
     def compile(self, shapes: Sequence[Any]) -> Callable[..., Any]:
         return jax.jit(self.function).lower(*shapes).compile(dict(self.compiler_options or {}))
@@ -195,7 +196,7 @@ class _Progress:
                     own_sets = [runner.import_inputs(inputs) for inputs in sets]
                     if not index:
                         expected = jax.block_until_ready([program(*own) for own in own_sets[:2]])
-                    else:
+                    elif runner.checked:
                         # The inputs alternate, because a kernel that leaves its output unwritten
                         # would otherwise inherit the right answer with its predecessor's buffer.
                         got = runner.export_result(program(*own_sets[index % 2]))

@@ -12,14 +12,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxconv import _native
-from jaxconv._frontend.api import conv
 from jaxconv._frontend.drop_in import conv_general_dilated
 from jaxconv._selection.cache import key_of
 from jaxconv._system.devices import cores, on_gpu
 from jaxconv._tools import record
 from jaxconv._tools.bench import ceilings
 from jaxconv._tools.bench.layers import OPERATIONS, Layer, shipped_layers
-from jaxconv._tools.bench.models import Model, lax_conv, shipped_models
+from jaxconv._tools.bench.models import Model, shipped_models
 from jaxconv._tools.environment import describe_environment
 from jaxconv._tools.tracing import convolutions_in
 from jaxconv._tuning.benchmark import Benchmark, Runner, run_benchmarks, tolerance_for
@@ -141,9 +140,9 @@ def _layer_benchmark(
 
 
 def _model_benchmark(name: str, model: Model, dtype: str, request: Request) -> Benchmark:
-    ours = functools.partial(conv, implementation=request.implementation)
-    runners = _lax_runners(model.function(lax_conv))
-    runners["jaxconv"] = Runner(model.function(ours))
+    functions = model.functions(request.implementation)
+    runners = _lax_runners(functions.pop("lax"))
+    runners |= {name: Runner(f, checked=name != "bare") for name, f in functions.items()}
     tolerance = tolerance_for(dtype) * _MODEL_SLACK[model.operation]
     return Benchmark(name, model.operands(dtype), runners, tolerance)
 

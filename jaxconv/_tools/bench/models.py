@@ -1,110 +1,29 @@
-"""Whole models to measure, with random weights, written once for any convolution function."""
+"""Whole models to measure, with random weights, and the ways to run each."""
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
+from jaxconv._frontend.api import conv
+from jaxconv._frontend.patch import patch
+from jaxconv._optimizer.optimize import optimize
+from jaxconv._tools.bench import networks
+from jaxconv._tools.bench.networks import Conv, Net
+from jaxconv._tools.bench.written_out import bare_conv, lax_conv
 from jaxconv._tuning.benchmark import Random
 
-Conv = Callable[..., jax.Array]
-
-
-def lax_conv(
-    x: jax.Array,
-    w: jax.Array,
-    *,
-    stride: int,
-    padding: Any,
-    groups: int,
-    bias: jax.Array | None = None,
-    residual: jax.Array | None = None,
-    activation: str | None = None,
-) -> jax.Array:
-    """`jaxconv.conv` as one writes it with lax, leaving XLA free to fuse it."""
-    layouts = ("NHWC", "HWIO", "NHWC")
-    y = lax.conv_general_dilated(
-        x, w, (stride, stride), padding, dimension_numbers=layouts, feature_group_count=groups
-    )
-    return _finish(y if bias is None else y + bias, residual, activation)
-
-
-def _finish(y: jax.Array, residual: jax.Array | None, activation: str | None) -> jax.Array:
-    y = y if residual is None else y + residual
-    return getattr(jax.nn, activation)(y) if activation else y
-
-
-def _standardise(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    return jax.nn.standardize(x.astype(jnp.float32), axes).astype(x.dtype)
-
-
-@dataclasses.dataclass(frozen=True)
-class Net:
-    """Builds layers out of `conv`, asking `parameter(shape, scale)` for each weight."""
-
-    conv: Conv
-    parameter: Callable[[tuple[int, ...], float], jax.Array]
-    batch_norm: bool = False  # For inference it is folded into the weights and the bias.
-
-    def layer(
-        self,
-        x: jax.Array,
-        channels: int,
-        size: int,
-        activation: str | None = None,
-        *,
-        stride: int = 1,
-        groups: int = 1,
-        residual: jax.Array | None = None,
-    ) -> jax.Array:
-        shape = (size, size, x.shape[-1] // groups, channels)
-        w = self.parameter(shape, math.prod(shape[:-1]) ** -0.5)
-        bias = self.parameter((channels,), 0.1)
-        padding = [(size // 2, size // 2)] * 2
-        conv = functools.partial(self.conv, x, w, stride=stride, padding=padding, groups=groups)
-        if not self.batch_norm:
-            return conv(bias=bias, residual=residual, activation=activation)
-        # Residual branches start small, as they do in practice.
-        scale = self.parameter((channels,), 0.1) + (residual is None)
-        return _finish(_standardise(conv(), (0, 1, 2)) * scale + bias, residual, activation)
-
-
-def resnet50(net: Net, x: jax.Array) -> jax.Array:
-    x = net.layer(x, 64, 7, "relu", stride=2)
-    x = lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
-    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
-        for block in range(blocks):
-            stride = 2 if block == 0 and width > 64 else 1
-            shortcut = x if block else net.layer(x, 4 * width, 1, stride=stride)
-            x = net.layer(x, width, 1, "relu")
-            x = net.layer(x, width, 3, "relu", stride=stride)
-            x = net.layer(x, 4 * width, 1, "relu", residual=shortcut)
-    return x.mean((1, 2)) @ net.parameter((2048, 1000), 2048**-0.5)
-
-
-def vae_decoder_block(net: Net, x: jax.Array) -> jax.Array:
-    """A residual block without normalisation, as in tiny autoencoders."""
-    channels = x.shape[-1]
-    y = net.layer(net.layer(x, channels, 3, "silu"), channels, 3, "silu")
-    return net.layer(y, channels, 3, "silu", residual=x)
-
-
-def convnext_block(net: Net, x: jax.Array) -> jax.Array:
-    channels = x.shape[-1]
-    y = _standardise(net.layer(x, channels, 7, groups=channels), (3,))
-    return net.layer(net.layer(y, 4 * channels, 1, "gelu"), channels, 1, residual=x)
+Function = Callable[..., Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class Model:
     name: str
     operation: str  # "inference", or "training": the gradient of a loss for every parameter.
-    network: Callable[[Net, jax.Array], jax.Array]
+    network: Callable[[Net, jax.Array], Any]
     x: tuple[int, ...]
     kind: str = "model"
 
@@ -119,25 +38,62 @@ class Model:
         jax.eval_shape(lambda x: self.network(net, x), jax.ShapeDtypeStruct(self.x, dtype))
         return parameters, Random(self.x, dtype)
 
-    def function(self, conv: Conv) -> Callable[..., Any]:
-        training = self.operation == "training"
+    def functions(self, implementation: str | None) -> dict[str, Function]:
+        """Of the parameters and x. The first three run one and the same unedited model."""
+        unedited = self._forward(lax_conv)
+        ways = {
+            "lax": unedited,
+            "jaxconv": optimize(unedited, implementation=implementation),
+            "patch": patch(implementation)(unedited),
+            "by_hand": self._forward(functools.partial(conv, implementation=implementation)),
+            "bare": self._forward(
+                functools.partial(bare_conv, implementation=implementation), True
+            ),
+        }
+        return ways if self.operation == "inference" else {n: _step(f) for n, f in ways.items()}
 
-        def infer(parameters: Sequence[jax.Array], x: jax.Array) -> jax.Array:
-            unused = iter(parameters)
-            return self.network(Net(conv, lambda shape, scale: next(unused), training), x)
+    def _forward(self, conv: Conv, is_bare: bool = False) -> Function:
+        def forward(parameters: Sequence[jax.Array], x: jax.Array) -> Any:
+            unused, is_training = iter(parameters), self.operation == "training"
+            return self.network(Net(conv, lambda *_: next(unused), is_training, is_bare), x)
 
-        def loss(parameters: Sequence[jax.Array], x: jax.Array) -> jax.Array:
-            logits = infer(parameters, x).astype(jnp.float32)
-            return -jax.nn.log_softmax(logits)[:, 0].mean()
+        return forward
 
-        return jax.grad(loss) if training else infer
+
+def _step(forward: Function) -> Function:
+    def gradients(parameters: Sequence[jax.Array], x: jax.Array) -> Any:
+        if jax.eval_shape(forward, parameters, x).ndim == 2:
+            return jax.grad(lambda p: _loss(forward(p, x)))(parameters)
+        # A block passes a gradient back to its input. Its own result stands in for the cotangent.
+        y, pull_back = jax.vjp(forward, parameters, x)
+        return pull_back(y)
+
+    return gradients
+
+
+def _loss(logits: jax.Array) -> jax.Array:
+    return -jax.nn.log_softmax(logits.astype(jnp.float32))[:, 0].mean()
+
+
+_BOTH = ("inference", "training")
+# Each network with its operations, and its input on a GPU and on a CPU.
+_SHIPPED = (
+    (networks.resnet50, _BOTH, (128, 224, 224, 3), (4, 224, 224, 3)),
+    (networks.mobilenet_v2, _BOTH, (128, 224, 224, 3), (4, 224, 224, 3)),
+    (networks.sd_vae_decoder, _BOTH[:1], (1, 128, 128, 4), (1, 16, 16, 4)),
+    (networks.vae_decoder_block, _BOTH[:1], (1, 512, 512, 128), (1, 96, 96, 128)),
+    (networks.wan_blocks, _BOTH[:1], (1, 4, 240, 416, 192), (1, 4, 32, 48, 96)),
+    (networks.bottleneck_blocks, _BOTH[1:], (128, 56, 56, 256), (4, 56, 56, 256)),
+    (networks.mobilenet_block, _BOTH[:1], (128, 56, 56, 24), (4, 56, 56, 24)),
+    (networks.convnext_block, _BOTH[:1], (128, 56, 56, 96), (4, 56, 56, 96)),
+    (networks.deltanet_conv, _BOTH, (4, 4096, 8192), (2, 1024, 2048)),
+    (networks.periodic_stencil, _BOTH[:1], (8, 512, 512, 32), (1, 256, 256, 32)),
+)
 
 
 def shipped_models(gpu_sized: bool) -> list[Model]:
-    batch, side = (128, 512) if gpu_sized else (4, 96)
     return [
-        Model("resnet50", "inference", resnet50, (batch, 224, 224, 3)),
-        Model("resnet50", "training", resnet50, (batch, 224, 224, 3)),
-        Model("vae_decoder_block", "inference", vae_decoder_block, (1, side, side, 128)),
-        Model("convnext_block", "inference", convnext_block, (batch, 56, 56, 96)),
+        Model(network.__name__, operation, network, large if gpu_sized else small)
+        for network, operations, large, small in _SHIPPED
+        for operation in operations
     ]

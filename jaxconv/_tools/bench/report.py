@@ -16,6 +16,8 @@ Row = dict[str, Any]
 
 # Each peer, and the runners of which it is the fastest. "serial" is jaxconv on one thread.
 _PEERS = {"lax": ("lax", "lax_fused", "lax_nhwc"), "oneDNN": ("onednn",), "serial": ("serial",)}
+# Other ways to run a model than `optimize`, with their titles.
+WAYS = {"lax": "lax", "patch": "patch()", "by_hand": "fused by hand", "bare": "bare convolutions"}
 
 # A mean over all layers would be carried by those that libraries handle badly, so they stand apart.
 ORDINARY, OTHER, WEAK = CLASSES = ("ordinary dense", "other dense", "weak peer")
@@ -175,6 +177,17 @@ class Report:
                     table.append([dtype, name, str(len(group)), *figures])
         return table
 
+    def models(self) -> list[list[str]]:
+        """The time of each other way to run a model, over that of `optimize`."""
+        table = [["model", "operation", "ms", *(f"vs {title}" for title in WAYS.values())]]
+        for row in self.rows:
+            if row["kind"] == "model" and seconds(row, "patch"):
+                ratios = (_number(speedup(row, way), ".2f") for way in WAYS)
+                table.append(
+                    [row["name"], row["operation"], _number(seconds(row), ".1f", 1e3), *ratios]
+                )
+        return table
+
     def notes(self) -> list[str]:
         notes = [
             f"{label(row)}: {name} failed: {result['failure']}"
@@ -191,13 +204,18 @@ class Report:
 
     def ending(self) -> list[str]:
         summary = [_aligned(cells, (8, 15)) for cells in self.summary()]
-        return [*self.notes(), *(summary if len(summary) > 1 else [])]
+        models = ["".join(c.ljust(21) for c in cells).rstrip() for cells in self.models()]
+        return [
+            *self.notes(),
+            *(line for table in (models, summary) if table[1:] for line in table),
+        ]
 
     def markdown(self) -> str:
         summary = self.summary()
         parts = [
             "\n".join(f"- {escaped(line)}" for line in self.preamble()),
             markdown_table(summary, 2) if len(summary) > 1 else "",
+            markdown_table(self.models(), 2) if self.models()[1:] else "",
             markdown_table([self.titles(), *map(self.cells, self.rows)], 3),
             "\n".join(f"- {escaped(note)}" for note in self.notes()),
         ]
