@@ -6,28 +6,36 @@
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 
-// (exp(r) - 1) / r, for r within half of ln 2 from zero.
+// (exp(r) - 1) / r, for r within half of ln 2 from zero: the fit with the least error in exp(r).
 JAXCONV_INLINE Vector exponential_series(Vector r) {
-  Vector series = splat(1.0f / 5040);
-  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f}) {
+  Vector series = splat(0.00829027221f);
+  for (float term : {0.0418981612f, 0.166676387f, 0.499991477f, 0.999999702f}) {
     series = series * r + term;
   }
   return series;
 }
 
-// Within two units in the last place; infinite above 88, and never zero.
+// Within three units in the last place. It is tiny or zero below -87, and infinite above
+// 89. What it makes of NaN is not defined.
 JAXCONV_INLINE Vector exponential(Vector x) {
-  const Vector clamped = at_least(x, splat(-87));
   // x = n ln 2 + r. Adding kRounder leaves n in the low bits.
   constexpr float kRounder = 0x1.8p23f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+#if defined(JAXCONV_INTRINSIC) && JAXCONV_LANES == 16
+  x = _mm512_min_ps(_mm512_max_ps(x, splat(-110)), splat(110));
+  const Vector n = x * 1.44269504f + kRounder - kRounder;
+  const Vector r = multiply_add(n, splat(-kLn2High - kLn2Low), x);
+  return _mm512_scalef_ps(exponential_series(r) * r + 1.0f, n);
+#else
+  const Vector clamped = at_least(x, splat(-87));
   const Vector rounded = clamped * 1.44269504f + kRounder;
   const Vector n = rounded - kRounder;
   const Vector r = clamped - n * kLn2High - n * kLn2Low;
   const Vector power = exponential_series(r) * r + 1.0f;
   return x > 88.0f ? splat(INFINITY) : Vector(Bits(power) + (Bits(rounded) << 23));
+#endif
 }
 
-// exp(-|x|). Unlike `exponential`, it reaches zero, and passes every NaN on.
+// exp(-|x|). Unlike `exponential`, it always reaches zero, and passes NaN on.
 JAXCONV_INLINE Vector decay(Vector x) {
   const Vector size = magnitude(x);
   return size <= 87.0f ? exponential(-size) : size > 87.0f ? Vector{} : x;
@@ -150,6 +158,11 @@ struct Curve {
   }
 };
 
+// Whether an activation has arithmetic enough to hide the wait for memory behind.
+template <class Activate>
+inline constexpr bool kIsLong =
+    std::is_same_v<Activate, SigmoidGate> || std::is_same_v<Activate, Curve>;
+
 // Calls body(activate), so that its loops need not ask which activation they have. Activations
 // that share a type share one copy of those loops.
 JAXCONV_INLINE void with_activation(Nonlinearity activation, auto&& body) {
@@ -178,6 +191,12 @@ JAXCONV_INLINE void with_activation(Nonlinearity activation, auto&& body) {
       break;
   }
   body(curve);
+}
+
+// For the odd vector, outside any loop.
+[[gnu::noinline]] inline Vector activate_one(Nonlinearity activation, Vector x) {
+  with_activation(activation, [&](auto activate) { x = activate(x); });
+  return x;
 }
 
 }  // namespace jaxconv::cpu::JAXCONV_ISA

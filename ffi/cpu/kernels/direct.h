@@ -183,7 +183,7 @@ class Direct {
       } else {
         outer_product(tile, weights_.panels(), strip, plan_.pairs, sums, ahead);
       }
-      if (ahead.size() > left) ahead.ask(ahead.size() - left);
+      ahead.leave(std::max<int64_t>(left, 0));
       if (write) epilogue_.write_pixels(buffer.at(0, first), results, strip);
     }
     if (last && in_place_) epilogue_.observe(results, {0, outputs_.size()});

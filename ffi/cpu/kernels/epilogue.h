@@ -13,6 +13,13 @@
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 
+// For a kernel that waits for memory: a long activation then asks for what lies so many elements
+// after those that it writes, in the result and in a source that is laid out like it.
+struct LookAhead {
+  int64_t elements = 0;
+  const void* source = nullptr;  // Need not exist.
+};
+
 class Epilogue {
  public:
   [[gnu::noinline]] Epilogue(const Plan& plan, const Buffers& buffers, const CallSums& sums)
@@ -41,9 +48,6 @@ class Epilogue {
     if (dtype_ == Dtype::kFloat32 && touched_.size() == 1 && !settles_) {
       finish_ = finish_for(fusion_.epilogue.activation, last_, plan.kernel.lanes == Lanes::kSum);
     }
-    with_activation(fusion_.epilogue.activation, [&]<class Activate>(Activate) {
-      is_long_ = std::is_same_v<Activate, SigmoidGate> || std::is_same_v<Activate, Curve>;
-    });
     changes_sums_ = fusion_.has(kScale) || fusion_.has(kBias) ||
                     fusion_.epilogue.activation.kind != Activation::kNone;
   }
@@ -65,7 +69,7 @@ class Epilogue {
 
   // Each row of sums holds some of the selected channels of one pixel. They may be overwritten.
   [[gnu::noinline]] void write_pixels(Sums sums, std::span<const int64_t> pixels, Range columns,
-                                      Queue ahead = {}) {
+                                      LookAhead ahead = {}) {
     if (gate_) {
       while (!pixels.empty()) {
         const auto [image, count] = images_.first_run(pixels, kSummedPixels);
@@ -114,9 +118,6 @@ class Epilogue {
 
   // Whether write_pixels touches more than the result and a residual.
   bool has_many_streams() const { return std::ssize(touched_) > 1 + fusion_.has(kResidual); }
-
-  // Whether write_pixels has arithmetic enough to hide the wait for memory behind.
-  bool is_long() const { return is_long_; }
 
   // What write_pixels will touch.
   [[gnu::noinline]] void list_lines(std::span<const int64_t> pixels, Lines& lines) const {
@@ -204,7 +205,7 @@ class Epilogue {
   bool adds_late() const { return fusion_.epilogue.residual_is_late; }
 
   [[gnu::noinline]] void write(Sums sums, std::span<const int64_t> pixels, Elements elements,
-                               Affine affine, Queue ahead) const {
+                               Affine affine, LookAhead ahead) const {
     with_type(dtype_, [&]<class T>() {
       with_activation(fusion_.epilogue.activation, [&](auto activate) {
         write<T>(sums, pixels, elements, affine, ahead, activate);
@@ -214,14 +215,17 @@ class Epilogue {
 
   template <class T>
   [[gnu::always_inline]] void write(Sums sums, std::span<const int64_t> pixels, Elements elements,
-                                    Affine affine, Queue ahead, auto activate) const {
+                                    Affine affine, LookAhead ahead, auto activate) const {
     T* const result = static_cast<T*>(buffers_.result);
     const T* const residual = static_cast<const T*>(residual_.data);
     const bool early = adds_early(), late = adds_late();
     const auto [first, count, stride] = elements;
     const int64_t whole = stride == 1 ? count - count % kLanes : 0, mask = -int64_t{affine.varies};
-    const int64_t asks =
-        ahead.empty() ? 0 : ceil_div(ahead.size(), std::ssize(pixels) * ceil_div(count, kLanes));
+    const auto address = [&](const void* tensor) {
+      return reinterpret_cast<uintptr_t>(tensor ? tensor : result) + ahead.elements * sizeof(T);
+    };
+    const uintptr_t streams[] = {address(result), address(buffers_.fused[kKeptSums]),
+                                 address(ahead.source)};
 
     for (int64_t pixel : pixels) {
       const auto scaled = [=](int64_t i) JAXCONV_INLINED {
@@ -230,7 +234,9 @@ class Epilogue {
       };
       const int64_t offset = pixel + first;
       for (int64_t i = 0; i < whole; i += kLanes) {
-        if (!ahead.empty()) ahead.ask(asks);
+        if constexpr (kIsLong<decltype(activate)>) {
+          for (uintptr_t stream : streams) JAXCONV_ISA::prefetch(stream + (offset + i) * sizeof(T));
+        }
         Vector value = scaled(i);
         if (early) value += load(residual + offset + i);
         value = activate(value);
@@ -250,7 +256,7 @@ class Epilogue {
       return SomeLanes(count).load(static_cast<const T*>(residual_.data) + offset);
     };
     if (adds_early()) value += residual();
-    with_activation(fusion_.epilogue.activation, [&](auto activate) { value = activate(value); });
+    value = activate_one(fusion_.epilogue.activation, value);
     if (adds_late()) value += residual();
     T* const to = static_cast<T*>(buffers_.result) + offset;
     if (stride == 1) return SomeLanes(count).store(to, value);
@@ -275,7 +281,7 @@ class Epilogue {
   const Source residual_;
   const uint32_t steps_;
   const bool settles_;
-  bool changes_sums_, is_long_;
+  bool changes_sums_;
   std::optional<Finish> finish_;  // If a microkernel can do it all.
   std::optional<Gate> gate_;
   std::vector<const void*> touched_;  // Tensors like the result.

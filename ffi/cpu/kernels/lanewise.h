@@ -140,12 +140,21 @@ class Lanewise {
   Queue look_ahead(Range next) {
     // With a stride, there are too few multiply-adds for each line to pay for asking.
     const bool strided = plan_.problem.axes[2].stride > 1;
-    const bool follows = strided || hardware_follows(channels_.size() * size_of(source_.dtype));
-    if (follows && !epilogue_.is_long()) return {};
+    if (strided || hardware_follows(channels_.size() * size_of(source_.dtype))) return {};
     lines_.clear();
     taps_.list_lines(pixels_.sources(next), lines_);
     epilogue_.list_lines(pixels_.results(next), lines_);
     return lines_.all();
+  }
+
+  // Two strips on if a tile is long, and else the next tile. The last tap reads the newest pixel.
+  LookAhead beyond(int64_t source, int64_t result) const {
+    const int64_t channels = plan_.problem.output_channels;
+    LookAhead ahead{channels_.size() > 8 * kStripWidth ? 2 * kStripWidth : kTileRows * channels};
+    if (taps_.steps().empty() || parts_.patch().is_staged()) return ahead;
+    const int64_t shift = (source + taps_.steps().back().row - result) * size_of(source_.dtype);
+    ahead.source = reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(source_.data) + shift);
+    return ahead;
   }
 
   // The pixels have the selected taps.
@@ -155,16 +164,13 @@ class Lanewise {
     if (in_place_) epilogue_.aim(sums, results, /*last_terms=*/true);
     Queue ahead = look_ahead(pixels_.tile_after(pixels));
     const int64_t width = in_place_ ? channels_.size() : epilogue_.strip_width();
-    // A long epilogue takes more time than the products, so it is the one that asks.
-    Queue later = epilogue_.is_long() ? std::exchange(ahead, {}) : Queue{};
-    const int64_t share = later.empty() ? 0 : ceil_div(later.size() * width, channels_.size());
+    const LookAhead later = in_place_ ? LookAhead{} : beyond(sources[0], results[0]);
     with_cursor(source_.dtype, taps_.overrun(sources.back()), [&]<class C>() {
       for (int64_t first = 0; first < channels_.size(); first += width) {
         const Range strip{first, std::min(first + width, channels_.size())};
         ahead = lanewise_product(C(source_) + columns_.begin, sources, taps_.steps(), diagonals_,
                                  packed_, strip, sums, ahead);
-        if (!in_place_)
-          epilogue_.write_pixels(buffer_.at(0, first), results, strip, later.take(share));
+        if (!in_place_) epilogue_.write_pixels(buffer_.at(0, first), results, strip, later);
       }
     });
     if (in_place_) epilogue_.observe(results, {0, channels_.size()});

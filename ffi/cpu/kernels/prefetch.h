@@ -25,14 +25,11 @@ JAXCONV_INLINE void prefetch(uintptr_t address) {
 struct Queue {
   const uintptr_t *next = nullptr, *end = nullptr;
 
-  bool empty() const { return next == end; }
   int64_t size() const { return end - next; }
 
-  // Moves the first lines to a queue of their own.
-  Queue take(int64_t most) {
-    const uintptr_t* const first = next;
-    next += std::min(most, size());
-    return {first, next};
+  // Asks for all but the last lines at once, and only as far as the second cache.
+  void leave(int64_t most) {
+    for (; size() > most; ++next) __builtin_prefetch(reinterpret_cast<const void*>(*next), 0, 2);
   }
 
   [[gnu::always_inline]] void ask() {
