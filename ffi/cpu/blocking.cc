@@ -208,6 +208,11 @@ double block_direct(Plan& plan, const Machine& machine, int64_t threads) {
     // A chunk takes all the taps of fewer channels, so that each pixel is staged once.
     whole.inputs = even_block(inputs, 3 * max_depth / 2 / taps + lanes / 2, 16);
     whole.taps[2] = even_block(taps, 2 * max_depth / whole.inputs);
+  } else if (plan.operands.lhs.by_tile && channels.inputs > channels.outputs) {
+    // Each block of outputs takes the steps again, so shorter chunks make room for more outputs.
+    const int64_t room = l2_floats / 2 / round_up(channels.outputs, 4 * kMostLanes);
+    whole.inputs =
+        even_block(inputs, std::clamp(room, 3 * max_depth / 8, 3 * max_depth / 2 + lanes), lanes);
   } else {
     whole.inputs = even_block(inputs, 3 * max_depth / 2 + lanes, lanes);
     whole.taps[2] = even_block(taps, max_depth / whole.inputs);
@@ -235,7 +240,7 @@ double block_direct(Plan& plan, const Machine& machine, int64_t threads) {
     const Staging staging(plan, plan.operands.lhs, axes, block,
                           whole.inputs * plan.terms_per_lane());
     const double waiting = chunks > 1 ? vectors * lanes : 0;
-    const double floats = std::max({rows * waiting, rows * double(kListedPixel), 2 * staging.floats,
+    const double floats = std::max({rows * waiting, rows * double(kListedPixel), staging.floats,
                                     2 * image_sums_floats(plan, block)});
     return {copies * count_boxes(whole, block) * ceil_div(channels.outputs, block.outputs),
             chunks * (round_up(rows, kTileRows) * (multiply + read) + pack +

@@ -87,6 +87,10 @@ Plan plan_for(const Problem& problem, std::optional<int64_t> threads) {
 
 void Execute::run(const Call& call, ffi::ThreadPool xla_pool) {
   prefer_huge_pages(call.first.result, call.instances * call.problem.result_bytes());
+  for (size_t i = 0; i < kFusedTensors.size(); ++i) {
+    if (!kFusedTensors[i].is_result()) continue;
+    prefer_huge_pages(call.first.fused[i], call.instances * call.problem.fused_bytes(Fused(i)));
+  }
   const int64_t available = std::max<int64_t>(xla_pool.num_threads(), 1), limit = thread_limit;
   const Plan plan = plan_for(call.problem, limit > 0 ? std::min(available, limit) : available);
   const Pool pool{plan.threads, [&](auto task) { xla_pool.Schedule(std::move(task)); }};

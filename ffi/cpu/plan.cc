@@ -164,7 +164,7 @@ Plan make_plan(const Request& request) {
 
 Sweep::Sweep(const Operand& operand, int64_t batch) : pixels{batch, {1, 1, volume(operand.size)}} {
   // Enough to outweigh the start of a task, and few enough for a float32 sum.
-  constexpr int64_t kElements = 1 << 16, kLeastPixels = 64, kMostPixels = 4096;
+  constexpr int64_t kElements = 1 << 16, kLeastPixels = 32, kMostPixels = 4096;
   block.inputs = std::min(operand.channels, kMostChannels);
   const int64_t most = std::clamp(kElements / block.inputs, kLeastPixels, kMostPixels);
   block.pixels[2] = even_block(pixels.pixels[2], most);

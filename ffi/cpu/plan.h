@@ -80,7 +80,7 @@ class Boxes {
 
 // How a sweep divides an operand, whose pixels it counts along the last axis.
 struct Sweep {
-  static constexpr int64_t kMostChannels = 2048;
+  static constexpr int64_t kMostChannels = 8192;
 
   Sweep(const Operand& operand, int64_t batch);
 

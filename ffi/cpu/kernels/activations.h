@@ -21,7 +21,7 @@ JAXCONV_INLINE Vector exponential(Vector x) {
   // x = n ln 2 + r. Adding kRounder leaves n in the low bits.
   constexpr float kRounder = 0x1.8p23f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 #if defined(JAXCONV_INTRINSIC) && JAXCONV_LANES == 16
-  x = _mm512_min_ps(_mm512_max_ps(x, splat(-110)), splat(110));
+  x = at_most(at_least(x, splat(-110)), splat(110));
   const Vector n = x * 1.44269504f + kRounder - kRounder;
   const Vector r = multiply_add(n, splat(-kLn2High - kLn2Low), x);
   return _mm512_scalef_ps(exponential_series(r) * r + 1.0f, n);
@@ -113,9 +113,11 @@ struct SigmoidGate {
   }
   [[gnu::always_inline]] Vector back(Vector cotangent, Vector x) const {
     x = within_the_bend(x);
-    const Logistic open = logistic(gate(x));
+    const Vector odds = exponential(-gate(x)), open = 1.0f / (1.0f + odds);
+    // 1 - open, without cancelling. Infinite odds make the product NaN, and the answer one.
+    const Vector product = odds * open, shut = product < 1.0f ? product : splat(1);
     const Vector rise = silu ? x : kTwiceRootOfTwoOverPi * x * (1.0f + 3 * kCubic * x * x);
-    return cotangent * (open.value + rise * open.slope);
+    return cotangent * (open * (1.0f + rise * shut));
   }
 };
 

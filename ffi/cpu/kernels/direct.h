@@ -172,18 +172,13 @@ class Direct {
         look_ahead(pixels_.tile_after(pixels), /*first_write=*/in_place_ ? !buffer.add : last);
 
     const int64_t width = write ? epilogue_.strip_width() : outputs_.size();
-    // With so many tensors, a short sum has too few rounds to ask for them all.
-    const bool is_crowded = loader_.operand().by_tile || (write && epilogue_.has_many_streams());
-    const int64_t share = is_crowded ? ceil_div(ahead.size() * width, outputs_.size()) : 0;
     for (int64_t first = 0; first < outputs_.size(); first += width) {
-      const int64_t left = ahead.size() - share;
       const Range strip{first, std::min(first + width, outputs_.size())};
       if (dot_) {
         dot_product(tile, weights_.panels(), strip, sums, ahead);
       } else {
         outer_product(tile, weights_.panels(), strip, plan_.pairs, sums, ahead);
       }
-      ahead.leave(std::max<int64_t>(left, 0));
       if (write) epilogue_.write_pixels(buffer.at(0, first), results, strip);
     }
     if (last && in_place_) epilogue_.observe(results, {0, outputs_.size()});

@@ -94,14 +94,19 @@ class LoadSteps {
     const T* const from = static_cast<const T*>(data_);
     const T* const other = second_ ? static_cast<const T*>(second_) : from;
     const auto [rows, length, from_pitch, to_pitch] = stretches;
-    // The hardware's prefetcher loses track of short stretches of long rows.
-    constexpr int64_t kRowsAhead = 8;
-    const uintptr_t ahead = looks_ahead_ ? kRowsAhead * from_pitch * sizeof(T) : 0;
+    // The hardware's prefetcher stops at each page, and loses track of short stretches.
+    constexpr int64_t kBytesAhead = 2048;
+    const int64_t rows_ahead = looks_ahead_ && length > 0 ? kBytesAhead / sizeof(T) / length : 0;
+    const auto ahead = [&](int64_t pitch) -> uintptr_t {
+      return !looks_ahead_ ? 0 : rows_ahead > 0 ? rows_ahead * pitch * sizeof(T) : kBytesAhead;
+    };
+    const uintptr_t from_ahead = ahead(from_pitch), to_ahead = ahead(to_pitch);
     for (int64_t row = 0; row < rows; ++row, first += from_pitch, to += to_pitch) {
       for (int64_t i = 0; i < length; i += kLanes) {
         const SomeLanes lanes(length - i);
-        prefetch(reinterpret_cast<uintptr_t>(from + first + i) + ahead);
-        prefetch(reinterpret_cast<uintptr_t>(other + first + i) + ahead);
+        prefetch(reinterpret_cast<uintptr_t>(from + first + i) + from_ahead);
+        prefetch(reinterpret_cast<uintptr_t>(other + first + i) + from_ahead);
+        prefetch(reinterpret_cast<uintptr_t>(to + i) + to_ahead);
         lanes.store(to + i, steps(lanes.load(from + first + i), first + i, i, lanes));
       }
     }

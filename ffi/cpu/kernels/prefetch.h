@@ -25,13 +25,6 @@ JAXCONV_INLINE void prefetch(uintptr_t address) {
 struct Queue {
   const uintptr_t *next = nullptr, *end = nullptr;
 
-  int64_t size() const { return end - next; }
-
-  // Asks for all but the last lines at once, and only as far as the second cache.
-  void leave(int64_t most) {
-    for (; size() > most; ++next) __builtin_prefetch(reinterpret_cast<const void*>(*next), 0, 2);
-  }
-
   [[gnu::always_inline]] void ask() {
     if (next != end) prefetch(*next++);
   }

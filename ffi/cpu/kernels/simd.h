@@ -88,6 +88,15 @@ JAXCONV_INLINE T at_most(T value, T ceiling) {
   return value > ceiling ? ceiling : value;
 }
 
+#ifdef JAXCONV_INTRINSIC
+JAXCONV_INLINE Vector at_least(Vector value, Vector floor) {
+  return JAXCONV_INTRINSIC(max_ps)(floor, value);
+}
+JAXCONV_INLINE Vector at_most(Vector value, Vector ceiling) {
+  return JAXCONV_INTRINSIC(min_ps)(ceiling, value);
+}
+#endif
+
 JAXCONV_INLINE Vector magnitude(Vector vector) { return Vector(Bits(vector) & 0x7fffffff); }
 
 JAXCONV_INLINE Vector with_sign_of(Vector sign, Vector vector) {
