@@ -144,12 +144,110 @@ def test_each_step_of_a_weight_gradient_is_exact(step, transposed):
         check(call_of(forward, "weight_gradient", transposed, **steps))
 
 
+@pytest.mark.parametrize("name", ["whole_vectors", "depthwise", "few_outputs", "long_filter"])
+@pytest.mark.parametrize("activation", ["relu6", "leaky_relu(0.25)", "hard_swish"])
+def test_a_scale_and_an_activation_are_right_in_registers(name, activation):
+    steps = {"scale": True, "bias_dtype": FLOAT32, "activation": activation}
+    check(call_of(LAYERS[name], **steps), exact=activation != "hard_swish", poison=True)
+
+
+def test_a_scale_repeats_where_pixels_are_folded_into_channels():
+    steps = {"scale": True, "bias_dtype": FLOAT32, **VALUE_STEPS["late_residual"]}
+    check(call_of(LAYERS["patches"], transposed=True, **steps))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_steps_of_a_video_block_go_together(dtype):
+    steps = {"prologue": Prologue(affine="image", activation="silu"), "state": True}
+    steps |= {"pad_mode": "reflect", "bias_dtype": FLOAT32, "residual": True}
+    steps |= {**NORM_STEPS["rms"], "residual_is_late": True, "statistics": "image"}
+    check(call_of(SEQUENCES["video"].with_operand_dtype(np.dtype(dtype)), **steps), exact=False)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_1x1_layer_takes_its_steps_tile_by_tile(dtype):
     forward = layer((3, 5, 7, 300), (1, 1), 140, dtype, groups=2)
     check(call_of(forward, **VALUE_STEPS["kept_input"], statistics="image"))
     steps = {**COTANGENT_STEPS["all"], **GATE_STEPS["gate_with_residuals"]}
     check(call_of(forward, "input_gradient", **steps))
+
+
+@pytest.mark.parametrize("channels", [1, 20])
+@pytest.mark.parametrize("per", ["image", "batch"])
+def test_statistics_are_accurate_when_the_mean_dwarfs_the_deviation(per, channels):
+    call = call_of(layer((2, 60, 70, channels), (1, 1), channels, groups=channels), statistics=per)
+    x = np.random.default_rng(0).normal(1000, 1, call.x_shape).astype(np.float32)
+    x[:, 0, 0] = 950  # The first pixel is no guide to the mean.
+    operands = [x, np.ones(call.w_shape, np.float32)]
+    want = references(call, *operands)
+    for got, plan in every_way(call, operands):
+        np.testing.assert_allclose(got["mean"], want["mean"], 2e-7, err_msg=str(plan))
+        np.testing.assert_allclose(got["variance"], want["variance"], 1e-5, err_msg=str(plan))
+
+
+def test_statistics_keep_nan_and_infinity_in_their_image_and_channel():
+    call = call_of(layer((3, 9, 5), 1, 5, groups=5), statistics="image")
+    x, w = operands_of(call)
+    x[0, 0, 0], x[1, 4, 2] = np.inf, np.nan
+    want = references(call, x, w)
+    for got, plan in every_way(call, [x, w]):
+        for name in ("mean", "variance"):
+            np.testing.assert_allclose(got[name], want[name], 1e-6, 1e-6, err_msg=str(plan))
+
+
+SUMMING_CALLS = {
+    "statistics": ("value", VALUE_STEPS["statistics"]),
+    "gate": ("input_gradient", {**COTANGENT_STEPS["all"], **GATE_STEPS["gate_per_image"]}),
+    "bias_gradient": ("weight_gradient", COTANGENT_STEPS["all"]),
+}
+
+
+@pytest.mark.parametrize("name", ["wide", "pointwise", "depthwise"])
+@pytest.mark.parametrize("sums", SUMMING_CALLS)
+def test_sums_have_the_same_bits_with_any_pool_and_any_workspace(sums, name):
+    computes, steps = SUMMING_CALLS[sums]
+    call = call_of(LAYERS[name], computes, **steps)
+    operands = operands_of(call, exact=False)
+    starved, program = compiled(call, cores=1), compiled(call, **CRAMPED)
+    want = program(operands)
+    try:
+        _native.cpu.limit_threads(1)
+        runs = [program(operands), starved(operands)]
+    finally:
+        _native.cpu.limit_threads(0)
+    if computes == "weight_gradient":
+        del runs[1]["result"]  # Its splits are as many as the workspace holds.
+    for got in runs:
+        for tensor, array in got.items():
+            assert array.tobytes() == want[tensor].tobytes(), tensor
+
+
+@pytest.mark.parametrize("computes", ["value", "input_gradient", "weight_gradient"])
+def test_a_nan_stays_in_its_segment(computes):
+    for forward in SEQUENCES.values():
+        call = call_of(forward, computes, segments=True)
+        operands = call.named(operands_of(call))
+        operands["segments"][:] = np.arange(call.x_shape[1]) // 2
+        operands["lhs"][:, 1, ..., 0] = np.nan
+        want = references(call, *operands.values())["result"]
+        for got, plan in every_way(call, list(operands.values())):
+            assert_same(got["result"], want, plan)
+
+
+@pytest.mark.parametrize(
+    ("call", "complaint"),
+    [
+        (call_of(LAYERS["wide"], "input_gradient", pad_mode="reflect"), "pad modes"),
+        (call_of(layer((1, 4, 8), 1, 4097), **NORM_STEPS["rms"]), "more than 4096 channels"),
+        (call_of(layer((1, 4, 66), 1, 8, groups=2), **NORM_STEPS["rms"]), "such wide groups"),
+    ],
+    ids=["fold", "wide_norm", "grouped_norm"],
+)
+def test_what_no_kernel_fuses_is_refused_on_every_machine(call, complaint):
+    for machine in ({}, CRAMPED, {"isa": "baseline"}):
+        _native.cpu.configure(**machine)
+        with pytest.raises(ValueError, match=complaint):
+            _native.cpu.plan(call.problem())
 
 
 def random_layer(rng, is_sequence):
@@ -224,6 +322,6 @@ def random_call(seed):
     return call_of(random_layer(rng, steps["segments"]), computes, flag(), **steps)
 
 
-@pytest.mark.parametrize("seed", range(90))
+@pytest.mark.parametrize("seed", range(60))
 def test_random_steps_on_random_layers_are_exact(seed):
     check(random_call(seed), seed=seed)

@@ -1,87 +1,13 @@
-// The costs here are rough counts of cycles on a core that issues two multiply-adds in each. They
-// only have to rank the choices.
+// Block sizes for forward and backward-data.
 #include "cpu/blocking.h"
 
 #include <cmath>
 
-#include "cpu/halo.h"
-#include "cpu/patch.h"
+#include "cpu/costs.h"
 #include "cpu/search.h"
-#include "cpu/tile.h"
 
 namespace jaxconv::cpu {
 namespace {
-
-constexpr double kMultiplyAdd = 0.5;  // For each vector.
-constexpr double kCopy = 3;           // For each vector, from outside the core's caches.
-constexpr double kTranspose = 6;      // Likewise.
-constexpr double kNewRow = 12;        // For a copy to start somewhere else in memory.
-constexpr double kNewBlock = 600;     // To work out a block's geometry.
-
-// Pixels at the edge of an image are done apart from their neighbours, which should still be in
-// the cache by then. Charging each pixel of a block this many floats sees to that.
-constexpr int64_t kListedPixel = 128;
-
-double halo_slots(const Axes& axes, const Block& block) {
-  double slots = block.images;
-  for (int i = 0; i < kMaxRank; ++i) {
-    slots *= HaloAxis(axes[i], block.pixels[i], block.taps[i]).size();
-  }
-  return slots;
-}
-
-double count_pixels(const Block& block) { return double(block.images) * volume(block.pixels); }
-
-double count_boxes(const Block& whole, const Block& block) {
-  return double(ceil_div(whole.images, block.images)) * count_blocks(whole.pixels, block.pixels);
-}
-
-// What staging adds to a block. Both are zero for an operand that is read in place.
-struct Staging {
-  double cycles = 0, floats = 0;
-
-  Staging() = default;
-  Staging(const Plan& plan, const Operand& operand, Axes axes, const Block& block,
-          int64_t channels) {
-    if (!operand.is_staged()) return;
-    const double pixels = block.images * staged_pixels(axes, block.pixels);
-    const double rows = block.images * staged_pixels(axes, {block.pixels[0], block.pixels[1], 1}) /
-                        std::max<int64_t>(axes[2].kernel, 1);
-    const double vectors = pixels * channels / plan.isa.variant->lanes;
-    cycles = vectors * (operand.changes_in_patches() ? 4 : 2) * kCopy + rows * 4 * kNewRow +
-             (channels < operand.channels ? pixels * kNewRow : 0);
-    floats = pixels * channels * size_of(plan.problem.lhs_dtype) / sizeof(float) + rows * 16;
-  }
-};
-
-Axes with_taps(Axes axes, const Point& taps) {
-  for (int i = 0; i < kMaxRank; ++i) axes[i].kernel = taps[i];
-  return axes;
-}
-
-// The rows of ChannelSums, where each image has its own.
-double image_sums_floats(const Plan& plan, const Block& block) {
-  const PerFusedTensor<bool>& per_image = plan.problem.fusion.per_image;
-  return per_image[kMean] || per_image[kScaleGradient] ? 4.0 * block.images * (block.outputs + 32)
-                                                       : 0;
-}
-
-// A box that is narrower than the image jumps through memory at the end of each row.
-double box_row_cycles(const Plan& plan, const Block& block) {
-  return plan.takes_boxes() ? count_pixels(block) / block.pixels[2] * 8 * kNewRow : 0;
-}
-
-// For each row of a tile and each vector of the packed operand.
-double multiply_add_cycles(Lanes lanes, int64_t vectors) {
-  // A lone column of six sums waits for its own results.
-  return (lanes == Lanes::kChannels || vectors == 1 ? 1.4 : 1) * kMultiplyAdd;
-}
-
-// For one pixel of one plane, when the lanes hold channels of several groups.
-double spread_cycles(const Channels& channels, int lanes) {
-  const int64_t groups = std::min(channels.groups, ceil_div(lanes, channels.outputs));
-  return (groups - 1) * channels.inputs < lanes ? kCopy : lanes;
-}
 
 // Fewer than eight sums cannot keep the multipliers busy, and more than a row needs are wasted.
 double stencil_cycles(int width) { return std::max(width + 0.5, 8.5) * kMultiplyAdd; }
@@ -93,92 +19,6 @@ int stencil_width(int64_t vectors) {
     if (cycles(width) < cycles(best)) best = width;
   }
   return best;
-}
-
-// What the two lanewise macrokernels have in common.
-struct LanewiseCosts {
-  const Plan& plan;
-  const int lanes;
-  const int64_t width;  // Of a group.
-  const Block whole, granule;
-  const double multiply_add;
-  const double turning;  // For each vector of the result.
-
-  explicit LanewiseCosts(const Plan& plan)
-      : plan(plan),
-        lanes(plan.isa.variant->lanes),
-        width(plan.problem.group_inputs()),
-        whole{.images = plan.pixels().images,
-              .pixels = plan.pixels().pixels,
-              .taps = sizes(plan.problem.axes, &Axis::kernel),
-              .inputs = width,
-              .outputs = plan.problem.output_channels},
-        granule{.pixels = {1, 1, kTileRows},
-                .taps = whole.taps,
-                .inputs = width,
-                .outputs = plan.problem.fusion.has(kNormStep)
-                               ? whole.outputs
-                               : std::max(kDiagonalsAtOnce * lanes, 16)},
-        // Each vector is loaded, and converted if it has 16-bit values, for one turn or for two.
-        multiply_add(kMultiplyAdd + (plan.problem.lhs_dtype == Dtype::kFloat32 ? 0.5 : 1) /
-                                        std::min<int64_t>(width, kDiagonalsAtOnce)),
-        turning(width > 1 ? width : 0) {}
-
-  double vectors(const Block& block) const { return ceil_div(block.outputs, lanes); }
-  double weight_vectors(const Block& block) const {
-    return vectors(block) * width * volume(whole.taps);
-  }
-  double copy_cycles(const Block& block) const {
-    return weight_vectors(block) * (width > 1 ? 3 * lanes : kCopy);
-  }
-  // A task that takes part of each pixel jumps through memory.
-  double row_cycles(const Block& block) const {
-    return block.outputs < whole.outputs ? 8 * kNewRow : kNewRow;
-  }
-  Staging staging(const Block& block) const {
-    const Phase largest{largest_phase(plan.problem)};
-    Staging source(plan, plan.operands.lhs, largest.axes, block, block.outputs);
-    // Margins alone are staged only for the pixels at the edge.
-    if (!plan.operands.lhs.changes_in_patches()) source.cycles /= 16, source.floats /= 8;
-    const Staging dy(plan, plan.operands.rhs, pointwise(largest).axes, block, block.outputs);
-    source.cycles += dy.cycles + box_row_cycles(plan, block), source.floats += dy.floats;
-    return source;
-  }
-  double cache_share(const Block& block, const Machine& machine) const {
-    const double floats = 3 * weight_vectors(block) * lanes +
-                          count_pixels(block) * (block.outputs / 4 + kListedPixel) +
-                          3 * staging(block).floats + image_sums_floats(plan, block);
-    return floats * sizeof(float) / machine.l2_bytes;
-  }
-};
-
-// Blocks a weight gradient, and splits its sum if that gives more threads a task.
-double fit_and_split(Plan& plan, const Machine& machine, Search& search, auto estimate,
-                     auto pixel_blocks) {
-  const Problem& problem = plan.problem;
-  search.fit(estimate);
-  const double cycles = estimate(search.block()).cycles();
-  const int64_t threads = machine.threads_worth_waking(cycles, machine.cores);
-
-  // Each split of the pixels makes more tasks, but writes a copy of dw that must be added up.
-  constexpr int64_t kMaxWorkspaceBytes = 64 << 20;
-  const auto best_split = [&](const Block& block) {
-    const Estimate unsplit = estimate(block);
-    const int64_t most = std::min<int64_t>(
-        {pixel_blocks(block), 8 * threads, kMaxWorkspaceBytes / 4 / problem.w_elements()});
-    std::pair<double, int64_t> best{unsplit.cycles_on(threads), 1};
-    for (int64_t splits = 2; splits <= most; splits += ceil_div(splits, 8)) {
-      const double part = double(ceil_div(pixel_blocks(block), splits)) / pixel_blocks(block);
-      const Estimate split{unsplit.tasks * splits, unsplit.task_cycles * part};
-      const double add_up = 4.0 * splits * problem.w_elements() / threads + machine.wake_cycles / 2;
-      best = std::min(best, {split.cycles_on(threads) + add_up, splits});
-    }
-    return best;
-  };
-  search.spread([&](const Block& block) { return best_split(block).first; });
-  plan.block = search.block();
-  plan.splits = best_split(plan.block).second;
-  return cycles;
 }
 
 }  // namespace
@@ -292,26 +132,6 @@ double block_lanewise(Plan& plan, const Machine& machine) {
   return cycles;
 }
 
-double block_lanewise_gradient(Plan& plan, const Machine& machine) {
-  const LanewiseCosts costs(plan);
-  const int64_t pixels = most_pixels(plan.problem);
-  const double rows = round_up(plan.problem.taps(), kGradientTaps);
-  const auto pixel_blocks = [&](const Block& block) -> int64_t {
-    return count_boxes(costs.whole, block);
-  };
-
-  const auto estimate = [&](const Block& block) -> Estimate {
-    const double multiply = costs.width * rows * costs.multiply_add * 1.2;
-    return {double(ceil_div(costs.whole.outputs, block.outputs)),
-            pixels * (costs.vectors(block) * (multiply + kCopy) + costs.row_cycles(block)) +
-                pixel_blocks(block) * (kNewBlock + costs.staging(block).cycles) +
-                costs.copy_cycles(block),
-            costs.cache_share(block, machine)};
-  };
-  Search search(costs.whole, costs.granule);
-  return fit_and_split(plan, machine, search, estimate, pixel_blocks);
-}
-
 double block_stencil(Plan& plan, const Machine& machine) {
   const Channels channels(plan.problem);
   const Axes axes = largest_phase(plan.problem);
@@ -360,63 +180,6 @@ double block_stencil(Plan& plan, const Machine& machine) {
   const double cycles = search.fit_and_spread(estimate, machine, machine.cores);
   plan.block = search.block();
   return cycles;
-}
-
-double block_weight_gradient(Plan& plan, const Machine& machine) {
-  const Problem& problem = plan.problem;
-  const Channels channels(problem);
-  const int lanes = plan.isa.variant->lanes;
-  const bool dot = plan.kernel.lanes == Lanes::kSum, by_group = plan.by_group();
-  const Block whole{.images = plan.pixels().images,
-                    .pixels = plan.pixels().pixels,
-                    .taps = sizes(problem.axes, &Axis::kernel),
-                    .inputs = channels.inputs,
-                    .outputs = by_group ? channels.outputs : channels.all_outputs()};
-  const auto pixel_blocks = [&](const Block& block) {
-    return ceil_div(whole.images, block.images) * count_blocks(whole.pixels, block.pixels);
-  };
-
-  const auto estimate = [&](const Block& block) -> Estimate {
-    const double slots = halo_slots(problem.axes, block);
-    const double pixels = block.images * volume(block.pixels);
-    const double steps = block.pixels[0] * block.pixels[1];
-    const double rows = round_up(volume(block.taps) * block.inputs, kTileRows);
-    const int64_t vectors = ceil_div(block.outputs, lanes);
-    const double each = multiply_add_cycles(plan.kernel.lanes, dot ? block.outputs : vectors);
-    const double multiply =
-        dot ? block.outputs * (steps * (std::ceil(pixels / steps / lanes) * each + 0.5) + 4)
-            : vectors * (pixels * each + steps * (by_group ? 0.3 : 1) + 4);
-    const double copy_x = by_group ? ceil_div(block.inputs, lanes) * kTranspose
-                                   : vectors * block.inputs * spread_cycles(channels, lanes);
-    const double copy_dy = vectors * (dot ? kTranspose : kCopy);
-    const int64_t x_channels =
-        by_group ? block.inputs : (ceil_div(block.outputs, channels.outputs) + 1) * channels.inputs;
-    const Staging x(plan, plan.operands.lhs, with_taps(problem.axes, block.taps), block,
-                    x_channels);
-    const Staging dy(plan, plan.operands.rhs, pointwise({problem.axes}).axes, block, block.outputs);
-    const double pixel_block = rows * multiply + slots * (copy_x + kNewRow) +
-                               pixels * (copy_dy + kNewRow) + kNewBlock +
-                               plan.terms_per_lane() * (x.cycles + dy.cycles);
-
-    const double columns = dot ? block.outputs : vectors * lanes;
-    const double operands = slots * (block.inputs * (by_group ? 1 : columns) + 2) +
-                            pixels * (columns + 2) + plan.terms_per_lane() * (x.floats + dy.floats);
-    // The sums pass through the cache, but need not stay in it.
-    const double share = (operands + rows * (vectors * lanes + 8) / 4) / machine.l2_bytes;
-    return {double(by_group ? channels.groups : 1) * count_blocks(whole.taps, block.taps) *
-                ceil_div(whole.inputs, block.inputs) * ceil_div(whole.outputs, block.outputs),
-            pixel_blocks(block) * pixel_block + rows * (vectors * kCopy + kNewRow),
-            share * sizeof(float)};
-  };
-
-  const Block granule{.inputs = by_group ? lanes : 1,
-                      .outputs = dot        ? kDotColumns
-                                 : by_group ? lanes * plan.isa.variant->panel_vectors
-                                            : 16};
-  Block start = whole;
-  if (problem.fusion.has(kSegments)) start.images = 1;  // Each has segments of its own.
-  Search search(whole, granule, start);
-  return fit_and_split(plan, machine, search, estimate, pixel_blocks);
 }
 
 }  // namespace jaxconv::cpu

@@ -2,6 +2,8 @@
 
 #include <cstdlib>
 
+#include "core/error.h"
+
 namespace jaxconv::cpu {
 namespace {
 
@@ -32,6 +34,7 @@ std::pair<int64_t, int64_t> reach(const Axis& axis, bool is_transposed) {
 void take_boundary(Operand& input, Problem& problem) {
   const bool is_transposed = problem.is_transposed();
   input.modes = problem.fusion.pad_modes;
+  double elements = double(problem.batch) * input.channels;
   for (int i = 0; i < kMaxRank; ++i) {
     Axis& axis = problem.axes[i];
     const auto [before, after] = reach(axis, is_transposed);
@@ -41,7 +44,9 @@ void take_boundary(Operand& input, Problem& problem) {
     if (repeats) input.high[i] = std::max<int64_t>(after, 0);
     (is_transposed ? axis.output : axis.input) += input.low[i] + input.high[i];
     axis.padding_low += input.low[i] * (is_transposed ? axis.stride : -1);
+    elements *= is_transposed ? axis.output : axis.input;
   }
+  require(elements < 0x1p56, "cannot fuse margins whose offsets would overflow");
 }
 
 }  // namespace

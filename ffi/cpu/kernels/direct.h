@@ -4,7 +4,8 @@
 //                                             +--outer or dot product--> sums --epilogue--> result
 //   w ------one chunk, packed------> Panels --+
 //
-// A task is a block of pixels and of output channels, in one phase and one group.
+// A task is a block of pixels and of output channels, in one phase and one group. With steps on
+// load, the source is what the loader makes of it.
 #pragma once
 
 #include "cpu/kernels/epilogue.h"

@@ -1,7 +1,7 @@
 // Turns float32 sums into the result, for every kernel. The steps are those of core/fusion.h:
 //
-//   sums --scale, bias, residual--+--------------------------+--activation--> result --> statistics
-//                                 +--kept_sums--norm--affine-+
+//   sums --scale, bias, residual--+-------------------+--activation--> result --> statistics
+//                                 +--kept_sums, norm--+
 //
 // An input's gradient may go through its gate instead.
 #pragma once
@@ -145,18 +145,19 @@ class Epilogue {
 
   static std::optional<Finish> finish_for(Nonlinearity activation, Affine affine, bool is_dot) {
     using enum Finish::Shape;
-    std::optional<Finish> finish;
+    std::optional<Finish> found;
     with_activation(activation, [&]<class Activate>(Activate activate) {
+      Finish finish{affine.scale, affine.bias};
       if constexpr (std::is_same_v<Activate, Clamp>) {
-        finish = {affine.scale, affine.bias, activation.kind == Activation::kNone ? kLine : kClamp,
-                  activate.floor, activate.ceiling};
+        finish.shape = activation.kind == Activation::kNone ? kLine : kClamp;
+        finish.floor = activate.floor, finish.ceiling = activate.ceiling;
+        found = finish;
       } else if constexpr (std::is_same_v<Activate, Ramp>) {
-        if (!is_dot)
-          finish = {affine.scale, affine.bias, activate.leaky ? kLeaky : kHardSwish,
-                    NAN,          NAN,         activate.slope};
+        finish.shape = activate.leaky ? kLeaky : kHardSwish, finish.slope = activate.slope;
+        if (!is_dot) found = finish;
       }
     });
-    return finish;
+    return found;
   }
 
   [[gnu::noinline]] void read(Fused tensor, float otherwise, float* to) const {

@@ -29,6 +29,7 @@ template <class T>
   float *const sum = sums.row(image, kFirstSum), *const squares = sums.row(image, kSecondSum);
   float *const centre = sums.row(image, kCentre), *const count = sums.row(image, kCount);
   const auto before = uint64_t(count[columns.begin]);
+  // Whether the count passes a power of two, as it does the first time.
   const bool doubles = (before ^ (before + pixels.size())) > before;
 
   for (int64_t i = columns.begin; i < columns.end; i += kLanes) {
@@ -42,7 +43,7 @@ template <class T>
       new_squares = multiply_add(distance, distance, new_squares);
     }
     all.sum += new_sum, all.squares += new_squares, all.count += float(pixels.size());
-    if (doubles) {  // As it does the first time.
+    if (doubles) {
       all.move_centre(all.centre + all.sum / all.count);
       lanes.store(centre + i, all.centre);
     }

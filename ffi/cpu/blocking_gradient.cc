@@ -1,0 +1,119 @@
+// Block sizes, and splits, for backward-weight.
+#include <cmath>
+
+#include "cpu/blocking.h"
+#include "cpu/costs.h"
+#include "cpu/search.h"
+
+namespace jaxconv::cpu {
+namespace {
+
+// Blocks a weight gradient, and splits its sum if that gives more threads a task.
+double fit_and_split(Plan& plan, const Machine& machine, Search& search, auto estimate,
+                     auto pixel_blocks) {
+  const Problem& problem = plan.problem;
+  search.fit(estimate);
+  const double cycles = estimate(search.block()).cycles();
+  const int64_t threads = machine.threads_worth_waking(cycles, machine.cores);
+
+  // Each split of the pixels makes more tasks, but writes a copy of dw that must be added up.
+  constexpr int64_t kMaxWorkspaceBytes = 64 << 20;
+  const auto best_split = [&](const Block& block) {
+    const Estimate unsplit = estimate(block);
+    const int64_t most = std::min<int64_t>(
+        {pixel_blocks(block), 8 * threads, kMaxWorkspaceBytes / 4 / problem.w_elements()});
+    std::pair<double, int64_t> best{unsplit.cycles_on(threads), 1};
+    for (int64_t splits = 2; splits <= most; splits += ceil_div(splits, 8)) {
+      const double part = double(ceil_div(pixel_blocks(block), splits)) / pixel_blocks(block);
+      const Estimate split{unsplit.tasks * splits, unsplit.task_cycles * part};
+      const double add_up = 4.0 * splits * problem.w_elements() / threads + machine.wake_cycles / 2;
+      best = std::min(best, {split.cycles_on(threads) + add_up, splits});
+    }
+    return best;
+  };
+  search.spread([&](const Block& block) { return best_split(block).first; });
+  plan.block = search.block();
+  plan.splits = best_split(plan.block).second;
+  return cycles;
+}
+
+}  // namespace
+
+double block_lanewise_gradient(Plan& plan, const Machine& machine) {
+  const LanewiseCosts costs(plan);
+  const int64_t pixels = most_pixels(plan.problem);
+  const double rows = round_up(plan.problem.taps(), kGradientTaps);
+  const auto pixel_blocks = [&](const Block& block) -> int64_t {
+    return count_boxes(costs.whole, block);
+  };
+
+  const auto estimate = [&](const Block& block) -> Estimate {
+    const double multiply = costs.width * rows * costs.multiply_add * 1.2;
+    return {double(ceil_div(costs.whole.outputs, block.outputs)),
+            pixels * (costs.vectors(block) * (multiply + kCopy) + costs.row_cycles(block)) +
+                pixel_blocks(block) * (kNewBlock + costs.staging(block).cycles) +
+                costs.copy_cycles(block),
+            costs.cache_share(block, machine)};
+  };
+  Search search(costs.whole, costs.granule);
+  return fit_and_split(plan, machine, search, estimate, pixel_blocks);
+}
+
+double block_weight_gradient(Plan& plan, const Machine& machine) {
+  const Problem& problem = plan.problem;
+  const Channels channels(problem);
+  const int lanes = plan.isa.variant->lanes;
+  const bool dot = plan.kernel.lanes == Lanes::kSum, by_group = plan.by_group();
+  const Block whole{.images = plan.pixels().images,
+                    .pixels = plan.pixels().pixels,
+                    .taps = sizes(problem.axes, &Axis::kernel),
+                    .inputs = channels.inputs,
+                    .outputs = by_group ? channels.outputs : channels.all_outputs()};
+  const auto pixel_blocks = [&](const Block& block) {
+    return ceil_div(whole.images, block.images) * count_blocks(whole.pixels, block.pixels);
+  };
+
+  const auto estimate = [&](const Block& block) -> Estimate {
+    const double slots = halo_slots(problem.axes, block);
+    const double pixels = block.images * volume(block.pixels);
+    const double steps = block.pixels[0] * block.pixels[1];
+    const double rows = round_up(volume(block.taps) * block.inputs, kTileRows);
+    const int64_t vectors = ceil_div(block.outputs, lanes);
+    const double each = multiply_add_cycles(plan.kernel.lanes, dot ? block.outputs : vectors);
+    const double multiply =
+        dot ? block.outputs * (steps * (std::ceil(pixels / steps / lanes) * each + 0.5) + 4)
+            : vectors * (pixels * each + steps * (by_group ? 0.3 : 1) + 4);
+    const double copy_x = by_group ? ceil_div(block.inputs, lanes) * kTranspose
+                                   : vectors * block.inputs * spread_cycles(channels, lanes);
+    const double copy_dy = vectors * (dot ? kTranspose : kCopy);
+    const int64_t x_channels =
+        by_group ? block.inputs : (ceil_div(block.outputs, channels.outputs) + 1) * channels.inputs;
+    const Staging x(plan, plan.operands.lhs, with_taps(problem.axes, block.taps), block,
+                    x_channels);
+    const Staging dy(plan, plan.operands.rhs, pointwise({problem.axes}).axes, block, block.outputs);
+    const double pixel_block = rows * multiply + slots * (copy_x + kNewRow) +
+                               pixels * (copy_dy + kNewRow) + kNewBlock +
+                               plan.terms_per_lane() * (x.cycles + dy.cycles);
+
+    const double columns = dot ? block.outputs : vectors * lanes;
+    const double operands = slots * (block.inputs * (by_group ? 1 : columns) + 2) +
+                            pixels * (columns + 2) + plan.terms_per_lane() * (x.floats + dy.floats);
+    // The sums pass through the cache, but need not stay in it.
+    const double share = (operands + rows * (vectors * lanes + 8) / 4) / machine.l2_bytes;
+    return {double(by_group ? channels.groups : 1) * count_blocks(whole.taps, block.taps) *
+                ceil_div(whole.inputs, block.inputs) * ceil_div(whole.outputs, block.outputs),
+            pixel_blocks(block) * pixel_block + rows * (vectors * kCopy + kNewRow),
+            share * sizeof(float)};
+  };
+
+  const Block granule{.inputs = by_group ? lanes : 1,
+                      .outputs = dot        ? kDotColumns
+                                 : by_group ? lanes * plan.isa.variant->panel_vectors
+                                            : 16};
+  Block start = whole;
+  if (problem.fusion.has(kSegments)) start.images = 1;  // Each has segments of its own.
+  Search search(whole, granule, start);
+  return fit_and_split(plan, machine, search, estimate, pixel_blocks);
+}
+
+}  // namespace jaxconv::cpu
