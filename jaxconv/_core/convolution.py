@@ -1,6 +1,7 @@
 """Everything that is known about one call before its data is: the primitive's parameter."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -9,11 +10,11 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxconv import _native
 from jaxconv._core.activations import activation_named, kind_of
 from jaxconv._core.fusion import NORMS, PAD_MODES, PLACES, Fusion
 from jaxconv._core.params import ConvolutionParams, Operation, Sizes
 from jaxconv._core.tensors import TENSORS, Tensor
+from jaxconv._native import Problem, activation_number, fused_tensors
 
 DEFAULT_PRECISION = (lax.Precision.DEFAULT, lax.Precision.DEFAULT)
 UNFUSED = Fusion()
@@ -78,29 +79,29 @@ class Convolution:
     def dtypes(self) -> tuple[np.dtype, np.dtype, np.dtype]:
         return self.lhs_dtype, self.rhs_dtype, self.result_dtype
 
-    @property
+    @functools.cached_property
     def main_tensors(self) -> list[Tensor]:
         """lhs, rhs and result."""
         axes, shapes = tuple(range(len(self.x_shape))), self.shapes
         named = zip(TENSORS[self.operation], self.dtypes, PLACES, strict=True)
         return [Tensor(like, axes, shapes[like], dtype, name) for like, dtype, name in named]
 
-    @property
+    @functools.cached_property
     def input(self) -> Tensor:
         """The layer's input, or its gradient."""
         return self.fusion.sides(*self.main_tensors)[0]
 
-    @property
+    @functools.cached_property
     def output(self) -> Tensor:
         """The layer's output, or its cotangent."""
         return self.fusion.sides(*self.main_tensors)[1]
 
-    @property
+    @functools.cached_property
     def operand_tensors(self) -> list[Tensor]:
         """lhs and rhs, then those of the fused steps."""
         return self.fusion.operands(*self.main_tensors)
 
-    @property
+    @functools.cached_property
     def result_tensors(self) -> list[Tensor]:
         """The result, then those of the fused steps."""
         return self.fusion.results(*self.main_tensors)
@@ -183,7 +184,7 @@ class Convolution:
 
     def steps(self) -> dict[str, Any]:
         """The fusion as native code takes it."""
-        fusion, names = self.fusion, _native.fused_tensors()
+        fusion, names = self.fusion, fused_tensors()
         modes = fusion.pad_modes or ("constant",) * self.params.dimensionality
         activations = [s.activation if s else None for s in (fusion.prologue, fusion.cotangent)]
         activations.append(fusion.activation)
@@ -191,17 +192,17 @@ class Convolution:
             "tensors": sum(1 << names.index(tensor.name) for tensor in self._fused_tensors()),
             "input": PLACES.index(fusion.input),
             "pad_modes": list(map(PAD_MODES.index, modes)),
-            "activations": [_native.activation_number(kind_of(name)) for name in activations],
+            "activations": [activation_number(kind_of(name)) for name in activations],
             "slopes": [activation_named(name).slope for name in activations],
             "residual_is_late": int(fusion.residual_is_late),
             "norm": NORMS.index(fusion.norm),
             "epsilon": fusion.epsilon,
         }
 
-    def problem(self) -> _native.Problem:
-        main = {t.name: (t.dtype.name, t.shape) for t in self.main_tensors}
+    def problem(self) -> Problem:
+        main: dict[str, Any] = {t.name: (t.dtype.name, t.shape) for t in self.main_tensors}
         fused = [(t.dtype.name, t.shape) for t in self._fused_tensors()]
-        return _native.Problem(**self.geometry(), **main, fused=fused, **self.steps())  # type: ignore[arg-type]
+        return Problem(**self.geometry(), **main, fused=fused, **self.steps())
 
     def signature(self) -> str:
         return "{} * {} -> {}".format(*self.main_tensors)

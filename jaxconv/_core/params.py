@@ -101,6 +101,8 @@ def is_symbolic(sizes: Any) -> bool:
 
 
 def is_sequence(value: Any) -> bool:
+    if type(value) in (int, tuple):  # The checks below are slow.
+        return type(value) is tuple
     if isinstance(value, (np.ndarray, jax.Array)):
         return value.ndim > 0
     return isinstance(value, (Sequence, Iterator)) and not isinstance(value, (str, bytes))

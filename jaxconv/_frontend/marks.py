@@ -120,7 +120,7 @@ def _transpose(
             return laxs(cotangent, *operands, **unmarked(params))[place]
 
     def function(one: jax.Array) -> jax.Array:
-        return meaning(params, *operands[:place], one, *operands[place + 1 :])
+        return meaning(params, operands[0], one) if place else meaning(params, one, operands[1])
 
     return steps.transposed(function, cotangent, structs[place])[0]
 
@@ -146,7 +146,7 @@ def _wrap_rules() -> None:
     transpose, batchers = ad.primitive_transposes[lax_conv_p], batching.fancy_primitive_batchers
     ad.defbilinear(lax_conv_p, *(functools.partial(_transpose, transpose, i) for i in range(2)))
     batchers[lax_conv_p] = functools.partial(_batch, batchers[lax_conv_p])
-    for platform, rules in {None: mlir._lowerings, **mlir._platform_specific_lowerings}.items():
+    for platform, rules in [(None, mlir._lowerings), *mlir._platform_specific_lowerings.items()]:
         if lax_conv_p in rules:
             wrapped = functools.partial(_lower, rules[lax_conv_p].rule)
             mlir.register_lowering(lax_conv_p, wrapped, platform)

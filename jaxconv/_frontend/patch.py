@@ -15,21 +15,18 @@ from jaxconv._lowering import xla
 from jaxconv._selection.dispatch import Dispatch
 
 
-class _Block(contextlib.ContextDecorator):
+class _Block:
     """What patch() returns. It speaks up if nobody ever uses it."""
 
     def __init__(self, implementation: str | None) -> None:
         self._implementation, self._is_used = implementation, False
 
-    def _recreate_cm(self) -> contextlib.AbstractContextManager[None]:
-        return _patched(self._implementation)
-
     def __call__(self, function: Any) -> Any:
         self._is_used = True
-        return super().__call__(function)
+        return _patched(self._implementation)(function)
 
     def __enter__(self) -> None:
-        self._is_used, self._context = True, self._recreate_cm()
+        self._is_used, self._context = True, _patched(self._implementation)
         self._context.__enter__()
 
     def __exit__(self, *error: Any) -> None:

@@ -52,6 +52,11 @@ def step_of(node: Node, image: Value) -> Step | str | None:
     )
 
 
+def _as_type(array: Any, dtype: Any) -> jax.Array:
+    is_ready = isinstance(array, jax.Array) and array.dtype == dtype and not array.weak_type
+    return array if is_ready else lax.convert_element_type(array, dtype)
+
+
 @dataclasses.dataclass(frozen=True)
 class Affine:
     """image * scale + shift, as the steps that make it."""
@@ -87,7 +92,7 @@ class Affine:
         scale = shift = None
         for step, array in zip(self.steps, arrays, strict=True):
             own = (step.images, step.channels)[2 - len(shape) :]
-            array = lax.reshape(lax.convert_element_type(array, dtype), own)
+            array = lax.reshape(_as_type(array, dtype), own)
             if step.channels != shape[-1]:  # A broadcast to all images would lose their sharding.
                 array = lax.broadcast_in_dim(array, (*own[:-1], shape[-1]), range(len(own)))
             if step.op in ("mul", "div"):

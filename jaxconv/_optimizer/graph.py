@@ -24,7 +24,7 @@ class Value:
 
     @property
     def op(self) -> str | None:
-        return self.producer and self.producer.op
+        return self.producer.op if self.producer else None
 
     @property
     def sources(self) -> list["Value"]:

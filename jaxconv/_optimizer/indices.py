@@ -115,8 +115,6 @@ def _repeat(graph: Graph, node: Node) -> Found:
         source = source.sources[0]
     if source is wide or len(places) != len(node.output.shape) or node.params["dimensions"]:
         return None
-    if 0 in node.output.shape:
-        return source, {i: np.arange(0) for i, size in enumerate(node.output.shape) if size == 0}
     rest, picks = [axis for axis, size in enumerate(wide.shape) if size != 1], {}
     for axis, (size, before) in enumerate(zip(node.output.shape, source.shape, strict=True)):
         own: list[int] = []

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxconv._frontend.patch import marking
@@ -62,7 +63,7 @@ def _run(implementation: str | None, thunk: Callable[[], Any]) -> Any:
         if is_staged:
             program.fold_constants()
         results = iter(program())
-    found = [next(results) if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
+    found = [jnp.asarray(next(results)) if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
     return jax.tree.unflatten(structures[0], found)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jax.extend import core
 
 from jaxconv._optimizer import graph as graphs
 from jaxconv._optimizer.graph import Graph, Node
+from jaxconv._optimizer.layout import ELEMENTWISE
 from jaxconv._optimizer.rewrite import rewrite
 from jaxconv._primitives.primitive import convs_saveable
 
@@ -18,6 +19,10 @@ from jaxconv._primitives.primitive import convs_saveable
 _LONGEST_STEP = 400
 # Whose jaxprs we can replace by others with the same meaning.
 _HOLDERS = ("jit", "cond", "while", "scan", "remat2", "custom_jvp_call", "custom_vjp_call")
+# What may be computed while tracing. That rules out whatever needs a named axis.
+_OTHER_FOLDS = """weights affine to_base transpose reshape squeeze broadcast_in_dim rev pad slice
+    concatenate reduce_sum dot_general"""
+_FOLDS = ELEMENTWISE - {"pvary"} | {*_OTHER_FOLDS.split()}
 
 _summaries = weakref.WeakKeyDictionary[Any, tuple[bool, int]]()
 _rewritten = weakref.WeakKeyDictionary[Any, Any]()
@@ -70,21 +75,23 @@ class Program:
         self._known.update(zip(self._graph.inputs, arguments, strict=False))
         self._graph.inputs = self._graph.inputs[len(arguments) :]
         self.fold_constants()
-        self._run_early(lambda _: True)
+        self._run_early(lambda *_: True)
 
     def fold_constants(self) -> None:
         """Does the work on constant weights while tracing, so that no run repeats it."""
-        is_constant = [_is_concrete(a) and v.shape != () for v, a in self._known.items()]
-        if any(is_constant):  # Numbers alone are quicker to trace than to compile and run.
+        constants = (v for v, array in self._known.items() if v.shape and _is_concrete(array))
+        if any(constants):  # Numbers alone are quicker to trace than to compile and run.
             with jax.ensure_compile_time_eval():
-                self._run_early(_is_concrete)
+                self._run_early(
+                    lambda node, arrays: node.op in _FOLDS and all(map(_is_concrete, arrays))
+                )
 
-    def _run_early(self, suits: Callable[[Any], bool]) -> None:
+    def _run_early(self, suits: Callable[[Node, Iterable[Any]], bool]) -> None:
         left = []
         for node in self._nodes:
-            given = {value: self._known.get(value) for value in node.inputs}
-            is_ready = all(array is not None and suits(array) for array in given.values())
-            if is_ready and node in self._for_weights and node.op != "layer" and not node.must_run:
+            given = {value: self._known[value] for value in node.inputs if value in self._known}
+            is_ready = given.keys() >= {*node.inputs} and not node.must_run
+            if is_ready and node in self._for_weights and suits(node, given.values()):
                 results = graphs.run([node], given, node.outputs)
                 self._known.update(zip(node.outputs, results, strict=True))
             else:

@@ -163,7 +163,8 @@ def absorb_state(draft: Draft, source: Node) -> Outcome:
         return None
     ranges = boundary.whole(layer)
     ranges[0] = (state.shape[1], ranges[0][1])
-    layer = boundary.over(layer, ranges).with_steps(state_frames=state.shape[1])
+    modes = ("constant", *layer.fusion.pad_modes[1:])
+    layer = boundary.over(layer, ranges).with_steps(state_frames=state.shape[1], pad_modes=modes)
     return draft.replace(layer=layer).taking(lhs=x, state=state)
 
 

@@ -66,9 +66,8 @@ def calls_in(equation: JaxprEqn) -> list[JaxprEqn]:
         expand = functools.partial(_resample, note, whole)
     else:
         expand = functools.partial(_tangents, note, whole, *map(equation.params.get, _NAMES))
-    jax.eval_shape(
-        expand, *(jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in equation.invars)
-    )  # type: ignore[attr-defined]
+    avals: list[Any] = [variable.aval for variable in equation.invars]
+    jax.eval_shape(expand, *(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals))
     return [
         equation.replace(primitive=conv_p, params={"convolution": part, "dispatch": dispatch})
         for part in found
@@ -232,7 +231,7 @@ def _tangent_transpose(
     fixed = dict(zip(known, operands, strict=False))
     found = training.gradients(_for_gradients(dispatch), convolution, fixed, given, set(wanted))
     gradients = [found[name].astype(wanted[name]) if name in wanted else None for name in moving]
-    return [None] * len(known) + gradients  # type: ignore[operator]
+    return [None] * len(known) + gradients
 
 
 def _tangent_batch(_: Any, operands: Sequence[Any], axes: Sequence[Any], **params: Any) -> Any:

@@ -129,7 +129,7 @@ def _multiply(convolution: Convolution, a: Arrays) -> np.ndarray:
     array = np.concatenate([a["state"], array], 1) if frames else array
     modes = fusion.pad_modes or ("constant",) * len(widths)
     axes = zip(array.shape[1:-1], widths, modes, strict=True)
-    places = (slice(None), *np.ix_(*(np.pad(np.arange(n), pair, m) for n, pair, m in axes)))  # type: ignore[call-overload]
+    places: Any = (slice(None), *np.ix_(*(np.pad(np.arange(n), pair, m) for n, pair, m in axes)))  # type: ignore[call-overload]
     tensors[source.like] = array[places]
     widths[0] = (widths[0][0] + frames, widths[0][1])
     segments = dict.fromkeys("xy", a.get("segments"))

@@ -100,9 +100,9 @@ class Resampling(Convolution):
         whole = Convolution.of(
             plain.params, (batch, *dilated, channels), plain.w_shape, plain.lhs_dtype
         )
-        return Resampling(
-            **vars(plain.replace(y_shape=whole.y_shape)), upsampling=tuple(upsampling)
-        )
+        fields = {field.name: getattr(plain, field.name) for field in dataclasses.fields(plain)}
+        fields["y_shape"] = whole.y_shape
+        return Resampling(**fields, upsampling=tuple(upsampling))
 
     @property
     def axes(self) -> list[Axis]:

@@ -36,7 +36,8 @@ class Net:
         """With "SAME" sizes. `bias=True` asks for one."""
         x = x if isinstance(x, Pending) else Pending(x)
         rank = x.x.ndim - 2
-        arguments = {"stride": 1, "groups": 1, "padding": [(size // 2,) * 2] * rank} | arguments
+        defaults: dict[str, Any] = {"stride": 1, "groups": 1, "padding": [(size // 2,) * 2] * rank}
+        arguments = defaults | arguments
         shape = (*[size] * rank, x.x.shape[-1] // arguments["groups"], channels)
         w = self.parameter(shape, math.prod(shape[:-1]) ** -0.5)
         if arguments.get("bias") is True:
@@ -79,16 +80,18 @@ class Net:
             return self.layer(
                 x, channels, size, **running, residual=residual, activation=activation, **geometry
             )
-        y, statistics = self.layer(x, channels, size, statistics="batch", **geometry)
-        pending = self.normed(y, *statistics, activation, start)
+        y, (mean, variance) = self.layer(x, channels, size, statistics="batch", **geometry)
+        pending = self.normed(y, mean, variance, activation, start)
         return pending if residual is None else self.stored(pending, residual)
 
     def group_normed(self, y: jax.Array, statistics: tuple[jax.Array, jax.Array]) -> Pending:
         means, variances = (one.reshape(len(y), 32, -1) for one in statistics)
         mean = means.mean(-1, keepdims=True)
         variance = (variances + jnp.square(means - mean)).mean(-1, keepdims=True)
-        each = (jnp.broadcast_to(one, means.shape).reshape(len(y), -1) for one in (mean, variance))
-        return self.normed(y, *each, "silu")  # type: ignore[call-arg]
+        mean, variance = (
+            jnp.broadcast_to(a, means.shape).reshape(len(y), -1) for a in (mean, variance)
+        )
+        return self.normed(y, mean, variance, "silu")
 
     def cached_frames(self, x: jax.Array, frames: int) -> jax.Array:
         return self.parameter((len(x), frames, *x.shape[2:]), 1.0)
