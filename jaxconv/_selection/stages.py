@@ -19,13 +19,14 @@ def _bytes_apart(convolution: Convolution, stages: tuple[str, ...], fixed: int) 
     source, output = convolution.input.bytes, convolution.output.bytes
     taps, rank = convolution.params.kernel_size[0], convolution.params.dimensionality
     weights = math.prod(convolution.w_shape) * convolution.lhs_dtype.itemsize
+    adds = bool(convolution.fusion.prologue and convolution.fusion.prologue.residual)
     moved = {
         "statistics": 2 * output + fixed,
-        "gate": 5 * source + fixed,
+        "gate": (5 + 3 * adds) * source + fixed,
         "tail": 4 * output,
         "linear": 4 * output,
         "cotangent": 4 * output + fixed,
-        "prologue": 2 * source,
+        "prologue": (2 + adds) * source,
         "segments": taps * (source + 4 * output + fixed),
         "padding": 2 * source,
         "fold": 2 * source,
