@@ -165,7 +165,9 @@ def test_the_border_of_a_stencil_keeps_all_the_bits_of_float32(implementation, c
     operands = [
         operand + np.float32(2**-12) * (i == 0) for i, operand in enumerate(operands_of(call))
     ]
-    assert_same(run_fused(call, operands, implementation)["result"], reference(call, *operands))
+    scheme = bordered_scheme(call, "depthwise" if computes == "value" else "depthwise_weight")
+    got = run_fused(call, operands, implementation, scheme)
+    assert_same(got["result"], reference(call, *operands))
 
 
 @value_and_weights

@@ -27,7 +27,7 @@ KERNELS = {
     "hopper": ("hopper_128x192", 1, layer((2, 5, 7, 16), 1, 200)),
     "swapped": ("hopper_swapped_224", 1, layer((1, 6, 8, 16), 3, 56, padding=1)),
 }
-WITHOUT_KEPT_SUMS = ("hopper", "swapped", "rolling", "rolling_7")
+WITHOUT_KEPT_SUMS = ("hopper", "swapped", "rolling_7")
 RARE = [name for name in ACTIVATIONS if name not in (None, "relu", "silu", "gelu")]
 
 

@@ -9,6 +9,14 @@ namespace {
 
 constexpr int64_t kMaxChannels = (int64_t{1} << 30) - 1;
 
+// Of the tensors as large as x or y that the steps move, but the residual.
+double step_bytes(const Problem& problem) {
+  double bytes = 0;
+  for (Fused tensor : {kKeptSums, kSaved, kKeptCotangent, kInput})
+    bytes += problem.fused_bytes(tensor);
+  return bytes;
+}
+
 }  // namespace
 
 void require_indexable(const Problem& problem) {
@@ -56,7 +64,8 @@ double estimate_seconds(const Request& request, const Workload& workload) {
   const int64_t waves = each / resident, rest = each % resident;
   const double cycles = waves * wave(resident) + (rest ? wave(rest) : 0);
 
-  const double written = workload.result_share * result_bytes(problem, workload.splits);
+  const double written =
+      workload.result_share * (result_bytes(problem, workload.splits) + step_bytes(problem));
   const double l2_cycles =
       (workload.loaded_bytes + written) / (kL2ShareBytesPerCycle * device.multiprocessors);
   const double moving =

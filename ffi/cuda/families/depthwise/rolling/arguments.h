@@ -6,6 +6,7 @@
 
 #include "cuda/common/scheme.h"
 #include "cuda/common/tensors.h"
+#include "cuda/families/depthwise/rolling/steps.h"
 
 namespace jaxconv::cuda::rolling {
 
@@ -30,6 +31,13 @@ struct Layout {
 
   // A 1D layer has no rows, so each row of a strip is the next few positions of its series.
   constexpr bool is_series() const { return filter_height() == 1; }
+
+  // Whether it has bodies for steps.h. A larger filter leaves them no registers.
+  constexpr bool has_steps() const { return taps() <= 9; }
+  // A series' longer rows leave none for a gate, or for a residual in its place, and an image's
+  // sums none for the cotangent's steps in the weight gradient.
+  constexpr bool has_gate() const { return !is_series(); }
+  constexpr bool weights_take_cotangent() const { return is_series(); }
 
   constexpr int run() const { return scheme.partition.n; }  // Of channels, in a thread.
   constexpr int slice() const { return scheme.stage.n; }
@@ -107,8 +115,9 @@ struct Geometry {
   Images source, result;
   Cut bands, strips;
   int taps;  // A series may have fewer than its kernel.
-  // A warp's stage is a row of the source and then, if any is read, a row like the result's.
-  int second_row, stage_bytes;
+  // A warp's stage is a row of the source and then, if they are read, a row like the result's and
+  // one of the saved tensor.
+  int second_row, saved_row, stage_bytes;
 };
 
 struct ConvolveArguments {
@@ -117,6 +126,7 @@ struct ConvolveArguments {
   Geometry geometry;
   FastDivisor runs;  // In a pixel.
   bool backward;
+  Steps steps;
 
   void bind(const char* lhs, const char* rhs) { source = lhs, weights = rhs; }
 };
@@ -127,6 +137,7 @@ struct WeightGradientArguments {
   Geometry geometry;
   FastDivisor slices;
   int tiles, splits;
+  Steps steps;
 
   void bind(const char* lhs, const char* rhs) { x = lhs, dy = rhs; }
 };

@@ -9,88 +9,71 @@
 // a multiply-add need not write the register that it adds.
 #pragma once
 
-#include "cuda/common/epilogue.cuh"
-#include "cuda/families/depthwise/rolling/strip.cuh"
+#include "cuda/families/depthwise/rolling/row_steps.cuh"
 #include "cuda/families/depthwise/rolling/walk.cuh"
 
 namespace jaxconv::cuda::rolling {
 
-// For EpilogueSteps: a thread's sums in one row of the result.
-template <Layout kLayout, int kPixels = kLayout.row_results(), int kRun = kLayout.run()>
-struct RowFragment {
-  float (&sums)[kPixels * kRun];
-  const Dtype& dtype;
-  const Strip<kLayout, kPixels, char>& result;
-  int row;
-  uint32_t residual;  // This row of it, in shared memory.
-
-  __device__ void for_each_channel(const ChannelRun<kRun>& channels, auto step) const {
-#pragma unroll
-    for (int i = 0; i < kPixels * kRun; ++i) step(sums[i], channels.values[i % kRun]);
-  }
-
-  __device__ void for_each_element(const auto&, auto step) const {
-    with_dtype(dtype, [&]<Dtype kDtype>() {
-      float values[kPixels][kRun];
-      read_row<kLayout, kDtype>(values, residual);
-#pragma unroll
-      for (int i = 0; i < kPixels * kRun; ++i) step(sums[i], values[i / kRun][i % kRun]);
-    });
-  }
-
-  __device__ void in_batches(auto body) const { body(*this); }
-
-  __device__ void store() const {
-    with_dtype(dtype, [&]<Dtype kDtype>() {
-      result.template for_each_pixel<1>(row, [&](int i, char* address, uint32_t exists) {
-        if (exists)
-          store_vector<kDtype>(address, reinterpret_cast<float (&)[kRun]>(sums[i * kRun]));
-      });
-    });
-  }
-};
-
-template <Layout kLayout>
+// `RowSteps` is a class of row_steps.cuh.
+template <Layout kLayout, class RowSteps>
 struct ConvolveBand {
   __device__ static void run(const ConvolveArguments& a) {
     const Geometry& g = a.geometry;
-    const Epilogue& epilogue = a.destination.epilogue;
     const RowCopies<kLayout, kSources> source(
         a.source, g.source, [&](int thread) { return places_of(a, thread).source; });
-    const RowCopies<kLayout, kResults> residual(
-        epilogue.residual, g.result, [&](int thread) { return places_of(a, thread).result; });
+    const RowCopies<kLayout, kResults> second(
+        RowSteps::second_operand(a), g.result,
+        [&](int thread) { return places_of(a, thread).result; });
     const auto load = [&](uint32_t stage, uint32_t step) {
-      if (has_source(step)) source.start(stage, step / kLayout.source_step());
-      if (epilogue.residual && finishes_a_row(step))
-        residual.start(stage + g.second_row, finished_row(step));
+      if (has_source(step)) {
+        source.start(stage, source_row(step));
+        if (RowSteps::kLoadsSaved && a.steps.saved) {
+          source.start(stage + g.saved_row, source_row(step),
+                       bytes_between(a.source, a.steps.saved));
+        }
+      }
+      if (RowSteps::second_operand(a) && finishes_a_row(step))
+        second.start(stage + g.second_row, finished_row(step));
     };
     const Walk<kLayout, decltype(load)> walk(g, load);
 
-    const Place own = places_of(a, threadIdx.x).result;
-    const Strip<kLayout, kResults, char> result(static_cast<char*>(epilogue.result), g.result, own);
-    const EpilogueSteps<ChannelRun<kRun>> steps(epilogue, kRun, ChannelsFrom{own.channel});
+    const Places own = places_of(a, threadIdx.x);
+    void* const& data = a.destination.epilogue.result;
+    const Strip<kLayout, kResults, char> result(static_cast<char*>(data), g.result, own.result);
+    RowSteps steps(a, own);
     float weights[kHeight][kWidth][kRun];
-    load_weights(weights, a, own.channel);
+    load_weights(weights, a, own.result.channel);
 
     float sums[kHeight][kResults * kRun] = {};  // By how many rows of the filter they have met.
-    walk.template down<1>(own.rows.count, [&](uint32_t stage, uint32_t step, BusyRows busy) {
+    walk.template down<1>(own.result.rows.count, [&](uint32_t stage, uint32_t step, BusyRows busy) {
       float pixels[kSources][kRun];
       if (has_source(step)) {
         with_dtype(g.source.dtype,
                    [&]<Dtype kDtype>() { read_row<kLayout, kDtype>(pixels, stage); });
+        steps.on_load(pixels, source_row(step), stage);
       }
-      if (kHeight == 1 || busy[kHeight - 1]) {
-        float finished[kResults * kRun];
-        add_row(finished, sums[kHeight - 1], g, step, pixels, weights[kHeight - 1]);
-        const RowFragment<kLayout> row{finished, g.result.dtype, result, finished_row(step),
-                                       stage + g.second_row};
-        epilogue.has_steps ? steps.finish(row) : row.store();
+      const bool finishes = kHeight == 1 || busy[kHeight - 1];
+      float finished[kResults * kRun];
+      if (finishes) {
+        steps.terms().visit([&](Terms terms) {
+          add_row(finished, sums[kHeight - 1], g, step, pixels, weights[kHeight - 1], terms);
+        });
       }
 #pragma unroll
       for (int r = kHeight - 2; r >= 0; --r) {
         if (busy[r]) add_row(sums[r + 1], sums[r], g, step, pixels, weights[r]);
       }
+      if (!finishes) return;  // It comes last, to have the registers of the source's row.
+      steps.finish(
+          {finished, g.result.dtype, result, data, finished_row(step), stage + g.second_row});
     });
+
+    const Places again = places_of(a, unhoisted(threadIdx.x));  // The walk needed their registers.
+    const int bands = g.bands.pieces.value;
+    if (again.result.image < g.result.count) {
+      steps.leave({again.result.image, again.result.channel, again.strip * bands + again.band,
+                   g.strips.pieces.value * bands});
+    }
   }
 
  private:
@@ -108,6 +91,7 @@ struct ConvolveBand {
   }
 
   __device__ static bool has_source(uint32_t place) { return place % kLayout.source_step() == 0; }
+  __device__ static int source_row(uint32_t step) { return step / kLayout.source_step(); }
   __device__ static bool finishes_a_row(uint32_t step) {
     return step + 1 >= kHeight && (step + 1 - kHeight) % kLayout.result_step() == 0;
   }
@@ -136,7 +120,7 @@ struct ConvolveBand {
   __device__ static void add_row(float (&to)[kResults * kRun], const float (&from)[kResults * kRun],
                                  const Geometry& g, uint32_t step,
                                  const float (&pixels)[kSources][kRun],
-                                 const float (&weights)[kWidth][kRun]) {
+                                 const float (&weights)[kWidth][kRun], Terms terms = {}) {
 #pragma unroll
     for (int i = 0; i < kResults * kRun; ++i) to[i] = from[i];
     if (!has_source(step)) return;
@@ -146,7 +130,7 @@ struct ConvolveBand {
 #pragma unroll
       for (int i = 0; i < kResults * kRun; ++i) {
         const int place = i / kRun * kLayout.result_step() + t, c = i % kRun;
-        if (has_source(place))
+        if (has_source(place) && (!kLayout.is_series() || terms.has(i / kRun, t)))
           to[i] = fmaf(pixels[place / kLayout.source_step()][c], weights[t][c], to[i]);
       }
     }
@@ -162,10 +146,17 @@ struct Convolve {
   static constexpr int kBlocksPerMultiprocessor = kForward.blocks_per_multiprocessor();
 
   __device__ static void run(const Arguments& a) {
-    if constexpr (kForward.stride() > 1) {  // Otherwise only the order of the weights differs.
-      if (a.backward) return ConvolveBand<kBackward>::run(a);
+    using enum Steps::Body;
+    if constexpr (kForward.has_steps()) {
+      if (a.steps.body == kOfValue) return ConvolveBand<kForward, ValueSteps<kForward>>::run(a);
+      if (a.steps.body == kOfInputGradient) {
+        return ConvolveBand<kBackward, GradientSteps<kBackward>>::run(a);
+      }
     }
-    ConvolveBand<kForward>::run(a);
+    if constexpr (kForward.stride() > 1) {  // Otherwise only the order of the weights differs.
+      if (a.backward) return ConvolveBand<kBackward, PlainSteps<kBackward>>::run(a);
+    }
+    ConvolveBand<kForward, PlainSteps<kForward>>::run(a);
   }
 };
 

@@ -2,8 +2,7 @@
 #include <set>
 
 #include "core/error.h"
-#include "cuda/families/depthwise/rolling/arguments.h"
-#include "cuda/planning/pointer_plan.h"
+#include "cuda/families/depthwise/rolling/plan_steps.h"
 
 namespace jaxconv::cuda {
 namespace rolling {
@@ -52,7 +51,6 @@ class RollingPlanner {
         problem_(request.problem),
         kernel_(kernel),
         layout_{kernel.scheme, problem_.operation} {
-    require_steps(problem_.fusion, kCommonSteps);
     require(problem_.group_inputs() == 1 && problem_.group_outputs() == 1,
             "takes one input and one output channel in each group");
     require(has_the_filter(), "takes the filter and the stride of its scheme, without dilation");
@@ -61,11 +59,14 @@ class RollingPlanner {
             "takes pixels of whole, aligned runs of 16 bytes");
     require(problem_.batch * strips_in_row() * (channels_ / layout_.run()) <= kMaxCount,
             "takes at most ", kMaxCount, " strips of channels. Split the batch.");
+    steps_ = describe_steps(problem_, layout_);
   }
 
   Plans convolve() const {
     require(request_.split_k <= 1, "does not split its reduction, but split_k is ",
             request_.split_k);
+    require(!steps_.has_cotangent || loads_every_source(),
+            "takes a cotangent's steps only if every pixel lies under a window");
     return {fastest([&](const Geometry& g) {
       const int runs = channels_ / layout_.run();
       const int64_t threads = problem_.batch * g.strips.pieces.value * runs;
@@ -73,12 +74,15 @@ class RollingPlanner {
       work.loaded_bytes +=
           double(work.grid.blocks) * layout_.threads() * layout_.taps() * layout_.run() * size_;
       work.tiles_per_block = g.bands.positions;  // Each row of a band reuses the stages.
-      return std::pair{
+      const int64_t parts = problem_.batch * g.strips.pieces.value * g.bands.pieces.value;
+      work.result_share += partial_bytes(parts) / result_bytes(problem_, 1);
+      return std::tuple{
           ConvolveArguments{.destination = destination(1),
                             .geometry = g,
                             .runs = FastDivisor(runs),
-                            .backward = problem_.operation == Operation::kBackwardData},
-          work};
+                            .backward = problem_.operation == Operation::kBackwardData,
+                            .steps = steps_},
+          work, parts};
     })};
   }
 
@@ -104,12 +108,13 @@ class RollingPlanner {
         work.loaded_bytes += problem_.rhs_bytes();
         work.splits = splits;
         work.tiles_per_block = ceil_div(int64_t{tiles}, splits);
-        return std::pair{WeightGradientArguments{.destination = destination(splits),
-                                                 .geometry = g,
-                                                 .slices = FastDivisor(slices),
-                                                 .tiles = tiles,
-                                                 .splits = splits},
-                         work};
+        return std::tuple{WeightGradientArguments{.destination = destination(splits),
+                                                  .geometry = g,
+                                                  .slices = FastDivisor(slices),
+                                                  .tiles = tiles,
+                                                  .splits = splits,
+                                                  .steps = steps_},
+                          work, int64_t{splits} * layout_.teams()};
       }));
     }
     return plans;
@@ -131,12 +136,29 @@ class RollingPlanner {
     return problem_.rank == 2 && fits(height, rows, rows) && fits(width, columns, columns);
   }
 
+  bool loads_every_source() const {
+    const auto covers = [&](const WalkedAxis& axis, int taps) {
+      const Span span = axis.evenly(1).piece(layout_, taps, 0).source;
+      return span.first <= 0 && span.first + span.count >= axis.sources;
+    };
+    return covers(height_, layout_.filter_height()) && covers(width_, layout_.filter_width());
+  }
+
+  // Of the sums over pixels, which are written and then read.
+  double partial_bytes(int64_t parts) const {
+    const Fusion& fusion = problem_.fusion;
+    const int values = Partials::kMoments * fusion.has(kMean) + fusion.has(kBiasGradient) +
+                       2 * fusion.has(kScaleGradient);
+    return 2. * parts * values * channels_ * sizeof(float);
+  }
+
   int strips_in_row() const { return ceil_div(width_.positions, layout_.positions()); }
   Destination destination(int splits) const {
     return destination_for(request_, splits, layout_.run(), channels_);
   }
 
-  // The plan with the best height of bands. `describe(geometry)` gives its arguments and workload.
+  // The plan with the best height of bands. `describe(geometry)` gives its arguments, its
+  // workload, and the parts of each sum over pixels.
   std::shared_ptr<const Plan> fastest(auto describe) const {
     const int rows = layout_.is_series() ? strips_in_row() : height_.positions;
     auto best = describe(geometry(1));
@@ -145,10 +167,12 @@ class RollingPlanner {
       const int bands = ceil_div(rows, most);
       most = ceil_div(rows, bands);
       const auto candidate = describe(geometry(bands));
-      const double seconds = estimate_seconds(request_, candidate.second);
+      const double seconds = estimate_seconds(request_, std::get<Workload>(candidate));
       if (seconds < least) least = seconds, best = candidate;
     }
-    return make_plan(request_, kernel_, best.first, best.second);
+    auto [arguments, work, parts] = best;
+    return std::make_shared<RollingPlan<decltype(arguments)>>(request_, kernel_, arguments, work,
+                                                              parts);
   }
 
   // The bands of a series follow each other along its width, so the kernel sees them as strips.
@@ -167,9 +191,12 @@ class RollingPlanner {
     } else {
       g.bands = height_.evenly(bands), g.strips = width_.evenly(strips_in_row());
     }
-    const int second_pixels =
-        has_gradients || problem_.fusion.has(kResidual) ? layout_.row_results() : 0;
-    g.stage_bytes = g.second_row + layout_.row_bytes(second_pixels, size_of(result_dtype));
+    const Fusion& fusion = problem_.fusion;
+    const bool has_second = has_gradients || fusion.has(kResidual) || fusion.has(kGateStep);
+    const int second_bytes = layout_.row_bytes(layout_.row_results(), size_of(result_dtype));
+    g.saved_row = g.second_row + has_second * second_bytes;
+    g.stage_bytes =
+        g.saved_row + fusion.has(kSaved) * (has_gradients ? second_bytes : g.second_row);
     return g;
   }
 
@@ -204,7 +231,8 @@ class RollingPlanner {
         kBandInstructions + rows * layout_.positions() * layout_.run() * g.taps +
         steps * (kStepInstructions + kBusyRowInstructions * layout_.filter_height()) +
         moved / kWarpCopyBytes * kCopyInstructions + moved / layout_.pixel_bytes(size_) + widening +
-        results * finishing;
+        results * (finishing + sums * step_costs_.result) +
+        source_rows * layout_.row_sources() * layout_.run() * step_costs_.source;
     const double instructions = walks * walk + kTapInstructions * layout_.taps();
     const int warps = layout_.threads() / 32, stages = kernel_.scheme.stages;
     const double waiting = walks * (kFirstLoadCycles + steps * kLoadCycles / (stages - 1));
@@ -234,6 +262,8 @@ class RollingPlanner {
   const WalkedAxis height_{layout_, problem_.axes[1]}, width_{layout_, problem_.axes[2]};
   const int64_t channels_ = problem_.output_channels;
   const int size_ = size_of(problem_.lhs_dtype);
+  const StepCosts step_costs_{problem_};
+  Steps steps_;
 };
 
 }  // namespace

@@ -20,6 +20,11 @@ __device__ inline void with_dtype(Dtype dtype, auto body) {
   body.template operator()<kFloat16>();
 }
 
+// Tensors of one shape share their strips, each at its distance from the first.
+__device__ inline int64_t bytes_between(const void* first, const void* other) {
+  return reinterpret_cast<intptr_t>(other) - reinterpret_cast<intptr_t>(first);
+}
+
 // A thread's part of one tensor. A thread without work has an image past the last.
 struct Place {
   int image, channel;
@@ -28,9 +33,11 @@ struct Place {
 
 struct Places {
   Place source, result;
+  int band, strip;
 
   __device__ Places(const Layout& layout, const Geometry& g, int image, int band, int strip,
-                    int channel) {
+                    int channel)
+      : band(band), strip(strip) {
     const Cut::Piece rows = g.bands.piece(layout, layout.filter_height(), band);
     const Cut::Piece columns = g.strips.piece(layout, layout.filter_width(), strip);
     source = {image, channel, rows.source, columns.source};
@@ -64,14 +71,25 @@ class Strip {
 
   // Calls body(pixel, address, exists) for every kStep-th pixel. `exists` is zero or not.
   template <int kStep>
-  __device__ void for_each_pixel(int row, auto body) const {
+  __device__ void for_each_pixel(int row, int64_t distance, auto body) const {
     const uint32_t pixels = pixels_in(row);
-    Byte* address = row_address(first_, row, images_.row_bytes);
+    Byte* address = row_address(first_ + distance, row, images_.row_bytes);
 #pragma unroll
     for (int i = 0; i < kPixels; i += kStep) {
       body(i, address, pixels & 1 << i);
       address = row_address(address, kStep, images_.pixel_bytes);
     }
+  }
+
+  // Rounds and writes the pixels of a row that exist and are `wanted`.
+  __device__ void store(const Dtype& dtype, const float (&values)[kPixels * kLayout.run()], int row,
+                        uint32_t wanted = ~0u, int64_t distance = 0) const {
+    using Run = float[kLayout.run()];
+    with_dtype(dtype, [&]<Dtype kDtype>() {
+      for_each_pixel<1>(row, distance, [&](int i, char* address, uint32_t exists) {
+        if (exists & wanted) store_vector<kDtype>(address, reinterpret_cast<const Run*>(values)[i]);
+      });
+    });
   }
 
  private:
@@ -104,8 +122,8 @@ class RowCopies {
                   lane() * (is_narrow(images.dtype) ? runs_in_copy(2) : runs_in_copy(4))) {}
 
   // What lies outside the tensor or the place becomes zero.
-  __device__ void start(uint32_t to, int row) const {
-    is_narrow(dtype_) ? start<2>(to, row) : start<4>(to, row);
+  __device__ void start(uint32_t to, int row, int64_t distance = 0) const {
+    is_narrow(dtype_) ? start<2>(to, row, distance) : start<4>(to, row, distance);
   }
 
  private:
@@ -119,11 +137,12 @@ class RowCopies {
   }
 
   template <int kSize>
-  __device__ void start(uint32_t to, int row) const {
-    strip_.template for_each_pixel<runs_in_copy(kSize)>(row, [&](int i, const char* from,
-                                                                 uint32_t exists) {
-      ptx::cp_async_if_any(to + lane() * kCopyBytes + i * kLayout.pixel_bytes(kSize), from, exists);
-    });
+  __device__ void start(uint32_t to, int row, int64_t distance) const {
+    strip_.template for_each_pixel<runs_in_copy(kSize)>(
+        row, distance, [&](int i, const char* from, uint32_t exists) {
+          ptx::cp_async_if_any(to + lane() * kCopyBytes + i * kLayout.pixel_bytes(kSize), from,
+                               exists);
+        });
   }
 
   const Dtype& dtype_;
