@@ -22,9 +22,12 @@ struct PortableGemm {
     }
     const GemmBlock block(a, kScheme.stage);
     const Im2col<kOperation> im2col(a, block.phase);
-    Loader loader(a, block, im2col);
     Sums sums;
-    multiply(loader, sums);
+    if (a.boundary.is_present) {
+      multiply<false>(GemmLoader<kScheme, kOperation, kDtype, true>(a, block, im2col), sums);
+    } else {
+      multiply<kScheme.double_buffered>(Loader(a, block, im2col), sums);
+    }
     __syncthreads();
     spread(sums);
     tabulate_result_rows(a, block, im2col);
@@ -38,7 +41,7 @@ struct PortableGemm {
   static constexpr int kColumnBlocks = kScheme.partition.n / 16;
   static constexpr int kKBlocks = kLayout.k_bytes() / 32;
 
-  using Loader = GemmLoader<kScheme, kOperation, kDtype>;
+  using Loader = GemmLoader<kScheme, kOperation, kDtype, false>;
   using AReader = FragmentReader<typename Loader::ATile, kDtype, Side::kLeft, Loader::kAAlongK>;
   using BReader = FragmentReader<typename Loader::BTile, kDtype, Side::kRight, Loader::kBAlongK>;
   using Operands = Fragments<kRowBlocks, kColumnBlocks>;
@@ -59,7 +62,8 @@ struct PortableGemm {
     }
   };
 
-  __device__ static void multiply(Loader& loader, Sums& sums) {
+  template <bool kDoubleBuffered>
+  __device__ static void multiply(auto loader, Sums& sums) {
     const AReader a_reader(warp_m());
     const BReader b_reader(warp_n());
     Slot filling, reading;
@@ -87,7 +91,7 @@ struct PortableGemm {
       __syncthreads();
       fill(step);
     }
-    if constexpr (kScheme.double_buffered) {
+    if constexpr (kDoubleBuffered) {
       Operands operands[2];
       await_stage();
       if (loader.steps() > 0) read(operands[0], 0);

@@ -22,7 +22,7 @@ struct GemmBlock {
 };
 
 // A tile's rows run the way that its tensor's channels do, so nothing is transposed on the way in.
-template <Scheme kScheme, Operation kOperation, Dtype kDtype>
+template <Scheme kScheme, Operation kOperation, Dtype kDtype, bool kHasBoundary>
 class GemmLoader {
   static constexpr GemmLayout kLayout{kScheme};
   static constexpr int kThreads = kLayout.threads(), kElementBytes = size_of(kDtype);
@@ -55,10 +55,10 @@ class GemmLoader {
   __device__ void load(char* stage) {
     const Column column =
         im2col_.column((kPixelsInK ? block_.m : k_) + ACopy::column(a_.gathered.copy_bytes));
-    a_.boundary.is_present ? gather_a_with_boundary(stage, column) : gather_a(stage, column);
+    kHasBoundary ? gather_a_with_boundary(stage, column) : gather_a(stage, column);
     if constexpr (kBAlongK) {
       gather_b(stage + kBOffset, column);
-    } else if (kPixelsInK && a_.boundary.is_present) {
+    } else if constexpr (kPixelsInK && kHasBoundary) {
       gather_b_with_boundary(stage + kBOffset);
     } else {
       copy_b(stage + kBOffset);
@@ -77,7 +77,7 @@ class GemmLoader {
     for (int done = 0; done < ATile::kRows; done += kThreads) {
       const int row = done + threadIdx.x;
       if (row >= ATile::kRows) continue;
-      if (a_.boundary.is_present) {
+      if constexpr (kHasBoundary) {
         positions()[row] = {pixel_of_row(a_.boundary, first + row)};
       } else {
         pixels()[row] = im2col_.pixel(first + row);

@@ -32,7 +32,7 @@ struct Layout {
   // A 1D layer has no rows, so each row of a strip is the next few positions of its series.
   constexpr bool is_series() const { return filter_height() == 1; }
 
-  // Whether it has bodies for steps.h. A larger filter leaves them no registers.
+  // Whether it has steps beyond the common ones. A larger filter leaves them no registers.
   constexpr bool has_steps() const { return taps() <= 9; }
   // A series' longer rows leave none for a gate, or for a residual in its place, and an image's
   // sums none for the cotangent's steps in the weight gradient.

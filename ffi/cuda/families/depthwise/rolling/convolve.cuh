@@ -152,11 +152,13 @@ struct Convolve {
       if (a.steps.body == kOfInputGradient) {
         return ConvolveBand<kBackward, GradientSteps<kBackward>>::run(a);
       }
+    } else {
+      if (a.steps.body == kOfValue) return ConvolveBand<kForward, CommonSteps<kForward>>::run(a);
     }
     if constexpr (kForward.stride() > 1) {  // Otherwise only the order of the weights differs.
-      if (a.backward) return ConvolveBand<kBackward, PlainSteps<kBackward>>::run(a);
+      if (a.backward) return ConvolveBand<kBackward, CommonSteps<kBackward, true>>::run(a);
     }
-    ConvolveBand<kForward, PlainSteps<kForward>>::run(a);
+    ConvolveBand<kForward, CommonSteps<kForward, true>>::run(a);
   }
 };
 

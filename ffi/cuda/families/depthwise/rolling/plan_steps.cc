@@ -19,11 +19,13 @@ double activation_instructions(const Nonlinearity& activation, bool is_slope) {
   return (kind == kRelu || kind == kRelu6 ? 1.5 : 8) * (is_slope ? 2 : 1);
 }
 
+// Beyond the common ones.
 uint32_t steps_of(Steps::Body body, const Layout& layout) {
   const uint32_t segments = layout.is_series() * kSegmentsStep;
   const uint32_t on_input = kPrologueStep | layout.is_series() * kStateStep | segments;
+  if (!layout.has_steps()) return 0;
   switch (body) {
-    case kPlain:
+    case kBasic:
       return 0;
     case kOfValue:
       return on_input | kKeptSumsStep | kStatisticsStep;
@@ -35,20 +37,21 @@ uint32_t steps_of(Steps::Body body, const Layout& layout) {
   __builtin_unreachable();
 }
 
-Steps::Body body_for(const Problem& problem, const Layout& layout) {
-  if (!(problem.fusion.steps() & ~kCommonSteps) || !layout.has_steps()) return kPlain;
-  if (problem.operation == Operation::kBackwardWeight) {
-    return problem.is_transposed() ? kPlain : kOfWeightGradient;
-  }
-  if (problem.is_transposed() && layout.stride() > 1) return kPlain;
-  return problem.fusion.input == Place::kResult ? kOfInputGradient : kOfValue;
+Steps::Body body_for(const Problem& problem) {
+  const Fusion& fusion = problem.fusion;
+  if (!fusion.steps() && fusion.epilogue.activation.kind <= Activation::kGelu) return kBasic;
+  if (problem.operation == Operation::kBackwardWeight) return kOfWeightGradient;
+  return fusion.input == Place::kResult ? kOfInputGradient : kOfValue;
 }
 
 }  // namespace
 
 Steps describe_steps(const Problem& problem, const Layout& layout) {
   const Fusion& fusion = problem.fusion;
-  const Steps::Body body = body_for(problem, layout);
+  const Steps::Body body = body_for(problem);
+  require(body == kBasic || !problem.is_transposed() ||
+              (layout.stride() == 1 && body != kOfWeightGradient),
+          "cannot fuse these steps of a transposed layer");
   require_steps(fusion, kCommonSteps | steps_of(body, layout));
   require(!fusion.has(kState) || problem.state_frames() < layout.filter_width(),
           "takes a state that is shorter than the filter");
@@ -57,7 +60,7 @@ Steps describe_steps(const Problem& problem, const Layout& layout) {
   require(body != kOfInputGradient || !fusion.has(kResidual) ||
               (layout.has_gate() && !fusion.has(kGateStep)),
           "has no room for a residual beside these steps");
-  require(body == kPlain || problem.batch * problem.output_channels <= kMaxCount,
+  require(body == kBasic || problem.batch * problem.output_channels <= kMaxCount,
           "fuses steps for fewer than 2^31 images times channels");
 
   const auto affine = [&](Fused scale, Nonlinearity activation) {

@@ -1,4 +1,4 @@
-// The three bodies of convolve.cuh differ in what they do around the multiplication. Each class
+// The bodies of convolve.cuh differ in what they do around the multiplication. Each class
 // has:
 //
 //   kLoadsSaved                  whether the saved tensor may load beside each row of the source
@@ -60,22 +60,29 @@ struct Piece {
   }
 };
 
-template <Layout kLayout>
-class PlainSteps {
+// The common epilogue. A row has few sums, so testing for each step weighs on it: if kIsBasic, the
+// compiler is told that only bias, residual, ReLU, SiLU and GELU occur.
+template <Layout kLayout, bool kIsBasic = false>
+class CommonSteps {
  public:
   static constexpr bool kLoadsSaved = false;
   __device__ static auto& second_operand(const ConvolveArguments& a) {
     return a.destination.epilogue.residual;
   }
 
-  __device__ PlainSteps(const ConvolveArguments& a, const Places& places)
+  __device__ CommonSteps(const ConvolveArguments& a, const Places& places)
       : epilogue_(a.destination.epilogue),
         common_(epilogue_, kLayout.run(), ChannelsFrom{places.result.channel}) {}
 
   __device__ void on_load(auto&, int, uint32_t) {}
   __device__ Terms terms() { return {}; }
   __device__ void finish(const RowFragment<kLayout>& row) {
-    epilogue_.has_steps ? common_.finish(row) : row.store();
+    if constexpr (kIsBasic) {
+      __builtin_assume(!epilogue_.scale);
+      __builtin_assume(!epilogue_.residual_is_late);
+      __builtin_assume(uint32_t(epilogue_.activation.kind) <= uint32_t(Activation::kGelu));
+    }
+    common_.finish(row);
   }
   __device__ void leave(const Piece&) const {}
 
@@ -86,10 +93,10 @@ class PlainSteps {
 
 // Prologue, state, segments, kept sums and statistics.
 template <Layout kLayout, int kPixels = kLayout.row_results(), int kRun = kLayout.run()>
-class ValueSteps : public PlainSteps<kLayout> {
+class ValueSteps : public CommonSteps<kLayout> {
  public:
   __device__ ValueSteps(const ConvolveArguments& a, const Places& places)
-      : PlainSteps<kLayout>(a, places),
+      : CommonSteps<kLayout>(a, places),
         steps_(a.steps),
         input_(a.steps, a.geometry.source, places.source),
         segments_(a.steps, a.geometry, places) {}

@@ -14,8 +14,8 @@ struct Affine {
 };
 
 struct Steps {
-  // Which body runs. The plain one has only the common epilogue.
-  enum class Body : int32_t { kPlain, kOfValue, kOfInputGradient, kOfWeightGradient };
+  // Which body runs. The basic one has only bias, residual, ReLU, SiLU and GELU.
+  enum class Body : int32_t { kBasic, kOfValue, kOfInputGradient, kOfWeightGradient };
   Body body;
 
   bool has_prologue, has_cotangent;
