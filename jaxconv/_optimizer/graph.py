@@ -77,6 +77,7 @@ class Graph:
         self.constants: dict[Value, Any] = {}
         self.inputs = [_value_of(variable.aval) for variable in jaxpr.invars]
         self.has_explicit_axes = False
+        self._is_foreign: dict[Any, bool] = {}
         self._inlines, self._mesh = inlines, jax.sharding.get_abstract_mesh()
         results = self._read(jaxpr, consts, self.inputs, source_info_util.NameStack())
         self.end = self.add("return", results, [], lambda *_: [], len(self.nodes))
@@ -120,9 +121,12 @@ class Graph:
         return list(map(find, jaxpr.outvars))
 
     def _check_context(self, node: Node, equation: Any) -> None:
-        """What runs on another mesh or processor than its neighbours must stay as it is."""
-        if equation.ctx.cur_abstract_mesh != self._mesh or equation.ctx.compute_type:
-            node.op = "elsewhere" if node.op != "shard_map" else node.op
+        """What runs on another mesh than its neighbours, or has a note for XLA, stays as it is."""
+        if (context := equation.ctx) not in self._is_foreign:
+            with context.manager:
+                self._is_foreign[context] = jax.sharding.get_abstract_mesh() != self._mesh
+        if self._is_foreign[context] or context.xla_metadata:
+            node.op = "foreign"
         for variable, value in zip(equation.outvars, node.outputs, strict=True):
             self.has_explicit_axes |= bool(
                 value.shape and variable.aval.sharding.mesh.explicit_axes
