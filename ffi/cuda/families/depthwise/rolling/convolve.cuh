@@ -17,7 +17,7 @@ namespace jaxconv::cuda::rolling {
 // `RowSteps` is a class of row_steps.cuh.
 template <Layout kLayout, class RowSteps>
 struct ConvolveBand {
-  __device__ static void run(const ConvolveArguments& a) {
+  __device__ static void run(const ConvolveArguments& a, const Epilogue& epilogue) {
     const Geometry& g = a.geometry;
     const RowCopies<kLayout, kSources> source(
         a.source, g.source, [&](int thread) { return places_of(a, thread).source; });
@@ -40,7 +40,7 @@ struct ConvolveBand {
     const Places own = places_of(a, threadIdx.x);
     void* const& data = a.destination.epilogue.result;
     const Strip<kLayout, kResults, char> result(static_cast<char*>(data), g.result, own.result);
-    RowSteps steps(a, own);
+    RowSteps steps(a, epilogue, own);
     float weights[kHeight][kWidth][kRun];
     load_weights(weights, a, own.result.channel);
 
@@ -147,18 +147,22 @@ struct Convolve {
 
   __device__ static void run(const Arguments& a) {
     using enum Steps::Body;
+    const Epilogue& epilogue = a.destination.epilogue;
     if constexpr (kForward.has_steps()) {
-      if (a.steps.body == kOfValue) return ConvolveBand<kForward, ValueSteps<kForward>>::run(a);
+      if (a.steps.body == kOfValue)
+        return ConvolveBand<kForward, ValueSteps<kForward>>::run(a, epilogue);
       if (a.steps.body == kOfInputGradient) {
-        return ConvolveBand<kBackward, GradientSteps<kBackward>>::run(a);
+        return ConvolveBand<kBackward, GradientSteps<kBackward>>::run(a, epilogue);
       }
     } else {
-      if (a.steps.body == kOfValue) return ConvolveBand<kForward, CommonSteps<kForward>>::run(a);
+      if (a.steps.body == kOfValue)
+        return ConvolveBand<kForward, CommonSteps<kForward>>::run(a, epilogue);
     }
     if constexpr (kForward.stride() > 1) {  // Otherwise only the order of the weights differs.
-      if (a.backward) return ConvolveBand<kBackward, CommonSteps<kBackward, true>>::run(a);
+      if (a.backward)
+        return ConvolveBand<kBackward, CommonSteps<kBackward>>::run(a, as_basic(epilogue));
     }
-    ConvolveBand<kForward, CommonSteps<kForward, true>>::run(a);
+    ConvolveBand<kForward, CommonSteps<kForward>>::run(a, as_basic(epilogue));
   }
 };
 

@@ -60,9 +60,16 @@ struct Piece {
   }
 };
 
-// The common epilogue. A row has few sums, so testing for each step weighs on it: if kIsBasic, the
-// compiler is told that only bias, residual, ReLU, SiLU and GELU occur.
-template <Layout kLayout, bool kIsBasic = false>
+// A row has few sums, so a test for each step weighs on it. This copy tells the compiler that only
+// bias, residual, ReLU, SiLU and GELU occur.
+__device__ inline Epilogue as_basic(Epilogue epilogue) {
+  static_assert(int(Activation::kGelu) == 3);
+  epilogue.scale = nullptr, epilogue.residual_is_late = false;
+  epilogue.activation.kind = Activation(int(epilogue.activation.kind) & 3);
+  return epilogue;
+}
+
+template <Layout kLayout>
 class CommonSteps {
  public:
   static constexpr bool kLoadsSaved = false;
@@ -70,24 +77,15 @@ class CommonSteps {
     return a.destination.epilogue.residual;
   }
 
-  __device__ CommonSteps(const ConvolveArguments& a, const Places& places)
-      : epilogue_(a.destination.epilogue),
-        common_(epilogue_, kLayout.run(), ChannelsFrom{places.result.channel}) {}
+  __device__ CommonSteps(const ConvolveArguments&, const Epilogue& epilogue, const Places& places)
+      : common_(epilogue, kLayout.run(), ChannelsFrom{places.result.channel}) {}
 
   __device__ void on_load(auto&, int, uint32_t) {}
   __device__ Terms terms() { return {}; }
-  __device__ void finish(const RowFragment<kLayout>& row) {
-    if constexpr (kIsBasic) {
-      __builtin_assume(!epilogue_.scale);
-      __builtin_assume(!epilogue_.residual_is_late);
-      __builtin_assume(uint32_t(epilogue_.activation.kind) <= uint32_t(Activation::kGelu));
-    }
-    common_.finish(row);
-  }
+  __device__ void finish(const RowFragment<kLayout>& row) { common_.finish(row); }
   __device__ void leave(const Piece&) const {}
 
  protected:
-  const Epilogue& epilogue_;
   const EpilogueSteps<ChannelRun<kLayout.run()>> common_;
 };
 
@@ -95,8 +93,8 @@ class CommonSteps {
 template <Layout kLayout, int kPixels = kLayout.row_results(), int kRun = kLayout.run()>
 class ValueSteps : public CommonSteps<kLayout> {
  public:
-  __device__ ValueSteps(const ConvolveArguments& a, const Places& places)
-      : CommonSteps<kLayout>(a, places),
+  __device__ ValueSteps(const ConvolveArguments& a, const Epilogue& epilogue, const Places& places)
+      : CommonSteps<kLayout>(a, epilogue, places),
         steps_(a.steps),
         input_(a.steps, a.geometry.source, places.source),
         segments_(a.steps, a.geometry, places) {}
@@ -158,7 +156,7 @@ class GradientSteps {
     return a.steps.gated_input ? a.steps.gated_input : a.destination.epilogue.residual;
   }
 
-  __device__ GradientSteps(const ConvolveArguments& a, const Places& places)
+  __device__ GradientSteps(const ConvolveArguments& a, const Epilogue&, const Places& places)
       : a_(a),
         cotangent_(a.steps, a.geometry.source, places.source),
         segments_(a.steps, a.geometry, places),
