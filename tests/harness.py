@@ -24,7 +24,7 @@ from jaxconv._core.versions import targets
 from jaxconv._primitives.primitive import run
 from jaxconv._system.cards import CARDS
 from jaxconv._tools.reference import error_bound, reference
-from jaxconv._tools.trials import example, trials
+from jaxconv._tools.trials import example, fault_in, trials
 
 DTYPES = ("bfloat16", "float16", "float32")
 FLOAT32 = np.dtype("float32")
@@ -168,8 +168,10 @@ def check_close(convolution, implementation, tiling=None, *, seed=0):
 
 def check_example(convolution, implementation, tiling):
     """As `jaxconv check` does it, which is quick for a large convolution too."""
-    operands, want = example(convolution)
-    assert_same(compute(convolution, operands, implementation, tiling), want, convolution)
+    f = functools.partial(run, convolution, implementation=implementation, tiling=tiling)
+    results = run_only(implementation, f, *example(convolution)[0])
+    fault = fault_in(convolution, jax.tree.leaves(results))
+    assert not fault, f"Arrays are not equal in {convolution}: {fault}"
 
 
 @functools.cache

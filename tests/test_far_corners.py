@@ -13,6 +13,7 @@ import pytest
 from harness import assert_same, fusing, integer_operands, layer, run_only, variant
 
 from jaxconv import Operation, TilingScheme
+from jaxconv._core.fusion import Cotangent, Prologue
 from jaxconv._core.schemes import families
 from jaxconv._primitives.primitive import run
 from jaxconv._tools.reference import reference
@@ -118,6 +119,15 @@ CASES = {
         *("hopper_series_weights", [BACKWARD_WEIGHT]),
         *(layer((16, 288, 8), 2, 8, padding=[(1, 0)]), many_groups),
     ),
+    "fused": ("hopper_fused", BOTH, image(8), many_images),
+    "fused_halo": ("hopper_fused_halo", [FORWARD], image(16), many_images),
+    "gated": ("hopper_gated", [BACKWARD_DATA], image(8), many_images),
+    "gated_halo": ("hopper_gated_halo", [BACKWARD_DATA], image(16), many_images),
+    "fused_weights": ("hopper_fused_weights", [BACKWARD_WEIGHT], all_pixels(8), many_groups),
+    "fused_halo_weights": (
+        *("hopper_fused_halo_weights", [BACKWARD_WEIGHT]),
+        *(all_pixels(8), many_groups),
+    ),
     "portable": ("portable", BOTH, image(8), many_images),
     "portable_rows": ("portable", [FORWARD], series(1), long_rows),
     "portable_unaligned": ("portable", BOTH, image(7), many_images),
@@ -179,6 +189,13 @@ CASES = {
     "correlate_thin": ("correlate", [BACKWARD_WEIGHT], sparse(16, 8), many_images_of_x),
 }
 
+# The further steps of some cases. A second result would not fit in memory.
+AFFINE = {"prologue": Prologue(affine="batch", activation="relu")}
+GATE = {**AFFINE, "input": "result", "bias_dtype": None, "cotangent": Cotangent(activation="relu")}
+STEPS = {
+    name: GATE if "gated" in name else AFFINE for name in CASES if name[:5] in ("fused", "gated")
+}
+
 
 def corner(shape):
     return tuple(slice(-size, None) for size in shape)
@@ -214,7 +231,9 @@ def test_the_far_corner_is_right(simulator, name, operation):
     )
     _, _, forward, grow = CASES[name]
     dtype = "float32" if "tf32" in name else "bfloat16"
-    small = fusing(fused(variant(forward, operation, dtype)), activation=None)
+    small = fusing(
+        fused(variant(forward, operation, dtype)), activation=None, **STEPS.get(name, {})
+    )
     huge, operands = grow(small), integer_operands(small)
     if name == "correlate_wide_x":  # The sums that this spoils are made again, element by element.
         operands[0][-1, -1, -1, -1] = np.inf

@@ -27,13 +27,16 @@ from harness import (
     with_some_epilogue,
 )
 
-from jaxconv import Operation, TilingScheme, _native
+from jaxconv import Operation, _native
+from jaxconv._core.schemes import families
 from jaxconv._tools.bench.layers import OPERATIONS, shipped_layers
 from jaxconv._tools.trials import fused
 
 pytestmark = needs_cuda_build
 
-SCHEMES = [scheme for scheme in TilingScheme.compiled() if scheme.kernel.startswith("hopper")]
+# test_hopper_steps_kernels.py has the others.
+PLAIN = [f for f in families() if f.name.startswith("hopper") and not f.needs_steps]
+SCHEMES = [scheme for family in PLAIN for scheme in family.schemes]
 LAYERS = {one.name: one for one in shipped_layers(gpu_sized=True)}
 
 

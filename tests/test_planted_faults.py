@@ -71,7 +71,11 @@ NARROW_IM2COL, TF32 = "hopper_256x32x64_p256x32", "hopper_tf32_weights_128x128x6
 DEPTHWISE, GROUPED = "depthwise_128x32x7_p8x4_bfloat16", "grouped_64x64x16_p32x32_bfloat16"
 DEPTHWISE_WEIGHT = "depthwise_weight_16x32x7_p1x4_bfloat16"
 PORTABLE = "portable_128x32x32_p32x32_forward_bfloat16"
+FUSED, GATED = "hopper_fused_128x64x64_p128x64", "hopper_gated_halo_256x64x96_p256x64"
+FUSED_WEIGHTS = "hopper_fused_halo_weights_192x64x64_p192x64"
+FENCE = "ptx::fence_async_proxy();"
 KERNEL_OF_SYNCWARP = {
+    **dict.fromkeys([("slabs", 0), ("slabs", 1)], FUSED),
     **dict.fromkeys([("tf32", 0), ("tf32", 1), ("ring", 0)], TF32),
     ("walk", 0): "depthwise_rolling_7x512x9_p7x4",
     ("walk", 1): "depthwise_rolling_weight_112x32x9_p7x4",
@@ -178,6 +182,22 @@ FAULTS = {
     "unfenced_transpose": (
         *(TF32, Edit("families/hopper/weight_gradient.cuh", "ptx::fence_async_proxy();", "", 0)),
         *("missing fence.proxy.async", check),
+    ),
+    "unfenced_prologue": (
+        *(FUSED, Edit("families/hopper/fused.cuh", FENCE, "")),
+        *("missing fence.proxy.async", check),
+    ),
+    "unfenced_weight_prologue": (
+        *(FUSED_WEIGHTS, Edit("families/hopper/fused_weight_gradient.cuh", FENCE, "")),
+        *("missing fence.proxy.async", check),
+    ),
+    "early_merge": (
+        *("dependent_merge", Edit("families/reduce/merge.cuh", DEPENDENCE, "")),
+        *("before griddepcontrol.wait", check),
+    ),
+    "summed_halo": (
+        *(GATED, Edit("families/hopper/sight.cuh", ">= kHeight", "> kHeight")),
+        *(WRONG, check),
     ),
     **{
         f"syncwarp_{index}_of_{path.stem}": (

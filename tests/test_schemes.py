@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -26,9 +27,9 @@ from harness import (
 from jaxconv import Operation, _native
 from jaxconv._core.schemes import families
 from jaxconv._tools.reference import reference
-from jaxconv._tools.trials import fused, with_several_tiles
+from jaxconv._tools.trials import fused, with_further_steps, with_several_tiles
 
-KERNELS = [
+ALL_KERNELS = [
     pytest.param(scheme, Operation[name.upper()], dtype, id=f"{scheme.name}-{name}-{dtype}")
     for family in families()
     for scheme in family.schemes
@@ -36,6 +37,9 @@ KERNELS = [
     for dtype in family.dtypes
 ]
 kernels = functools.partial(pytest.mark.parametrize, ("scheme", "operation", "dtype"))
+# The others decline a call without further steps. Their own files try more of those.
+NEED_STEPS = {family.name for family in families() if family.needs_steps}
+KERNELS = [row for row in ALL_KERNELS if row.values[0].kernel not in NEED_STEPS]
 every_kernel = kernels(KERNELS)
 
 
@@ -117,10 +121,11 @@ def accepted(implementation, tiling, operation, dtype):
     for index, shape in enumerate(pool(tiling, operation)):
         number = number_of(tiling.name, int(operation), dtype, index)
         plain = variant(shape, operation, dtype)
-        options = [
-            c for c in (with_some_epilogue(plain, number), plain) if plans(c, device, tiling)
-        ]
-        found += [(number, convolution) for convolution in options[:1]]
+        options = [with_some_epilogue(plain, number), plain]
+        if family.needs_steps:
+            options = sorted(with_further_steps(plain), key=lambda c: number_of(number, c))
+        taken = (convolution for convolution in options if plans(convolution, device, tiling))
+        found += [(number, convolution) for convolution in itertools.islice(taken, 1)]
     return [convolution for _, convolution in sorted(found, key=lambda pair: pair[0])]
 
 
@@ -131,13 +136,16 @@ def check_kernel(implementation, scheme, operation, dtype, shapes=slice(None)):
     assert convolutions, "the kernel takes no shape of the pool; add one that it is made for"
     for index, convolution in enumerate(convolutions[shapes]):
         poison = number_of(scheme.name, dtype, index) % 3 == 0
-        check_exact(convolution, implementation, tiling, poison=poison)
+        if convolution.fusion.is_basic:
+            check_exact(convolution, implementation, tiling, poison=poison)
+        else:
+            check_example(convolution, implementation, tiling)
         if implementation == "simulator":
             symbol = plans(convolution, device_of(implementation), tiling)[0]["symbol"]
             assert _native.simulator.counters()["launches"][symbol] > 0
 
 
-@every_kernel
+@kernels(ALL_KERNELS)
 @on_cuda_kernels
 def test_each_kernel_is_exact(implementation, scheme, operation, dtype):
     shapes = slice(1) if implementation == "simulator" else slice(None)
@@ -145,7 +153,7 @@ def test_each_kernel_is_exact(implementation, scheme, operation, dtype):
 
 
 @pytest.mark.slow
-@every_kernel
+@kernels(ALL_KERNELS)
 def test_each_kernel_is_exact_on_more_shapes_in_the_simulator(simulator, scheme, operation, dtype):
     check_kernel("simulator", scheme, operation, dtype, slice(1, 3))
 

@@ -36,7 +36,8 @@ USES = [
 
 def is_busy(convolution, plan):
     several = plan["tiles_per_block"] >= SEVERAL_TILES or plan["family"] in ONE_TILE
-    return several and plan["split_k"] == 1 and convolution == fused(convolution)
+    is_fused = convolution == fused(convolution) or not convolution.fusion.is_basic
+    return several and plan["split_k"] == 1 and is_fused
 
 
 def busy_trial(found, scheme, operation, dtype):
@@ -78,11 +79,32 @@ def test_each_kernel_passes_its_trial_on_several_tiles(simulator, scheme, operat
     assert simulator.counters()["launches"][candidate.plan["symbol"]] == 1
 
 
+def test_each_step_of_the_kernels_that_are_made_for_steps_is_tried(simulator):
+    tried = {
+        word
+        for convolution, candidate in simulated_trials()
+        if candidate.plan["family"] in ("hopper_fused", "hopper_gated")
+        for word in convolution.fusion.words()
+    }
+    value = {"input_affine", "input_residual", "kept_input", "state", "kept_sums", "rms_norm"}
+    value |= {"layer_norm", "statistics=batch", "statistics=image"}
+    gradient = {"statistics'", "kept_cotangent", "bias_gradient", "affine_gradients"}
+    assert value | gradient <= tried
+
+
+@pytest.mark.slow
+def test_the_trials_of_further_steps_pass(simulator):
+    found = [trial for trial in simulated_trials() if not trial[0].fusion.is_basic]
+    simulator.configure(multiprocessors=2)
+    for convolution, candidate in found:
+        check_example(convolution, "simulator", candidate.tiling)
+
+
 @pytest.mark.parametrize("operation", Operation)
 def test_a_repeated_example_has_the_right_result(operation):
     forward = layer((30, 5, 6, 40), 3, 60, groups=20, stride=(1, 2), padding=1)
     convolution = fused(variant(forward, operation, "bfloat16"))
-    operands, want = example(convolution)
+    operands, [want] = example(convolution)
     assert [(a.shape, a.dtype) for a in operands] == [
         (t.shape, t.dtype) for t in convolution.operands
     ]

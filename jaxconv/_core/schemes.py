@@ -60,6 +60,7 @@ class Family:
     struct: str
     target: str
     keeps_float32: bool = False
+    needs_steps: bool = False
     operations: tuple[str, ...] = ()
     dtypes: tuple[str, ...] = ()
     specialise: tuple[str, ...] = ()

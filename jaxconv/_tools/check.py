@@ -20,7 +20,7 @@ from jaxconv._system.devices import cores, kind_of, on_gpu
 from jaxconv._system.settings import keyword
 from jaxconv._tools import record
 from jaxconv._tools.environment import describe_environment
-from jaxconv._tools.trials import Trial, example, trials
+from jaxconv._tools.trials import Trial, example, fault_in, trials
 from jaxconv._tuning.candidates import Candidate
 from jaxconv._tuning.isolation import StepError, isolated, step
 
@@ -54,20 +54,14 @@ def _compile(convolution: Convolution, candidate: Candidate) -> Any:
 
 def _try(name: str, trial: Trial, compiling: Any) -> str | None:
     """What went wrong, if anything."""
-    operands, want = example(trial[0])
+    operands, _ = example(trial[0])
     try:
         with step(name):
             on_device = jax.device_put(operands, _device(trial[1]))
-            got = np.asarray(compiling.result()(*on_device))
+            got = [np.asarray(one) for one in jax.tree.leaves(compiling.result()(*on_device))]
     except StepError as error:
         return str(error)
-    if not (wrong := np.argwhere(got != want).tolist()):
-        return None
-    first = tuple(wrong[0])
-    return (
-        f"{len(wrong)} of {want.size} values are wrong, from {first} to {tuple(wrong[-1])}; "
-        f"the first is {got[first]}, not {want[first]}"
-    )
+    return fault_in(trial[0], got)
 
 
 def _name(trial: Trial) -> str:

@@ -2,17 +2,19 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxconv import _native
+from jaxconv._core import boundary
 from jaxconv._core.convolution import Convolution
-from jaxconv._core.fusion import Fusion
+from jaxconv._core.fusion import Cotangent, Fusion, Prologue
 from jaxconv._core.params import ConvolutionParams, Operation
+from jaxconv._core.schemes import families
 from jaxconv._selection.support import KERNEL_DTYPES
-from jaxconv._tools.reference import reference
+from jaxconv._tools.reference import references
 from jaxconv._tuning.candidates import Candidate
 
 Trial = tuple[Convolution, Candidate]
@@ -61,6 +63,43 @@ _SHAPES_TO_REPEAT: tuple[_Shape, ...] = (
     ((2, 150, 24), (4, 1, 24), {"padding": ((3, 0),), "groups": 24}),
 )
 
+# For the further steps. In the second, each image fills whole tiles.
+_SHAPES_FOR_STEPS: tuple[_Shape, ...] = (
+    ((3, 9, 11, 72), (1, 1, 72, 56), {}),
+    ((2, 16, 16, 40), (3, 3, 40, 56), {"padding": 1}),
+    ((2, 2, 9, 10, 32), (3, 3, 3, 32, 24), {"padding": ((2, 0), 1, 1)}),
+    ((2, 70, 72), (4, 1, 72), {"padding": ((3, 0),), "groups": 72}),
+    ((2, 13, 14, 24), (3, 3, 1, 24), {"padding": 1, "groups": 24}),
+    ((2, 13, 14, 3), (3, 3, 3, 24), {"padding": 1}),
+)
+
+# Fields of Fusion, for each of a layer's calls. Only norms and statistics round small integers.
+_AFFINE = Prologue(affine="batch", activation="relu")
+_VALUE_STEPS: tuple[dict[str, Any], ...] = (
+    {"prologue": _AFFINE, "residual": True, "statistics": "batch"},
+    {"prologue": Prologue(affine="image", activation="relu"), "statistics": "image"},
+    {"prologue": Prologue(affine="batch", residual=True, activation="relu", keeps=True)},
+    {"prologue": Prologue(activation="relu", keeps=True), "norm": "layer", "epsilon": 1e-3},
+    {"state_frames": 1, "residual": True, "keeps_sums": True, "norm": "rms", "epsilon": 1e-3},
+    {"state_frames": 1, "segments": True},
+    {"scale": True, "activation": "relu6", "residual": True, "residual_is_late": True},
+    {"pad_modes": ("reflect", "wrap", "edge")},
+)
+_INPUT_GRADIENT_STEPS: tuple[dict[str, Any], ...] = (
+    {
+        "cotangent": Cotangent(affine="batch", activation="relu", keeps=True, sums=True),
+        "prologue": Prologue(affine="batch", residual=True, activation="relu", sums=True),
+        "residual": True,
+    },
+    {"prologue": Prologue(affine="image", activation="relu", sums=True)},
+    {"cotangent": Cotangent(activation="relu", keeps=True, sums=True)},
+)
+_WEIGHT_GRADIENT_STEPS: tuple[dict[str, Any], ...] = (
+    {"prologue": _AFFINE},
+    {"prologue": Prologue(affine="image", activation="relu")},
+    {"state_frames": 1, "segments": True},
+)
+
 
 def _variants(shape: _Shape) -> Iterator[Convolution]:
     x, w, geometry = shape
@@ -74,6 +113,35 @@ def fused(convolution: Convolution) -> Convolution:
     if convolution.operation == Operation.BACKWARD_WEIGHT:
         return convolution
     return convolution.replace(fusion=Fusion.of_every_step(convolution.lhs_dtype))
+
+
+def with_further_steps(convolution: Convolution) -> Iterator[Convolution]:
+    """With steps that only some kernels have. Backward-data is a gradient, and then a layer too."""
+    listed = {
+        Operation.FORWARD: _VALUE_STEPS,
+        Operation.BACKWARD_DATA: (
+            *({**steps, "input": "result"} for steps in _INPUT_GRADIENT_STEPS),
+            _VALUE_STEPS[0],
+        ),
+        Operation.BACKWARD_WEIGHT: _WEIGHT_GRADIENT_STEPS,
+    }
+    plain = convolution.unfused()
+    for steps in map(dict, listed[convolution.operation]):
+        if "state_frames" in steps:
+            steps["state_frames"] = boundary.reach(plain)[0][0]
+        if "pad_modes" in steps:
+            steps["pad_modes"] = steps["pad_modes"][: plain.params.dimensionality]
+        yield plain.with_steps(**steps)
+
+
+def _with_further_steps(shapes: Sequence[_Shape]) -> Iterator[Convolution]:
+    for convolution in itertools.chain(*map(_variants, shapes)):
+        if convolution.lhs_dtype.name == "bfloat16":
+            yield from with_further_steps(convolution)
+
+
+def _needs_steps(plan: dict[str, Any]) -> bool:
+    return any(family.needs_steps for family in families() if family.name == plan["family"])
 
 
 def _convolutions() -> Iterator[Convolution]:
@@ -115,8 +183,11 @@ def _busy_trials(implementation: str, device: Any) -> list[Trial]:
     """Each kernel in each of its operations, fused, and with several tiles for a block."""
     found: dict[Convolution, list[Trial]] = {}  # Trials that share an example follow each other.
     covered: set[tuple[Any, ...]] = set()
-    for convolution in map(fused, itertools.chain(*map(_variants, _SHAPES_TO_REPEAT))):
+    basic = map(fused, itertools.chain(*map(_variants, _SHAPES_TO_REPEAT)))
+    for convolution in (*basic, *_with_further_steps(_SHAPES_TO_REPEAT)):
         for plan in _plans(convolution, device, split_k=1):
+            if not (convolution.fusion.is_basic or _needs_steps(plan)):
+                continue
             uses = {
                 (plan["symbol"], convolution.operation),
                 (plan["family"], convolution.operation, convolution.dtypes),
@@ -143,16 +214,30 @@ def _ragged_trials(implementation: str, device: Any) -> Iterator[Trial]:
             covered |= uses
 
 
+def _step_trials(implementation: str, device: Any) -> Iterator[Trial]:
+    """Each set of further steps in each family that has them, and in each kernel made for them."""
+    covered: set[tuple[Any, ...]] = set()
+    for convolution in _with_further_steps(_SHAPES_FOR_STEPS):
+        for plan in _plans(convolution, device):
+            kernel = plan["symbol" if _needs_steps(plan) else "family"]
+            use = (kernel, convolution.operation, *convolution.fusion.words())
+            if use not in covered:
+                covered.add(use)
+                yield convolution, Candidate(implementation, plan)
+
+
 def trials(implementation: str) -> list[Trial]:
     """What to run. The simulator is left with two multiprocessors: filling more takes too long."""
     if implementation == "cpu":
-        return [(convolution, Candidate("cpu")) for convolution in _convolutions()]
+        further = _with_further_steps(_SHAPES_FOR_STEPS[1:4:2])
+        return [(convolution, Candidate("cpu")) for convolution in (*_convolutions(), *further)]
     if implementation == "cuda":
         device = _native.cuda.local_device()
     else:
         _native.simulator.configure(_native.simulator.device().architecture, multiprocessors=2)
         device = _native.simulator.device()
-    return [*_ragged_trials(implementation, device), *_busy_trials(implementation, device)]
+    kinds = (_ragged_trials, _step_trials, _busy_trials)
+    return [trial for kind in kinds for trial in kind(implementation, device)]
 
 
 def _repeated(array: np.ndarray, picks: np.ndarray, axis: int) -> np.ndarray:
@@ -164,20 +249,44 @@ def _repeated(array: np.ndarray, picks: np.ndarray, axis: int) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=1)
-def example(convolution: Convolution) -> tuple[list[np.ndarray], np.ndarray]:
-    """Small integers. Their sums are exact in any order, so one wrong tap shows."""
+def example(convolution: Convolution) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Operands and results. Small integers sum exactly in any order, so one wrong tap shows."""
     generator = np.random.default_rng(0)
     batch, groups = convolution.x_shape[0], convolution.params.groups
     # A large one is drawn from a few images or groups, so that its reference stays cheap.
     to_weights = convolution.operation == Operation.BACKWARD_WEIGHT
     count, axis = (groups, -1) if to_weights else (batch, 0)
-    if count > 2 * _DISTINCT:
+    if count > 2 * _DISTINCT and convolution.fusion.is_basic:
         few = (batch, _DISTINCT) if to_weights else (_DISTINCT, groups)
-        operands, want = example(_resized(convolution, *few))
+        operands, [want] = example(_resized(convolution, *few))
         repeat = functools.partial(
             _repeated, picks=generator.integers(0, _DISTINCT, count), axis=axis
         )
         pairs = zip(operands, convolution.operands, strict=True)
-        return [a if a.shape == t.shape else repeat(a) for a, t in pairs], repeat(want)
-    operands = [generator.integers(-2, 3, t.shape).astype(t.dtype) for t in convolution.operands]
-    return operands, reference(convolution, *operands).astype(convolution.result_dtype)
+        return [a if a.shape == t.shape else repeat(a) for a, t in pairs], [repeat(want)]
+    operands = []
+    for tensor in convolution.operand_tensors:
+        values = generator.integers(-2, 3, tensor.shape)
+        if tensor.name == "segments":  # They count up from zero.
+            values = np.cumsum((values == 0) & (np.arange(tensor.shape[1]) > 0), 1)
+        operands.append(values.astype(tensor.dtype))
+    results = references(convolution, *operands)
+    return operands, [results[t.name].astype(t.dtype) for t in convolution.result_tensors]
+
+
+def fault_in(convolution: Convolution, results: Sequence[np.ndarray]) -> str | None:
+    """What is wrong with these results of the example, if anything."""
+    wanted = example(convolution)[1]
+    for tensor, got, want in zip(convolution.result_tensors, results, wanted, strict=True):
+        is_right = got == want
+        if tensor.name in ("mean", "variance"):
+            is_right = np.isclose(got, want, 2**-16, 2**-16)
+        elif tensor.name == "result" and convolution.fusion.norm:  # It may round the other way.
+            is_right = np.isclose(got.astype(float), want.astype(float), 2**-7, 2**-16)
+        if wrong := np.argwhere(~is_right).tolist():
+            first, of = tuple(wrong[0]), f" of {tensor.name}" * (tensor.name != "result")
+            return (
+                f"{len(wrong)} of {want.size} values{of} are wrong, from {first} to "
+                f"{tuple(wrong[-1])}; the first is {got[first]}, not {want[first]}"
+            )
+    return None

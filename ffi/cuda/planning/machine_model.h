@@ -53,6 +53,12 @@ inline constexpr double kWgmmaCyclesPerColumn = 1.16 / 2;
 inline constexpr double kIssuedPerCycle = 3.4;
 inline constexpr double kIssuedPerCycleInGemm = 3;  // In the main loop of an mma.sync GEMM.
 
+// A warp's scheduler takes so long over one ex2 or rcp.
+inline constexpr double kSpecialFunctionCycles = 8;
+
+// Of a load that finds its data in L2.
+inline constexpr double kL2LatencyCycles = 280;
+
 // From a block's start until its first loads arrive, while memory is busy.
 inline constexpr double kFirstLoadCycles = 2500;
 

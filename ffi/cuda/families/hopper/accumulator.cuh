@@ -22,6 +22,9 @@ struct Accumulator : Partition<kLayout> {
   using Own = Partition<kLayout>;
   using Own::consumer, Own::first_column, Own::first_row;
 
+  // With helpers a block starts with 128 registers a thread, too few for the widest wgmma.
+  static constexpr int kSideBySide = ceil_div(kLayout.scheme.partition.n, kLayout.scheme.tile.n);
+
   Own::Sums sums = {};
 
   // Pinned here, the zeros are written once, two at a time, and not in each copy of the main loop.
@@ -29,7 +32,8 @@ struct Accumulator : Partition<kLayout> {
 
   // What one wgmma adds to.
   __device__ auto& fragment(int index) {
-    return reinterpret_cast<float (&)[kLayout.scheme.tile.n / 2]>(sums[index * Own::kFragmentSums]);
+    return reinterpret_cast<float (&)[kLayout.scheme.tile.n / 2]>(
+        sums[index * Own::kFragmentSums / kSideBySide]);
   }
 
   // Calls `multiply` on each of the ring's next `steps` stages. The wgmmas of
@@ -73,9 +77,13 @@ struct Accumulator : Partition<kLayout> {
           const auto [loaded_row, lines_down] = kLayout.source_of_row(f * kFragmentRows);
           const int a_offset = kA.offset(loaded_row / kRegionWidth * kPitch, k_block) +
                                (tap + lines_down) * kLineBytes;
-          multiply<kDtype, kA, kB>(
-              f, ptx::advance_descriptor(a, a_offset),
-              ptx::advance_descriptor(b, tap * kB.bytes() + kB.offset(0, k_block)));
+#pragma unroll
+          for (int side = 0; side < kSideBySide; ++side) {
+            const int b_offset =
+                tap * kB.bytes() + kB.offset(side * kLayout.scheme.tile.n, k_block);
+            multiply<kDtype, kA, kB>(f * kSideBySide + side, ptx::advance_descriptor(a, a_offset),
+                                     ptx::advance_descriptor(b, b_offset));
+          }
         }
       }
     }

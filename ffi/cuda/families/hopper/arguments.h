@@ -5,6 +5,7 @@
 
 #include "cuda/common/epilogue.h"
 #include "cuda/common/traversal.h"
+#include "cuda/families/hopper/step_arguments.h"
 
 namespace jaxconv::cuda::hopper {
 
@@ -85,6 +86,20 @@ struct ConvolveArguments {
   Gather gather;
 };
 
+struct FusedArguments : ConvolveArguments {
+  Input state;
+  CUtensorMap
+      second;  // (channel, width, height, depth, image), in the boxes of the source's loads.
+  bool has_state, prefetches_second;
+  FastDivisor image_tiles;  // All the tiles, if no step tells images apart.
+  Rework rework;
+  Normalising norm;
+  Gate gate;
+  Tally tally;
+  Gather state_gather;
+};
+static_assert(sizeof(FusedArguments) <= 4096, "too large for a kernel's parameters");
+
 struct WeightGradientArguments {
   Input input;
   CUtensorMap output_gradient;  // (channel, group, pixel, 1), or regions like the input's.
@@ -99,6 +114,8 @@ struct WeightGradientArguments {
   Traversal traversal;
   FastDivisor kernel[kMaxRank];  // With a halo, the taps that share a load count as one.
   int dilation[kMaxRank];
+  Rework rework;            // Only the fused kernels read these two.
+  FastDivisor image_steps;  // All the steps, if the prologue does not tell images apart.
 };
 
 }  // namespace jaxconv::cuda::hopper

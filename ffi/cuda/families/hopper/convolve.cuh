@@ -38,14 +38,18 @@ class ConvolveTile : public WorkTile<Rows::kLayout> {
       steps = a.steps_of_phase[phase];
       return;
     }
+    take_taps_of(a.gather);
+  }
+
+  __device__ void take_taps_of(const Gather& gather) {
     constexpr int kPositions = kLayout.positions_per_tile();
-    taps_ = a.gather.taps_for(phase, row - Base::rank() * kPositions,
-                              kLayout.scheme.cluster * kPositions);
-    this->take_share_of(taps_.total() * a.channel_blocks.value, a.schedule.splits);
+    taps_ = gather.taps_for(phase, row - Base::rank() * kPositions,
+                            kLayout.scheme.cluster * kPositions);
+    this->take_share_of(taps_.total() * a_.channel_blocks.value, a_.schedule.splits);
   }
 
   __device__ void load(RingOf<kLayout>& ring, int producer) const {
-    producer == 0 ? load_source(ring) : load_weights(ring);
+    producer == 0 ? load_source(ring, a_.input, a_.gather.traversal) : load_weights(ring);
   }
 
   // Types and orders are part of the instruction, so each has its own copy of the loop.
@@ -54,13 +58,13 @@ class ConvolveTile : public WorkTile<Rows::kLayout> {
     static_assert(kEveryDtype<Dtype::kBfloat16, Dtype::kFloat16, Dtype::kFloat32>);
     const bool half = a_.dtype == Dtype::kFloat16;
     if (!a_.weights_k_contiguous) {
-      half ? multiply_as<Dtype::kFloat16, kAcross>(ring, accumulator)
-           : multiply_as<Dtype::kBfloat16, kAcross>(ring, accumulator);
+      half ? multiply_as<Dtype::kFloat16, kAcross>(ring, accumulator, steps)
+           : multiply_as<Dtype::kBfloat16, kAcross>(ring, accumulator, steps);
     } else if (a_.dtype != Dtype::kFloat32) {
-      half ? multiply_as<Dtype::kFloat16, kAlong>(ring, accumulator)
-           : multiply_as<Dtype::kBfloat16, kAlong>(ring, accumulator);
+      half ? multiply_as<Dtype::kFloat16, kAlong>(ring, accumulator, steps)
+           : multiply_as<Dtype::kBfloat16, kAlong>(ring, accumulator, steps);
     } else {
-      multiply_as<Dtype::kFloat32, kAlong>(ring, accumulator);
+      multiply_as<Dtype::kFloat32, kAlong>(ring, accumulator, steps);
     }
   }
 
@@ -105,7 +109,73 @@ class ConvolveTile : public WorkTile<Rows::kLayout> {
 
   // The row of the result that a row of the tile is, or -1.
   __device__ int pixel(int tile_row) const {
-    return a_.gather.result_pixel(phase, a_.gather.traversal.count_to(row + tile_row));
+    return a_.gather.result_pixel(phase, Rows::place(a_.gather, row, tile_row));
+  }
+
+  // Calls `visit(channel, offset)` for each step's load of the source.
+  __device__ void for_each_load(auto visit) const {
+    for_each_step([&](const int (&tap)[kMaxRank], int channel) {
+      int offset[kMaxRank];
+#pragma unroll
+      for (int i = 0; i < kMaxRank; ++i) {
+        offset[i] = taps_.offset[i] + tap[i] * a_.gather.axes[i].spacing.value;
+      }
+      visit(channel, offset);
+    });
+  }
+
+  // Each of `also` hears of every load's first channel and pixel.
+  __device__ void load_source(RingOf<kLayout>& ring, const Input& input, const Traversal& traversal,
+                              auto... also) const {
+    const Pixel cursor = traversal.cursor_at(row);
+    for_each_load([&](int channel, const int (&offset)[kMaxRank]) {
+      const Stage stage = ring.next_empty();
+      Rows::load({stage.a, stage.full}, input, group * input.group_channels + channel, cursor,
+                 offset);
+      (also(channel, cursor.moved_by(offset)), ...);
+    });
+  }
+
+  __device__ void load_weights(RingOf<kLayout>& ring) const {
+    constexpr Operand kAlong = kLayout.b_along_k(), kAcross = kLayout.b_across_k();
+    for_each_step([&](const int (&tap)[kMaxRank], int channel) {
+      if (a_.weights_stay && ring.has_lapped()) return void(ring.next_empty(kLayout.a_bytes()));
+      int index = 0;
+#pragma unroll
+      for (int i = 0; i < kMaxRank; ++i)
+        index += taps_.first[i] + tap[i] * a_.gather.axes[i].tap_step;
+      const Stage stage = ring.next_empty(kLayout.a_bytes() + kLayout.b_bytes());
+#pragma unroll
+      for (int i = 0; i < kLayout.k_taps; ++i, index += a_.line_tap_step) {
+        const ptx::LoadDestination to{stage.b + i * kAlong.bytes(), stage.full};
+        if (weights_lie_along_k()) {
+          Base::template load_b<kAlong>(to, 0, a_.weights, {channel, group, column, index});
+          continue;
+        }
+#pragma unroll
+        for (int chunk = 0; chunk < kAcross.chunks; ++chunk) {
+          Base::template load_b<kAcross>(to, chunk, a_.weights, {column, group, channel, index});
+        }
+      }
+    });
+  }
+
+  // A fused kernel is built for backward-data if it has the gate, and for forward if it has a halo.
+  __device__ bool weights_lie_along_k() const {
+    if (kLayout.fuses == Fuses::kInputGradient) return true;
+    return !(kLayout.has_slabs() && kLayout.has_halo()) && a_.weights_k_contiguous;
+  }
+
+  template <Dtype kDtype, Operand kB>
+  __device__ void multiply_as(RingOf<kLayout>& ring, Accumulator<kLayout>& accumulator,
+                              int count) const {
+    constexpr Operand kA = kLayout.a_along_k();
+    int block = a_.channel_blocks.divmod(first_step).remainder;
+    accumulator.sum_over(ring, count, [&](const Stage& stage) {
+      if (++block == a_.channel_blocks.value) block = 0;
+      const int k_blocks = block == 0 ? a_.last_k_blocks : kLayout.k_blocks();
+      accumulator.template add_product<kDtype, kA, kB>(stage, k_blocks);
+    });
   }
 
  private:
@@ -131,55 +201,6 @@ class ConvolveTile : public WorkTile<Rows::kLayout> {
       if (++tap[2] == taps_.count[2]) tap[2] = 0, ++tap[1];
       if (tap[1] == taps_.count[1]) tap[1] = 0, ++tap[0];
     }
-  }
-
-  __device__ void load_source(RingOf<kLayout>& ring) const {
-    const Pixel cursor = a_.gather.traversal.cursor_at(row);
-    for_each_step([&](const int (&tap)[kMaxRank], int channel) {
-      int offset[kMaxRank];
-#pragma unroll
-      for (int i = 0; i < kMaxRank; ++i) {
-        offset[i] = taps_.offset[i] + tap[i] * a_.gather.axes[i].spacing.value;
-      }
-      const Stage stage = ring.next_empty();
-      Rows::load({stage.a, stage.full}, a_.input, group * a_.input.group_channels + channel, cursor,
-                 offset);
-    });
-  }
-
-  __device__ void load_weights(RingOf<kLayout>& ring) const {
-    constexpr Operand kAlong = kLayout.b_along_k(), kAcross = kLayout.b_across_k();
-    for_each_step([&](const int (&tap)[kMaxRank], int channel) {
-      if (a_.weights_stay && ring.has_lapped()) return void(ring.next_empty(kLayout.a_bytes()));
-      int index = 0;
-#pragma unroll
-      for (int i = 0; i < kMaxRank; ++i)
-        index += taps_.first[i] + tap[i] * a_.gather.axes[i].tap_step;
-      const Stage stage = ring.next_empty(kLayout.a_bytes() + kLayout.b_bytes());
-#pragma unroll
-      for (int i = 0; i < kLayout.k_taps; ++i, index += a_.line_tap_step) {
-        const ptx::LoadDestination to{stage.b + i * kAlong.bytes(), stage.full};
-        if (a_.weights_k_contiguous) {
-          Base::template load_b<kAlong>(to, 0, a_.weights, {channel, group, column, index});
-          continue;
-        }
-#pragma unroll
-        for (int chunk = 0; chunk < kAcross.chunks; ++chunk) {
-          Base::template load_b<kAcross>(to, chunk, a_.weights, {column, group, channel, index});
-        }
-      }
-    });
-  }
-
-  template <Dtype kDtype, Operand kB>
-  __device__ void multiply_as(RingOf<kLayout>& ring, Accumulator<kLayout>& accumulator) const {
-    constexpr Operand kA = kLayout.a_along_k();
-    int block = a_.channel_blocks.divmod(first_step).remainder;
-    accumulator.sum_over(ring, steps, [&](const Stage& stage) {
-      if (++block == a_.channel_blocks.value) block = 0;
-      const int k_blocks = block == 0 ? a_.last_k_blocks : kLayout.k_blocks();
-      accumulator.template add_product<kDtype, kA, kB>(stage, k_blocks);
-    });
   }
 
   const Arguments& a_;

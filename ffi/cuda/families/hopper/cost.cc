@@ -22,18 +22,30 @@ double step_cycles(const Layout& layout, const Work& work) {
   // Nothing that transposes has been timed, so it is charged for every byte: TMA's writes, and the
   // helpers' reading and writing of B.
   const double transposing = layout.transposes * (layout.a_bytes() + 3 * layout.b_bytes());
+  const double rewriting = (work.reworking > 0) * 2 * layout.a_bytes();
   const double reading =
-      (wgmmas * (tile.m + tile.n) * kKBlockBytes + transposing) / kSharedBytesPerCycle;
+      (wgmmas * (tile.m + tile.n) * kKBlockBytes + transposing + rewriting) / kSharedBytesPerCycle;
   const double rows = layout.a_bytes() / swizzle;
   const double loading =
       std::max(loaded_bytes(layout) / kL2PortBytesPerCycle, rows * kTmaRowCycles) +
       rows * (work.overhanging * kTmaOverhangCycles + work.straddling * kTmaStraddleCycles);
-  return std::max({multiplying, reading, loading});
+  return std::max({multiplying, reading, loading, work.reworking});
 }
 
 double storing_cycles(const Layout& layout, const Work& work, Dtype written) {
+  if (layout.has_slabs()) return kTileCycles + work.finishing;
   const int buffers = layout.buffers_in_partition(size_of(written));
   return kTileCycles + buffers * (kRoundCycles + work.has_phases * kPhaseCycles);
+}
+
+// The large tensors of the fused steps, but for the residual.
+double step_bytes(const Problem& problem) {
+  double bytes = 0;
+  for (Fused tensor : {kInputResidual, kState, kInput, kSaved, kKeptInput, kKeptSums,
+                       kKeptCotangent, kResidualGradient}) {
+    bytes += problem.fused_bytes(tensor);
+  }
+  return bytes;
 }
 
 }  // namespace
@@ -55,15 +67,14 @@ void estimate(Plan& plan, const Request& request, const Layout& layout, const Wo
   const double summing = summing_cycles(layout, work, splits);
   const double storing =
       storing_cycles(layout, work, splits > 1 ? Dtype::kFloat32 : problem.result_dtype);
-  const double waves =
-      ceil_div(work.tiles * splits, request.device.multiprocessors / scheme.cluster);
+  const double waves = ceil_div(work.tiles * splits, work.clusters);
   plan.wave_fill = work.tiles * splits * scheme.cluster / (waves * request.device.multiprocessors);
   const double cycles =
       layout.ping_pong()
           ? (waves - 1) * std::max(summing, (summing + storing) / 2) + summing + storing
           : waves * (summing + storing);
 
-  const double bytes = operand_bytes(problem) + result_bytes(problem, splits);
+  const double bytes = operand_bytes(problem) + result_bytes(problem, splits) + step_bytes(problem);
   plan.seconds =
       launch_seconds(request.device, cycles, memory_seconds(request.device, bytes), scheme.cluster);
 }

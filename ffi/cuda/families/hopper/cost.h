@@ -15,6 +15,9 @@ struct Work {
   double overhanging;  // The share of the rows of A that end past the tensor's last channel.
   double straddling;   // The share that lie in two lines of the cache.
   bool has_phases;
+  int clusters;  // That run at once.
+  // In the fused kernels: the helpers' cycles for a step, and a consumer's for its slabs.
+  double reworking = 0, finishing = 0;
 };
 
 // A warp waits for its staging buffers, fills them, and sends them.

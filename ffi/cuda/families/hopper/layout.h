@@ -1,6 +1,6 @@
 // How a Hopper block divides its threads and its shared memory. Planner and kernel both read it.
 //
-//   | stage 0: A, B | stage 1: A, B | ... | each consumer's staging buffers | barriers |
+//   | stage 0: A, B | stage 1: A, B | ... | the consumers' staging buffers, or slabs | barriers |
 #pragma once
 
 #include <algorithm>
@@ -8,6 +8,7 @@
 
 #include "cuda/common/ring.h"
 #include "cuda/common/scheme.h"
+#include "cuda/families/hopper/shares.h"
 
 namespace jaxconv::cuda::hopper {
 
@@ -59,6 +60,15 @@ struct Operand {
   }
 };
 
+// Of which call a kernel has the steps, beyond the common ones.
+enum class Fuses { kNoMore, kValue, kInputGradient, kWeightGradient };
+
+// For each thread of a role. A block starts with an equal share of 65536.
+struct Registers {
+  int producer, helper, consumer;
+  int helper_runs = 0, consumer_runs = 0;  // That those hold at once, in a fused kernel.
+};
+
 // What sets the Hopper families apart.
 struct Variant {
   // What one load of A serves. With a halo, that is several taps: part of the reduction in forward
@@ -70,8 +80,19 @@ struct Variant {
   bool swapped = false;
   // float32 lies across K, and one more warpgroup transposes B: see tf32.cuh.
   bool transposes = false;
+  // One more warpgroup rewrites A, and forward and backward-data leave through slabs: see
+  // fused.cuh.
+  Fuses fuses = Fuses::kNoMore;
 
   constexpr int taps() const { return k_taps * m_taps; }
+  constexpr bool has_helpers() const { return transposes || fuses != Fuses::kNoMore; }
+  constexpr bool has_slabs() const {
+    return fuses == Fuses::kValue || fuses == Fuses::kInputGradient;
+  }
+  // Whether the helpers can bring in input_residual or saved.
+  constexpr bool reads_second() const {
+    return fuses == Fuses::kInputGradient || (fuses == Fuses::kValue && taps() == 1);
+  }
 };
 
 inline constexpr Variant kImageHalo{.k_taps = 3}, kImageWeightHalo{.m_taps = 3};
@@ -79,6 +100,12 @@ inline constexpr Variant kSwappedImageHalo{.k_taps = 3, .swapped = true};
 inline constexpr Variant kSeriesHalo{.k_taps = 4, .series = true};
 inline constexpr Variant kSeriesWeightHalo{.m_taps = 16, .series = true};
 inline constexpr Variant kTf32Weights{.transposes = true};
+inline constexpr Variant kFusedValue{.fuses = Fuses::kValue};
+inline constexpr Variant kFusedValueHalo{.k_taps = 3, .fuses = Fuses::kValue};
+inline constexpr Variant kGated{.fuses = Fuses::kInputGradient};
+inline constexpr Variant kGatedHalo{.k_taps = 3, .fuses = Fuses::kInputGradient};
+inline constexpr Variant kFusedWeights{.fuses = Fuses::kWeightGradient};
+inline constexpr Variant kFusedWeightsHalo{.m_taps = 3, .fuses = Fuses::kWeightGradient};
 
 struct Layout : Variant {
   Scheme scheme;
@@ -86,7 +113,23 @@ struct Layout : Variant {
   constexpr Layout(const Scheme& scheme, const Variant& variant)
       : Variant(variant), scheme(scheme) {}
 
-  constexpr int threads() const { return (1 + kConsumers + transposes) * kWarpgroupWarps * 32; }
+  constexpr int threads() const { return (1 + kConsumers + has_helpers()) * kWarpgroupWarps * 32; }
+  // The widest tiles keep all their sums in registers until the last slab has left.
+  constexpr Registers registers() const {
+    const bool is_widest = scheme.partition.n == 256;
+    switch (fuses) {
+      case Fuses::kNoMore:
+        return transposes ? Registers{24, 56, 216} : Registers{24, 0, 240};
+      case Fuses::kValue:
+        return {32, 96, 192, has_halo() ? 5 : 4, is_widest ? 2 : 4};
+      case Fuses::kInputGradient:
+        if (has_halo()) return {24, 104, 192, 3, 2};
+        return is_widest ? Registers{24, 88, 200, 2, 2} : Registers{24, 120, 184, 4, 2};
+      case Fuses::kWeightGradient:
+        return {24, 88, 200, 5};
+    }
+    __builtin_unreachable();
+  }
 
   // Of an operand that lies across K. wgmma itself can transpose only 16-bit elements.
   constexpr int across_k_bytes() const { return transposes ? 4 : 2; }
@@ -96,6 +139,7 @@ struct Layout : Variant {
   constexpr bool ping_pong() const {
     return scheme.partition.m == scheme.stage.m && scheme.partition.n == scheme.stage.n;
   }
+  constexpr int warps_of_tile() const { return ping_pong() ? kWarpgroupWarps : kConsumerWarps; }
   constexpr int fragments() const { return ceil_div(scheme.partition.m, kFragmentRows); }
   constexpr int tap_k_bytes() const { return scheme.stage_k_bytes() / k_taps; }
   constexpr int k_blocks() const { return tap_k_bytes() / kKBlockBytes; }
@@ -166,6 +210,22 @@ struct Layout : Variant {
     return (kBarriersStart - stages * stage_bytes()) / (kConsumers * buffer_bytes(size));
   }
 
+  // The helpers take a load in batches of so many passes, as large as their registers allow.
+  constexpr Passes passes() const {
+    return {(has_slabs() ? a_along_k() : a_across_k()).rows, scheme.swizzle};
+  }
+  constexpr int runs_reworked() const {
+    return ceil_div(passes().count(), ceil_div(passes().count(), registers().helper_runs));
+  }
+
+  // Slabs take the place of the staging buffers. Each is as high as fits.
+  constexpr int slabs_start() const { return scheme.stages * stage_bytes(); }
+  constexpr Slab slab() const {
+    Slab slab{kWarpRows, scheme.partition.n};
+    while (slabs_start() + kConsumerWarps * slab.bytes() > kBarriersStart) slab.rows /= 2;
+    return slab;
+  }
+
   constexpr RingLayout ring() const {
     return {.most_stages = scheme.stages,
             .stage_bytes = stage_bytes(),
@@ -175,7 +235,7 @@ struct Layout : Variant {
             .consumers = kConsumers,
             .consumer_warps = kWarpgroupWarps,
             .ping_pong = ping_pong(),
-            .helper_warps = transposes * kWarpgroupWarps};
+            .helper_warps = has_helpers() * kWarpgroupWarps};
   }
   // One for each consumer warp.
   constexpr int residual_barriers_start() const { return kBarriersStart + ring().barrier_bytes(); }

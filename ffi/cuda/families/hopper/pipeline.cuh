@@ -4,15 +4,16 @@
 //         producers       \------------------ two consumer warpgroups -------------------/
 //
 // `Tile` says which product: it finds its place from an index, loads its operands, and multiplies
-// them. The producers run ahead into the next tile while the consumers store this one.
+// them. `Exit` finishes and stores the sums. The producers run ahead into the next tile meanwhile.
+// In some kernels a warpgroup of helpers reworks each stage before the consumers read it.
 #pragma once
 
 #include "cuda/common/ptx/grid.cuh"
-#include "cuda/families/hopper/fragment.cuh"
+#include "cuda/families/hopper/staged_exit.cuh"
 
 namespace jaxconv::cuda::hopper {
 
-template <class Tile>
+template <class Tile, class Exit = StagedExit<Tile>>
 struct Pipeline {
   using Arguments = Tile::Arguments;
   static constexpr Layout kLayout = Tile::kLayout;
@@ -22,31 +23,31 @@ struct Pipeline {
   __device__ __forceinline__ static void run(const Arguments& arguments) {
     const int warp = ptx::warp_index();
     if (warp == 1 && ptx::elect_one()) Tile::prefetch_maps(arguments);
-    if (Tile::kFuses && warp == 2 && ptx::elect_one()) Staging<Tile>::init_barriers();
+    if constexpr (Exit::kHasBarriers) {
+      if (warp == 2 && ptx::elect_one()) Exit::init_barriers();
+    }
     RingOf<kLayout> ring(arguments.buffering.stages);
     ptx::wait_for_previous_kernel();
     if (warp < kWarpgroupWarps) {
-      ptx::shrink_registers<kProducerRegisters>();
+      ptx::shrink_registers<kRegisters.producer>();
       if (warp < Tile::kProducers && ptx::elect_one()) produce(arguments, ring, warp);
-    } else if (!kLayout.transposes || warp < kWarpgroupWarps + kConsumerWarps) {
-      ptx::grow_registers<kConsumerRegisters>();
+    } else if (!kLayout.has_helpers() || warp < kWarpgroupWarps + kConsumerWarps) {
+      ptx::grow_registers<kRegisters.consumer>();
       consume(arguments, ring, warp - kWarpgroupWarps);
-    } else if constexpr (kLayout.transposes) {
-      ptx::shrink_registers<kTransposerRegisters>();
+    } else if constexpr (kLayout.has_helpers()) {
+      ptx::shrink_registers<kRegisters.helper>();
       for_each_tile(arguments,
-                    [&](const Tile& tile, bool) { tile.transpose(ring, warp % kWarpgroupWarps); });
+                    [&](const Tile& tile, bool) { tile.rework(ring, warp % kWarpgroupWarps); });
     }
   }
 
  private:
-  // A block starts with an equal share of 65536 registers, and the counts may not total more.
-  static constexpr int kProducerRegisters = 24, kTransposerRegisters = kLayout.transposes ? 56 : 0;
-  static constexpr int kConsumerRegisters = kLayout.transposes ? 216 : 240;
-  static_assert(kProducerRegisters + kTransposerRegisters + kConsumers * kConsumerRegisters <=
+  static constexpr Registers kRegisters = kLayout.registers();
+  static_assert(kRegisters.producer + kRegisters.helper + kConsumers * kRegisters.consumer <=
                 65536 / kThreads / 8 * 8 * (kThreads / 128));
 
   // Calls visit(tile, whether it is the block's last).
-  __device__ static void for_each_tile(const Arguments& arguments, auto visit) {
+  __device__ __forceinline__ static void for_each_tile(const Arguments& arguments, auto visit) {
     constexpr int kCluster = kLayout.scheme.cluster;
     const int total = arguments.schedule.total, clusters = gridDim.x / kCluster;
 #pragma unroll 1
@@ -62,32 +63,17 @@ struct Pipeline {
     if constexpr (kLayout.scheme.cluster > 1) ring.drain();
   }
 
-  __device__ static void consume(const Arguments& arguments, RingOf<kLayout>& ring, int warp) {
-    const Output& output = arguments.output;
-    Staging<Tile> staging(output, arguments.buffering, warp);
+  __device__ __forceinline__ static void consume(const Arguments& arguments, RingOf<kLayout>& ring,
+                                                 int warp) {
+    Exit exit(arguments, warp);
     int owner = 1;
-    for_each_tile(arguments, [&](const Tile& tile, bool is_last) {
+    // In a function of its own, wgmma would be serialised.
+    for_each_tile(arguments, [&](const Tile& tile, bool is_last) __attribute__((always_inline)) {
       owner ^= 1;
       if (kLayout.ping_pong() && owner != warp / kWarpgroupWarps) return ring.skip(tile.steps);
-
-      Accumulator<kLayout> accumulator(warp);
-      const auto multiply = [&] {
-        tile.multiply(ring, accumulator);
-        if (is_last) staging.take_over(ring);
-      };
-      if constexpr (Tile::kFuses) {
-        const int channel = tile.group * output.columns + tile.column + accumulator.first_column();
-        const EpilogueSteps<ChannelsInLanes<kLayout>> steps(output.epilogue, output.channel_period,
-                                                            channel);
-        if (output.epilogue.residual) staging.prefetch_residual(tile);
-        multiply();
-        steps.finish(TileFragment<Tile>{accumulator.sums, accumulator, tile, staging});
-      } else {
-        multiply();
-        staging.store(tile, accumulator.sums);
-      }
+      exit.run(tile, ring, is_last);
     });
-    staging.drain();
+    exit.drain();
   }
 };
 

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "cuda/families/hopper/buffering.h"
+#include "cuda/families/hopper/steps.h"
 #include "cuda/planning/machine_model.h"
 #include "cuda/planning/split.h"
 
@@ -15,7 +16,7 @@ PipelinePlan::PipelinePlan(const Request& request, const Kernel& kernel, const V
       layout_(kernel.scheme, variant),
       clusters_(request.device.multiprocessors / kernel.scheme.cluster) {
   kernels = {&kernel};
-  require_steps(original_.fusion, kCommonSteps);
+  require_own_steps(original_, variant);
   const int multiple = kRowAlignment / size_of(problem_.lhs_dtype);
   require(problem_.group_inputs() % multiple == 0 && problem_.group_outputs() % multiple == 0,
           "needs each group's channels in multiples of ", multiple, ", but they are ",
@@ -73,15 +74,18 @@ void PipelinePlan::split_into(const Request& request, int splits) {
   schedule_.total = work_.tiles * splits;
   tiles_per_block = ceil_div(work_.tiles * splits, clusters_);
   schedule_.is_plain = schedule_.total == schedule_.column_tiles.value * schedule_.row_tiles.value;
+  work_.clusters = clusters_;
   estimate(*this, request, layout_, work_, splits);
   add_split(*this, request, splits);
   seconds += own_seconds_;
   workspace_bytes = round_up(workspace_bytes, kWorkspaceAlignment) + own_workspace_bytes_;
   const bool reads_residual = splits == 1 && original_.fusion.has(kResidual);
-  buffering_ =
-      share_out_memory(layout_, size_of(written_dtype()), reads_residual,
-                       tiles_per_block > 1 ? summing_cycles(layout_, work_, splits) : INFINITY);
-  complete();
+  buffering_ = layout_.has_slabs()
+                   ? Buffering{.stages = FastDivisor(layout_.scheme.stages)}
+                   : share_out_memory(
+                         layout_, size_of(written_dtype()), reads_residual,
+                         tiles_per_block > 1 ? summing_cycles(layout_, work_, splits) : INFINITY);
+  complete(request);
 }
 
 void* PipelinePlan::own_workspace(const Buffers& buffers) const {

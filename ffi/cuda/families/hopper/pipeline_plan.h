@@ -47,7 +47,7 @@ class PipelinePlan : public Plan {
   Grid grid(bool starts_early = false) const;
 
   // Called once the split is known, to set `output_map_` and whatever else depends on it.
-  virtual void complete() = 0;
+  virtual void complete(const Request& request) = 0;
   virtual void launch_kernel(const Stream& stream, const Buffers& buffers) const = 0;
 
   Problem original_;

@@ -2,6 +2,7 @@
 #include "core/error.h"
 #include "cuda/families/hopper/gather.h"
 #include "cuda/families/hopper/pipeline_plan.h"
+#include "cuda/families/hopper/steps.h"
 
 namespace jaxconv::cuda {
 namespace hopper {
@@ -44,6 +45,17 @@ class WeightGradientPlan : public PipelinePlan {
     if (layout_.series) stop_at_end_of_series(gather.traversal);
     work_.steps = fixed_.steps;
     describe_rows(problem_.group_inputs(), a.chunk_width());
+    if (layout_.fuses == Fuses::kWeightGradient) take_prologue(gather);
+  }
+
+  void take_prologue(const Gather& gather) {
+    fixed_.rework = rework_of(original_, gather, problem_.input_channels);
+    fixed_.image_steps = FastDivisor(fixed_.steps);
+    if (original_.fusion.per_image[kInputScale]) {
+      fixed_.image_steps =
+          FastDivisor(pieces_of_image(original_, problem_.output_pixels(), layout_.step_pixels()));
+    }
+    work_.reworking = layout_.a_across_k().chunks * reworking_cycles(original_.fusion, layout_);
   }
 
   // Of a region, in one wgmma.
@@ -85,7 +97,7 @@ class WeightGradientPlan : public PipelinePlan {
         {channels, kRegionWidth, layout_.region_height(), 1, 1});
   }
 
-  void complete() override {
+  void complete(const Request&) override {
     output_map_ = output_map(problem_.group_inputs(), problem_.taps(), 1);
   }
 
@@ -98,6 +110,7 @@ class WeightGradientPlan : public PipelinePlan {
     output_map_.encode_result(arguments.result, driver, arguments.output.epilogue.result);
     arguments.buffering = buffering_;
     arguments.schedule = schedule_;
+    place_tensors(arguments.rework, original_, buffers);
     stream.launch(*kernels[0], grid(), arguments);
   }
 
@@ -122,6 +135,14 @@ Plans plan_hopper_halo_weights(const Request& request, const Kernel& kernel) {
 
 Plans plan_hopper_series_weights(const Request& request, const Kernel& kernel) {
   return hopper::WeightGradientPlan::offer(request, kernel, hopper::kSeriesWeightHalo);
+}
+
+Plans plan_hopper_fused_weights(const Request& request, const Kernel& kernel) {
+  return hopper::WeightGradientPlan::offer(request, kernel, hopper::kFusedWeights);
+}
+
+Plans plan_hopper_fused_halo_weights(const Request& request, const Kernel& kernel) {
+  return hopper::WeightGradientPlan::offer(request, kernel, hopper::kFusedWeightsHalo);
 }
 
 }  // namespace jaxconv::cuda

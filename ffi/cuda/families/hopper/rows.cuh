@@ -8,9 +8,9 @@ namespace jaxconv::cuda::hopper {
 
 // Consecutive pixels, across the ends of lines and images, so no row is wasted. TMA
 // gathers them anew for each tap.
-template <Scheme kScheme>
+template <Scheme kScheme, Variant kVariant = Variant{}>
 struct Im2colRows {
-  static constexpr Layout kLayout{kScheme, {}};
+  static constexpr Layout kLayout{kScheme, kVariant};
   static constexpr bool kHasPhases = true;
 
   __device__ static void load(ptx::LoadDestination to, const Input& input, int channel,
@@ -20,6 +20,11 @@ struct Im2colRows {
 
   __device__ static MapCoordinates map_coordinates(const Gather&, int first, int row, int split) {
     return {first + row, 0, split};
+  }
+
+  // The position, within its phase, of a row of the tile that starts at `first`.
+  __device__ static Pixel place(const Gather& gather, int first, int row) {
+    return gather.traversal.count_to(first + row);
   }
 };
 
@@ -47,7 +52,6 @@ struct HaloRows {
     return kLayout.by_columns() ? MapCoordinates{line.y, line.x, line.z} : line;
   }
 
- private:
   __device__ static Pixel place(const Gather& gather, int region, int row) {
     Pixel at = gather.traversal.count_to(region);
     if constexpr (kLayout.by_columns()) {  // A fragment is a square of the region, turned over.

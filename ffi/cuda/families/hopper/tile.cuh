@@ -54,6 +54,7 @@ struct WorkTile {
   __device__ static int rank() { return blockIdx.x % kScheme.cluster; }
 
   __device__ void take_share_of(int all_steps, const FastDivisor& splits) {
+    if (kLayout.has_slabs()) return void(steps = all_steps);  // These kernels split no sum.
     const auto [each, spare] = splits.divmod(all_steps);
     first_step = split * each + min(split, spare);
     steps = each + (split < spare);

@@ -70,7 +70,7 @@ class WeightGradientTile : public WorkTile<kTileLayout> {
 
 #pragma unroll 1
     for (int step = first_step; step < first_step + steps; ++step) {
-      const int position = kLayout.has_halo() ? step : step * kLayout.step_pixels();
+      const int position = position_of(step);
       const Pixel cursor = a_.traversal.cursor_at(position);
       const Stage stage = next_empty(ring, producer);
 #pragma unroll
@@ -85,7 +85,7 @@ class WeightGradientTile : public WorkTile<kTileLayout> {
     }
   }
 
-  __device__ void transpose(RingOf<kLayout>& ring, int warp) const {
+  __device__ void rework(RingOf<kLayout>& ring, int warp) const {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       ring.rework_next([&](const Stage& stage) {
@@ -122,11 +122,16 @@ class WeightGradientTile : public WorkTile<kTileLayout> {
     });
   }
 
- private:
+ protected:
   struct Source {
     int channel;
     int offset[kMaxRank];
   };
+
+  // In the traversal.
+  __device__ static int position_of(int step) {
+    return kLayout.has_halo() ? step : step * kLayout.step_pixels();
+  }
 
   __device__ static Stage next_empty(RingOf<kLayout>& ring, int producer) {
     const Stage stage = ring.next_empty(kA.bytes() + kB.bytes(), /*announces=*/producer == 0);
