@@ -150,7 +150,7 @@ CASES = {
     "gradient_of_a_matrix": ("hopper_gated", MATRIX, {"computes": "input_gradient", **GRADIENT}),
     "strided_gradient": ("hopper_gated", STRIDED, {"computes": "input_gradient", **GRADIENT}),
     "bias_gradient_alone": (
-        *("hopper_gated_halo", half((2, 3, 9, 10, 24), 3, 40, padding=CAUSAL)),
+        *("hopper_gated_halo", half((1, 2, 37, 10, 24), 3, 40, padding=CAUSAL)),
         {"computes": "input_gradient", "cotangent": Cotangent(sums=True), "residual": True},
     ),
     "gate_without_an_affine": (

@@ -66,7 +66,7 @@ _SHAPES_TO_REPEAT: tuple[_Shape, ...] = (
 # For the further steps. In the second, each image fills whole tiles.
 _SHAPES_FOR_STEPS: tuple[_Shape, ...] = (
     ((3, 9, 11, 72), (1, 1, 72, 56), {}),
-    ((2, 16, 16, 40), (3, 3, 40, 56), {"padding": 1}),
+    ((2, 32, 8, 40), (3, 3, 40, 56), {"padding": 1}),
     ((2, 2, 9, 10, 32), (3, 3, 3, 32, 24), {"padding": ((2, 0), 1, 1)}),
     ((2, 70, 72), (4, 1, 72), {"padding": ((3, 0),), "groups": 72}),
     ((2, 13, 14, 24), (3, 3, 1, 24), {"padding": 1, "groups": 24}),
