@@ -12,6 +12,13 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES
   list(APPEND variants avx2 avx512)
   set_property(SOURCE machine.cc TARGET_DIRECTORY _native APPEND PROPERTY COMPILE_DEFINITIONS
                JAXCONV_X86_VARIANTS $<$<BOOL:${JAXCONV_EMULATE_AVX512}>:JAXCONV_EMULATE_AVX512>)
+  # Skylake decodes a loop again in each round if one of its jumps crosses 32 bytes, so that a change
+  # anywhere else could slow a microkernel down.
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-Wa,-mbranches-within-32B-boundaries JAXCONV_CAN_ALIGN_JUMPS)
+  if(JAXCONV_CAN_ALIGN_JUMPS AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    list(APPEND variant_options -Wa,-mbranches-within-32B-boundaries)
+  endif()
   if(WIN32 AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     # On Windows, GCC spills wide vectors to a stack that it has not aligned for them.
     list(APPEND variant_options -Wa,-muse-unaligned-vector-move)

@@ -61,11 +61,12 @@ struct Tile {
 
 // What a microkernel can do to its sums while they are in registers.
 struct Finish {
-  enum class Shape { kLine, kClamp, kLeaky, kHardSwish };
+  enum class Shape { kLine, kRelu, kClamp, kLeaky, kHardSwish };
 
   const float *scale, *bias;  // For each column.
   Shape shape;
   float floor, ceiling, slope;
+  bool is_scaled;  // If not, the scale is all ones.
 };
 
 // Where a microkernel leaves the float32 sums of a tile.

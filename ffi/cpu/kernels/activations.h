@@ -195,10 +195,4 @@ JAXCONV_INLINE void with_activation(Nonlinearity activation, auto&& body) {
   body(curve);
 }
 
-// For the odd vector, outside any loop.
-[[gnu::noinline]] inline Vector activate_one(Nonlinearity activation, Vector x) {
-  with_activation(activation, [&](auto activate) { x = activate(x); });
-  return x;
-}
-
 }  // namespace jaxconv::cpu::JAXCONV_ISA

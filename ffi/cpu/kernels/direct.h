@@ -26,6 +26,7 @@ class Direct {
         // Each part would pack every chunk of the weights again, unless there is only one.
         peels_(plan.operands.lhs.has_margins() && plan.block.inputs == inputs_ &&
                plan.block.taps[2] >= volume(sizes(largest_phase(plan.problem), &Axis::kernel))),
+        by_tile_(plan.operands.lhs.by_tile),
         dot_(plan.kernel.lanes == Lanes::kSum),
         segments_(plan.problem, plan.operands, buffers),
         walker_(plan.problem, plan.operands, buffers),
@@ -109,7 +110,7 @@ class Direct {
   // them.
   const Phase& in_lanes(const Phase& phase) {
     listed_ = phase;
-    if (plan_.pairs && !loader_.operand().by_tile) {
+    if (plan_.pairs && !by_tile_) {
       auto& [origin, image_step, step] = listed_.source;
       for (int64_t* distance : {&origin, &image_step, &step[0], &step[1], &step[2]}) *distance /= 2;
     }
@@ -136,11 +137,11 @@ class Direct {
     source_channels_ = {lanes.begin * terms, lanes.end * terms};
     if (staged_ != lanes) loaded_ = loader_.load(patch, source_channels_), staged_ = lanes;
     tiles_.select(loaded_.source, chunk, group_ * inputs_ - loaded_.first_channel / terms);
-    if (loader_.operand().by_tile && outputs_.begin == 0) loader_.own(box_, source_channels_);
+    if (by_tile_ && outputs_.begin == 0) loader_.own(box_, source_channels_);
   }
 
-  Tile make_tile(Range pixels) {
-    if (!loader_.operand().by_tile) return tiles_.make(pixels);
+  [[gnu::always_inline]] Tile make_tile(Range pixels) {
+    if (!by_tile_) return tiles_.make(pixels);
     int64_t rows[kTileRows];
     const Source source = loader_.take(pixels_.sources(pixels), source_channels_, rows);
     return tiles_.make(source, {rows, size_t(pixels.size())});
@@ -150,7 +151,7 @@ class Direct {
   Queue look_ahead(Range next, bool first_write) {
     if (next.empty()) return {};
     lines_.clear();
-    if (loader_.operand().by_tile) {
+    if (by_tile_) {
       loader_.list_lines(pixels_.sources(next), source_channels_, lines_);
     } else {
       tiles_.list_lines(next.begin, lines_);
@@ -189,7 +190,7 @@ class Direct {
   const Channels channels_;
   const int64_t inputs_;  // Of a group, in lanes.
   const Boxes boxes_;
-  const bool takes_boxes_, peels_, dot_;
+  const bool takes_boxes_, peels_, by_tile_, dot_;
   const Segments segments_;
 
   // The task at hand.

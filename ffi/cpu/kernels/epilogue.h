@@ -47,9 +47,22 @@ class Epilogue {
     // Microkernels store only floats, and touch nothing but the result.
     if (dtype_ == Dtype::kFloat32 && touched_.size() == 1 && !settles_) {
       finish_ = finish_for(fusion_.epilogue.activation, last_, plan.kernel.lanes == Lanes::kSum);
+      if (finish_) finish_->is_scaled = fusion_.has(kScale);
     }
     changes_sums_ = fusion_.has(kScale) || fusion_.has(kBias) ||
                     fusion_.epilogue.activation.kind != Activation::kNone;
+    adds_late_ = fusion_.epilogue.residual_is_late;
+    adds_early_ = residual_.data && !settles_ && !adds_late_;
+    has_many_streams_ = std::ssize(touched_) > 1 + fusion_.has(kResidual);
+
+    with_type(dtype_, [&]<class T>() {
+      with_activation(fusion_.epilogue.activation, [&]<class Activate>(Activate activate) {
+        std::get<Activate>(activations_) = activate;
+        write_ = &Epilogue::write<T, Activate>;
+        is_long_ = kIsLong<Activate>;
+      });
+      if (!changes_sums_ && !settles_ && !residual_.data) write_ = &Epilogue::write<T, NoSteps>;
+    });
   }
 
   // The channels of the result that the next sums belong to.
@@ -68,19 +81,13 @@ class Epilogue {
   int64_t strip_width() const { return steps_ & kNormStep ? channels_.size() : kStripWidth; }
 
   // Each row of sums holds some of the selected channels of one pixel. They may be overwritten.
-  [[gnu::noinline]] void write_pixels(Sums sums, std::span<const int64_t> pixels, Range columns,
-                                      LookAhead ahead = {}) {
-    if (gate_) {
-      while (!pixels.empty()) {
-        const auto [image, count] = images_.first_run(pixels, kSummedPixels);
-        gate_->write(sums, image, pixels.first(count), channels_.begin, columns, totals_);
-        sums = sums.at(count, 0), pixels = pixels.subspan(count);
-      }
-      return;
-    }
+  [[gnu::always_inline]] void write_pixels(Sums sums, std::span<const int64_t> pixels,
+                                           Range columns, const LookAhead& ahead = {}) {
+    if (gate_) return write_through_gate(sums, pixels, columns);
     if (settles_) settle(sums, pixels, columns);
-    write(sums, pixels, {channels_.begin + columns.begin, columns.size(), 1},
-          {last_.scale + columns.begin, last_.bias + columns.begin}, ahead);
+    (this->*write_)({sums.data, sums.pitch, pixels, channels_.begin + columns.begin, columns.size(),
+                     1, last_.scale + columns.begin, last_.bias + columns.begin},
+                    ahead);
     observe(pixels, columns);
   }
 
@@ -95,7 +102,8 @@ class Epilogue {
     }
     float scale[kLanes], bias[kLanes];
     store(scale, splat(last_.scale[column])), store(bias, splat(last_.bias[column]));
-    write({sums}, {&first_pixel, 1}, {channel, count, stride}, {scale, bias, /*varies=*/false}, {});
+    (this->*write_)(
+        {sums, 0, {&first_pixel, 1}, channel, count, stride, scale, bias, /*varies=*/false}, {});
   }
 
   // Whether a microkernel that stores `width` columns at a time can write the result by itself.
@@ -117,10 +125,13 @@ class Epilogue {
   }
 
   // Whether write_pixels touches more than the result and a residual.
-  bool has_many_streams() const { return std::ssize(touched_) > 1 + fusion_.has(kResidual); }
+  bool has_many_streams() const { return has_many_streams_; }
+
+  // Whether it makes use of a LookAhead.
+  bool is_long() const { return is_long_; }
 
   // What write_pixels will touch.
-  [[gnu::noinline]] void list_lines(std::span<const int64_t> pixels, Lines& lines) const {
+  void list_lines(std::span<const int64_t> pixels, Lines& lines) const {
     for (const void* tensor : touched_) lines.add(tensor, dtype_, pixels, channels_);
   }
 
@@ -135,13 +146,20 @@ class Epilogue {
   // Of the selected channels.
   struct Affine {
     float *scale, *bias;
-    bool varies = true;  // If not, one vector of each serves a whole row.
   };
 
-  // The elements of the result that a row of sums goes to, counted from its pixel.
-  struct Elements {
+  // Rows of sums, each for `count` elements of the result from `first` after its pixel on.
+  struct Strip {
+    const float* sums;
+    int64_t pitch;
+    std::span<const int64_t> pixels;
     int64_t first, count, stride;
+    const float *scale, *bias;
+    bool varies = true;  // If not, one vector of the scale and of the bias serves a whole row.
   };
+
+  // In place of an activation, where `write` has nothing to do but to round.
+  struct NoSteps {};
 
   static std::optional<Finish> finish_for(Nonlinearity activation, Affine affine, bool is_dot) {
     using enum Finish::Shape;
@@ -149,7 +167,9 @@ class Epilogue {
     with_activation(activation, [&]<class Activate>(Activate activate) {
       Finish finish{affine.scale, affine.bias};
       if constexpr (std::is_same_v<Activate, Clamp>) {
-        finish.shape = activation.kind == Activation::kNone ? kLine : kClamp;
+        finish.shape = activation.kind == Activation::kNone   ? kLine
+                       : activation.kind == Activation::kRelu ? kRelu
+                                                              : kClamp;
         finish.floor = activate.floor, finish.ceiling = activate.ceiling;
         found = finish;
       } else if constexpr (std::is_same_v<Activate, Ramp>) {
@@ -201,67 +221,73 @@ class Epilogue {
     }
   }
 
-  // A residual that `write` adds before the activation, and one that it adds after it.
-  bool adds_early() const { return residual_.data && !settles_ && !adds_late(); }
-  bool adds_late() const { return fusion_.epilogue.residual_is_late; }
-
-  [[gnu::noinline]] void write(Sums sums, std::span<const int64_t> pixels, Elements elements,
-                               Affine affine, LookAhead ahead) const {
-    with_type(dtype_, [&]<class T>() {
-      with_activation(fusion_.epilogue.activation, [&](auto activate) {
-        write<T>(sums, pixels, elements, affine, ahead, activate);
-      });
-    });
+  [[gnu::noinline]] void write_through_gate(Sums sums, std::span<const int64_t> pixels,
+                                            Range columns) {
+    while (!pixels.empty()) {
+      const auto [image, count] = images_.first_run(pixels, kSummedPixels);
+      gate_->write(sums, image, pixels.first(count), channels_.begin, columns, totals_);
+      sums = sums.at(count, 0), pixels = pixels.subspan(count);
+    }
   }
 
-  template <class T>
-  [[gnu::always_inline]] void write(Sums sums, std::span<const int64_t> pixels, Elements elements,
-                                    Affine affine, LookAhead ahead, auto activate) const {
+  template <class T, class Activate>
+  void write(const Strip& strip, const LookAhead& ahead) const {
     T* const result = static_cast<T*>(buffers_.result);
     const T* const residual = static_cast<const T*>(residual_.data);
-    const bool early = adds_early(), late = adds_late();
-    const auto [first, count, stride] = elements;
-    const int64_t whole = stride == 1 ? count - count % kLanes : 0, mask = -int64_t{affine.varies};
+    const bool early = adds_early_, late = adds_late_, looks_ahead = ahead.elements > 0;
+    const Activate activate = std::get<Activate>(activations_);
+    const float *sums = strip.sums, *const scale = strip.scale, *const bias = strip.bias;
+    const int64_t count = strip.count, stride = strip.stride, mask = -int64_t{strip.varies};
+    const int64_t whole = stride == 1 ? count & -kLanes : 0;
     const auto address = [&](const void* tensor) {
       return reinterpret_cast<uintptr_t>(tensor ? tensor : result) + ahead.elements * sizeof(T);
     };
     const uintptr_t streams[] = {address(result), address(buffers_.fused[kKeptSums]),
                                  address(ahead.source)};
 
-    for (int64_t pixel : pixels) {
+    for (int64_t pixel : strip.pixels) {
+      const int64_t offset = pixel + strip.first;
       const auto scaled = [=](int64_t i) JAXCONV_INLINED {
-        return multiply_add(load(sums.data + i), load(affine.scale + (i & mask)),
-                            load(affine.bias + (i & mask)));
+        return multiply_add(load(sums + i), load(scale + (i & mask)), load(bias + (i & mask)));
       };
-      const int64_t offset = pixel + first;
-      for (int64_t i = 0; i < whole; i += kLanes) {
-        if constexpr (kIsLong<decltype(activate)>) {
+      const auto write_vector = [=](int64_t i, SomeLanes lanes) JAXCONV_INLINED {
+        if constexpr (std::is_same_v<Activate, NoSteps>) {
+          lanes.store(result + offset + i, load(sums + i));
+        } else {
+          const Vector value =
+              activate(early ? scaled(i) + lanes.load(residual + offset + i) : scaled(i));
+          lanes.store(result + offset + i,
+                      late ? value + lanes.load(residual + offset + i) : value);
+        }
+      };
+      int64_t i = 0;
+      for (; i < whole; i += kLanes) {
+        if (kIsLong<Activate> && looks_ahead) {
           for (uintptr_t stream : streams) JAXCONV_ISA::prefetch(stream + (offset + i) * sizeof(T));
         }
-        Vector value = scaled(i);
-        if (early) value += load(residual + offset + i);
-        value = activate(value);
-        store(result + offset + i, late ? value + load(residual + offset + i) : value);
+        write_vector(i, SomeLanes(kLanes));
       }
-      for (int64_t i = whole; i < count; i += kLanes) {
-        write_some<T>(scaled(i), offset + i * stride, std::min<int64_t>(count - i, kLanes), stride);
+      if (i < count && stride == 1) {
+        write_vector(i, SomeLanes(count % kLanes));
+      } else {
+        for (; i < count; i += kLanes) {
+          write_strided<T>(scaled(i), offset + i * stride, std::min<int64_t>(count - i, kLanes),
+                           stride);
+        }
       }
-      sums.data += sums.pitch;
+      sums += strip.pitch;
     }
   }
 
   template <class T>
-  [[gnu::noinline]] void write_some(Vector value, int64_t offset, int count, int64_t stride) const {
-    const auto residual = [&] {
-      if (stride > 1) return residual_.read_some<T>(offset, count, stride);
-      return SomeLanes(count).load(static_cast<const T*>(residual_.data) + offset);
-    };
-    if (adds_early()) value += residual();
-    value = activate_one(fusion_.epilogue.activation, value);
-    if (adds_late()) value += residual();
-    T* const to = static_cast<T*>(buffers_.result) + offset;
-    if (stride == 1) return SomeLanes(count).store(to, value);
-    store_some(to, value, count, stride);
+  [[gnu::noinline]] void write_strided(Vector value, int64_t offset, int count,
+                                       int64_t stride) const {
+    if (adds_early_) value += residual_.read_some<T>(offset, count, stride);
+    if (changes_sums_) {
+      with_activation(fusion_.epilogue.activation, [&](auto activate) { value = activate(value); });
+    }
+    if (adds_late_) value += residual_.read_some<T>(offset, count, stride);
+    store_some(static_cast<T*>(buffers_.result) + offset, value, count, stride);
   }
 
   [[gnu::noinline]] void add_statistics(std::span<const int64_t> pixels, Range columns) {
@@ -282,7 +308,11 @@ class Epilogue {
   const Source residual_;
   const uint32_t steps_;
   const bool settles_;
-  bool changes_sums_;
+  bool changes_sums_, has_many_streams_, is_long_;
+  bool adds_early_,
+      adds_late_;  // Whether `write` adds the residual before the activation, or after.
+  void (Epilogue::*write_)(const Strip&, const LookAhead&) const;
+  std::tuple<NoSteps, Clamp, Ramp, SigmoidGate, Curve> activations_;  // Only that of write_ is set.
   std::optional<Finish> finish_;  // If a microkernel can do it all.
   std::optional<Gate> gate_;
   std::vector<const void*> touched_;  // Tensors like the result.

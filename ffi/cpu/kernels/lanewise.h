@@ -164,7 +164,7 @@ class Lanewise {
     if (in_place_) epilogue_.aim(sums, results, /*last_terms=*/true);
     Queue ahead = look_ahead(pixels_.tile_after(pixels));
     const int64_t width = in_place_ ? channels_.size() : epilogue_.strip_width();
-    const LookAhead later = in_place_ ? LookAhead{} : beyond(sources[0], results[0]);
+    const LookAhead later = epilogue_.is_long() ? beyond(sources[0], results[0]) : LookAhead{};
     with_cursor(source_.dtype, taps_.overrun(sources.back()), [&]<class C>() {
       for (int64_t first = 0; first < channels_.size(); first += width) {
         const Range strip{first, std::min(first + width, channels_.size())};

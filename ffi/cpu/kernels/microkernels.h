@@ -36,15 +36,21 @@ template <int kRows, int kVectors>
 JAXCONV_INLINE void finish_in_registers(const Finish& finish, int64_t column,
                                         Vector (&block)[kRows][kVectors]) {
   const float *const scale = finish.scale + column, *const bias = finish.bias + column;
-  for_each_sum(block, [=](Vector& sum, int, int i) JAXCONV_INLINED {
-    sum = multiply_add(sum, load(scale + i), load(bias + i));
-  });
+  if (finish.is_scaled) {
+    for_each_sum(block, [=](Vector& sum, int, int i) JAXCONV_INLINED {
+      sum = multiply_add(sum, load(scale + i), load(bias + i));
+    });
+  } else {
+    for_each_sum(block, [=](Vector& sum, int, int i) JAXCONV_INLINED { sum += load(bias + i); });
+  }
   const auto apply = [&](auto activate) JAXCONV_INLINED {
     for_each_sum(block, [=](Vector& sum, int, int) JAXCONV_INLINED { sum = activate(sum); });
   };
   switch (finish.shape) {
     case Finish::Shape::kLine:
       return;
+    case Finish::Shape::kRelu:
+      return apply([](Vector x) JAXCONV_INLINED { return at_least(x, Vector{}); });
     case Finish::Shape::kClamp:
       return apply(Clamp{finish.floor, finish.ceiling});
     case Finish::Shape::kLeaky:
@@ -175,9 +181,15 @@ JAXCONV_INLINE void multiply_lanes(const float* const* rows, std::span<const Ste
 }
 
 // A dot product has too few sums for more than a clamp to be worth its code.
-JAXCONV_INLINE float finish_one(const Finish& finish, int64_t column, float sum) {
-  return at_most(at_least(sum * finish.scale[column] + finish.bias[column], finish.floor),
-                 finish.ceiling);
+template <int kColumns>
+JAXCONV_INLINE void finish_in_memory(const TileSums& sums, int64_t column) {
+  const Finish finish = *sums.finish;
+  for (int64_t c = column; c < column + kColumns; ++c) {
+    const float scale = finish.scale[c], bias = finish.bias[c];
+    for (float* row : sums.rows) {
+      row[c] = at_most(at_least(row[c] * scale + bias, finish.floor), finish.ceiling);
+    }
+  }
 }
 
 // sums[r][c] = sum over i of tile[r][i] * panels[c][i].
@@ -194,11 +206,11 @@ template <int kColumns>
       float* row = sums.rows[first + r] + column;
       JAXCONV_UNROLL
       for (int c = 0; c < kColumns; ++c) {
-        const float total = sum_of_lanes(block[r][c]) + (sums.add ? row[c] : 0);
-        row[c] = sums.finish ? finish_one(*sums.finish, column + c, total) : total;
+        row[c] = sum_of_lanes(block[r][c]) + (sums.add ? row[c] : 0);
       }
     }
   }
+  if (sums.finish) finish_in_memory<kColumns>(sums, column);
   return ahead;
 }
 
