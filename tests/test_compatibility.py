@@ -14,7 +14,9 @@ import numpy as np
 import pytest
 from harness import integers
 from programs.export_fixture import program
+from programs.export_steps_fixture import program as with_steps
 from programs.pickle_fixture import values
+from unfused import assert_close_trees
 
 import jaxconv
 from jaxconv._core.schemes import retired
@@ -91,6 +93,16 @@ def test_a_program_exported_by_the_first_release_still_runs(implementation):
         want = jax.jit(lambda *arrays: program(*arrays, "xla"))(*arrays)
     for got, wanted in zip(loaded.call(*arrays), want, strict=True):
         np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-5)
+
+
+def test_a_program_exported_with_the_second_version_of_the_call_still_runs(implementation):
+    loaded = jax.export.deserialize((DATA / f"exported_v2_{implementation}.bin").read_bytes())
+    assert f"jaxconv_{implementation}_v2" in loaded.mlir_module()
+    arrays = integers((3, 9, 8, 16)), integers((3, 2, 8, 16)) / 8, integers((16,)) / 2
+    with jax.default_device(jax.devices("cpu")[0]):
+        want = jax.jit(lambda *arrays: with_steps(*arrays, "xla"))(*arrays)
+    # In the gradients, a GPU rounds what is no longer an integer to tf32.
+    assert_close_trees(loaded.call(*arrays), want, 2e-5 if implementation == "cpu" else 4e-3)
 
 
 def test_what_the_first_release_pickled_still_loads():

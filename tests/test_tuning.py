@@ -254,3 +254,15 @@ def test_candidates_are_every_legal_scheme(simulator):
     assert {c.tiling.name for c in offered} == {plan["scheme"] for plan in legal}
     assert offered[0].plan == legal[0]
     assert len({c.tiling.split_k for c in offered}) > 1
+
+
+def test_a_call_with_other_steps_is_tuned_by_its_bare_multiplication(tmp_path, monkeypatch, on_cpu):
+    monkeypatch.setenv("JAXCONV_CACHE_DIR", str(tmp_path))
+    convolution = layer((1, 6, 8), 3, 8, padding=1)
+
+    def f(x, w):
+        return jaxconv.conv(x, w, pad_mode="wrap", statistics="batch", activation="tanh")
+
+    assert len(jaxconv.autotune(f, *convolution.operands)) == 1
+    [saved] = tmp_path.glob("*.json")
+    assert list(json.loads(saved.read_text())["entries"]) == [cache.key_of(convolution)]

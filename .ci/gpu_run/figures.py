@@ -31,9 +31,9 @@ from jaxconv._tools.bench.report import (
 Runs = Sequence[tuple[Path, Report]]
 
 _HEADLINE_MODELS = {
-    "ResNet-50 inference": ("resnet50", "inference"),
-    "ResNet-50 training": ("resnet50", "training"),
-    "VAE block": ("vae_decoder_block", "inference"),
+    "resnet50": "ResNet-50",
+    "mobilenet_v2": "MobileNetV2",
+    "sd_vae_decoder": "Stable Diffusion's decoder",
 }
 
 
@@ -79,20 +79,24 @@ def _ratio(row: Row | None, peer: str) -> str:
     return "-" if not ratio else f"{ratio:.2f}" if ratio < 10 else f"{ratio:.0f}"
 
 
+def _peer_title(report: Report, peer: str) -> str:
+    name = "cuDNN" if report.header["implementation"] == "cuda" else peer
+    return f"{name} in jax {report.header['environment']['jax']}" if peer == "lax" else name
+
+
 def _headline(runs: Runs) -> str:
-    table = [
-        ["Machine", "Peer", *_HEADLINE_MODELS, "Ordinary dense layers", "Where peers are weak"]
-    ]
+    models = [["Unedited model", "Machine", "Peer", "optimize", "patch"]]
+    layers = [["Single layers on", "Peer", "Ordinary dense", "Where peers are weak"]]
     for _, report in runs:
-        rows = {(row["name"], row["operation"]): row for row in report.rows}
-        for peer in (peer for peer in _peers(report) if peer != "serial"):
-            models = [_ratio(rows.get(model), peer) for model in _HEADLINE_MODELS.values()]
-            layers = [" / ".join(spread(_of_class(report, c), peer)) for c in (ORDINARY, WEAK)]
-            name = "cuDNN" if report.header["implementation"] == "cuda" else peer
-            if peer == "lax":
-                name += f" in jax {report.header['environment']['jax']}"
-            table.append([_title(report), name, *models, *layers])
-    return markdown_table(table, 2)
+        for row in _of_class(report, "model"):
+            if name := _HEADLINE_MODELS.get(row["name"]):
+                patched = {**row, "results": {**row["results"], "jaxconv": row["results"]["patch"]}}
+                texts = [f"{name}, {row['operation']}", _title(report), _peer_title(report, "lax")]
+                models.append([*texts, _ratio(row, "lax"), _ratio(patched, "lax")])
+        for peer in _peers(report) if _of_class(report, ORDINARY) else ():
+            spreads = [" / ".join(spread(_of_class(report, c), peer)) for c in (ORDINARY, WEAK)]
+            layers += [[_title(report), _peer_title(report, peer), *spreads]] * (peer != "serial")
+    return f"{markdown_table(models, 3)}\n\n{markdown_table(layers, 2)}"
 
 
 def _what_has_run(records: Records) -> str:
@@ -133,8 +137,8 @@ def _run(path: Path, report: Report) -> str:
         f"### {escaped(_title(report))}",
         f"[{len(report.rows)} of {len(listed_rows())} rows]({link}.json); {listed}.",
         _summary(report),
-        _models(report),
-        f"![Speed-up by layer]({link}.png)",
+        markdown_table(report.models(), 2) if report.models()[1:] else "",
+        f"![Speed-up by layer]({link}.png)" if _summary(report) else "",
     ]
     return "\n\n".join(filter(None, parts))
 
@@ -149,15 +153,7 @@ def _summary(report: Report) -> str:
             slower = sum((speedup(row, "lax") or 1) < 1 for row in rows)
             cells = [" / ".join(spread(_of_class(r, name), peer)) for r, peer in views.values()]
             table.append([name.capitalize(), str(len(rows)), str(slower), *cells])
-    return markdown_table(table, 1)
-
-
-def _models(report: Report) -> str:
-    table = [["Whole model", "jaxconv, ms", "lax, ms", "vs lax"]]
-    for row in _of_class(report, "model"):
-        times = (f"{1e3 * (seconds(row, who) or 0):.1f}" for who in ("jaxconv", "lax"))
-        table.append([f"{row['name']}, {row['operation']}", *times, _ratio(row, "lax")])
-    return markdown_table(table, 1) if len(table) > 1 else ""
+    return markdown_table(table, 1) if table[1:] else ""
 
 
 def _tables(records: Records) -> str:

@@ -106,6 +106,8 @@ def _what_stays_outside(call: Call) -> str:
         draft, y = cast, cast.results["result"]
     for use in [use for use in y.users if use.op in ELEMENTWISE][:1]:
         outcome = _first_outcome(rules.EPILOGUE, draft, use)
+        if isinstance(outcome, Draft) and draft.layer.fusion.statistics:
+            outcome = "the call's statistics are of what comes before"
         notes.append(f"{_name(use)} after it, because {_reason(outcome, y)}")
     return "; ".join(f"outside: {note}" for note in notes)
 
@@ -121,4 +123,4 @@ def _reason(outcome: rules.Outcome, between: Value) -> str:
         return outcome or "no kernel has it"
     if len(between.users) > 1:
         return "what lies between has a second user"
-    return "the call would have to change its type"
+    return "the call would have to change its type, or wait for its own result"

@@ -24,9 +24,8 @@ def program(x, w, bias, implementation):
     return y, *pull_back(jnp.sign(y)), *activated
 
 
-if __name__ == "__main__":
-    implementation, file = sys.argv[1:]
-    specs = [jax.ShapeDtypeStruct(jax.export.symbolic_shape(s), jnp.float32) for s in SHAPES]
+def save(program, shapes, implementation, file):
+    specs = [jax.ShapeDtypeStruct(jax.export.symbolic_shape(s), jnp.float32) for s in shapes]
     exported = jax.export.export(
         jax.jit(lambda *arrays: program(*arrays, implementation)),
         platforms=["cuda" if implementation == "cuda" else "cpu"],
@@ -34,3 +33,7 @@ if __name__ == "__main__":
     )
     jax.config.update("jax_traceback_in_locations_limit", 0)  # Or it holds the author's paths.
     pathlib.Path(file).write_bytes(exported(*specs).serialize())
+
+
+if __name__ == "__main__":
+    save(program, SHAPES, *sys.argv[1:])
