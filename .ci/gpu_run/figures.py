@@ -138,7 +138,7 @@ def _run(path: Path, report: Report) -> str:
         f"[{len(report.rows)} of {len(listed_rows())} rows]({link}.json); {listed}.",
         _summary(report),
         markdown_table(report.models(), 2) if report.models()[1:] else "",
-        f"![Speed-up by layer]({link}.png)" if _summary(report) else "",
+        f"![Speed-up by row]({link}.png)",
     ]
     return "\n\n".join(filter(None, parts))
 
