@@ -1,6 +1,8 @@
 """optimize() fuses what it should, leaves alone what only looks like it, and composes."""
 
+import functools
 import re
+import types
 
 import jax
 import jax.numpy as jnp
@@ -86,6 +88,11 @@ FUSED = {
         lambda w, b, x: conv(jnp.pad(x.repeat(2, 1).repeat(2, 2), AROUND, "reflect"), w, "VALID"),
         ["pad_mode=edge,edge"],
     ),
+    "resize_first": (lambda w, b, x: conv(nn.relu(twice(x, "nearest")), w), ["input_relu"]),
+    "summed_bias": (
+        lambda w, b, x: conv(x, 2 * w) + conv(x, w).sum((0, 1, 2)) / 8,
+        ["statistics=batch", "bias"],
+    ),
     "cache": (
         lambda w, b, x: conv(jnp.concatenate([x[:, :2], x], 1), w, [(0, 0), (1, 1)]),
         ["state"],
@@ -147,6 +154,13 @@ LOOKALIKES = {
     ),
     "rms_of_rows": (lambda w, b, x: rms(conv(x, w), 1), "", ""),
     "reciprocal": (lambda w, b, x: b / (9 + conv(x, w)), "bias", "div after it"),
+    "mean_of_one": (lambda w, b, x: (y := conv(x[:1], w)) - y.mean(0), "", ""),
+    "mean_of_a_pixel": (lambda w, b, x: conv(x[:, :1, :1], w).mean((1, 2)), "", ""),
+    "permuting": (
+        lambda w, b, x: lax.broadcast_in_dim(conv(x[:, :, :2], w), (2, 2, 4, 4), (0, 2, 1, 3)),
+        "",
+        "",
+    ),
     "flipped": (lambda w, b, x: conv(x, w).swapaxes(2, 3) + b, "", ""),
 }
 
@@ -275,6 +289,54 @@ def test_it_takes_and_gives_what_the_function_does():
     assert (f.__name__, f.__doc__) == ("f", "Its own words.")
 
 
+def test_what_it_writes_into_a_list_is_kept():
+    def layer(x, caches):
+        before, caches["frames"][0] = caches["frames"][0], x[:, -2:]
+        return conv(jnp.concatenate([before, x], 1), W, [(0, 0), (1, 1)])
+
+    def stream(f, x):
+        caches = {"frames": [jnp.zeros_like(x[:, :2])]}
+        return jnp.concatenate([f(chunk, caches) for chunk in jnp.split(x, 2, 1)], 1)
+
+    with jax.checking_leaks():
+        jax.eval_shape(optimize(block), W, B, X)
+    assert_close_trees(jax.jit(functools.partial(stream, optimize(layer)))(X), stream(layer, X))
+
+
+def test_types_stay_what_they_were():
+    def f(w, x, number):
+        return conv(x, w), lax.max(number, np.float32(0))
+
+    assert (
+        jax.make_jaxpr(optimize(f))(W, X, 1.0).out_avals == jax.make_jaxpr(f)(W, X, 1.0).out_avals
+    )
+    with jax.set_mesh(jax.make_mesh((2,), ["data"], devices=jax.devices("cpu")[:2])):
+        sharded = jax.device_put(X, jax.P("data"))
+        assert jax.typeof(optimize(lambda r: conv(X, W) + r)(sharded)) == jax.typeof(sharded)
+
+
+def test_a_linear_function_still_transposes():
+    def f(x):
+        return (y := conv(x, W)) - y.mean((1, 2), keepdims=True)
+
+    assert_close_trees(*(jax.linear_transpose(g, X)(X) for g in (optimize(f), f)))
+
+
+def test_a_tiny_scale_keeps_its_float16_gradient():
+    x, w, scale = (a.astype("float16") for a in (X, W / 16, np.full(4, 1e-6)))
+    f = jax.grad(lambda x, g: (g(x).astype("float32") * 2**15).sum())
+    got, want = (f(x, g(lambda x: conv(x, w) * scale)) for g in (optimize, lambda same: same))
+    assert_close_trees(got * 64, want * 64, 5e-3)
+
+
+def test_padding_of_a_symbolic_size_is_left_alone():
+    def f(x):
+        return conv(jnp.concatenate([jnp.pad(x, AROUND), jnp.pad(2 * x, AROUND)], -1), W)
+
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, h, v, 2"), "float32")
+    assert jax.eval_shape(optimize(f), x) == jax.eval_shape(f, x)
+
+
 def test_effects_keep_their_order():
     seen = []
 
@@ -334,5 +396,7 @@ def test_work_on_the_weights_leaves_loops_and_is_done_once_for_constants():
 def test_bad_arguments_are_named():
     with pytest.raises(TypeError, match=r"f must be a function.*'cpu'.*by keyword"):
         optimize("cpu")
+    with pytest.raises(TypeError, match=r"returns a SimpleNamespace.*no pytree"):
+        optimize(lambda x: types.SimpleNamespace(sample=conv(x, W)))(X)
     with pytest.raises(ValueError, match="implementation is 'gpu'"):
         optimize(block, implementation="gpu")

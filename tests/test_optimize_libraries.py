@@ -215,3 +215,27 @@ def test_an_nnx_models_state_changes_as_it_would_have():
         assert_close_trees(*(nnx.state(one, nnx.BatchStat) for one in (model, plain)))
     itself.eval()
     assert_close_trees(jax.jit(jaxconv.optimize(itself))(X), itself(X))
+
+
+def test_a_change_that_it_cannot_carry_is_refused():
+    nnx = import_or_skip("flax.nnx")
+
+    def count(layer, x):
+        layer.calls = 1
+        return layer(x)
+
+    with pytest.raises(ValueError, match="changes an attribute"):
+        jaxconv.optimize(count)(nnx.Conv(8, 8, (3, 3), rngs=nnx.Rngs(0)), X)
+
+
+def test_it_decorates_a_linen_method():
+    nn = pytest.importorskip("flax.linen")
+
+    class Layer(nn.Module):
+        @jaxconv.optimize
+        @nn.compact
+        def __call__(self, x):
+            return nn.relu(nn.Conv(4, (1, 1))(x))
+
+    [row] = jaxconv.explain(Layer().apply, Layer().init(jax.random.key(0), X), X)
+    assert (row.implementation, row.options) == ("cpu", "bias relu")

@@ -20,17 +20,19 @@ class _Block:
 
     def __init__(self, implementation: str | None) -> None:
         self._implementation, self._is_used = implementation, False
+        self._open: list[contextlib.AbstractContextManager[None]] = []
 
     def __call__(self, function: Any) -> Any:
         self._is_used = True
         return _patched(self._implementation)(function)
 
     def __enter__(self) -> None:
-        self._is_used, self._context = True, _patched(self._implementation)
-        self._context.__enter__()
+        self._is_used, context = True, _patched(self._implementation)
+        context.__enter__()
+        self._open.append(context)
 
     def __exit__(self, *error: Any) -> None:
-        self._context.__exit__(*error)
+        self._open.pop().__exit__(*error)
 
     def __del__(self) -> None:
         if not self._is_used:

@@ -107,8 +107,7 @@ class Call:
 
 
 def _is_layer(call: Convolution, node: Node) -> bool:
-    assert node.equation
-    if isinstance(call, Resampling) or call.is_empty or node.equation.outvars[0].aval.weak_type:  # type: ignore[attr-defined]
+    if isinstance(call, Resampling) or call.is_empty or node.output.is_weak:
         return False
     is_float = jnp.issubdtype(call.lhs_dtype, jnp.floating) and call.lhs_dtype.itemsize > 1
     return is_float and call.fusion.is_basic and call.operation != Operation.BACKWARD_WEIGHT

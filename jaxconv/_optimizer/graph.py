@@ -21,6 +21,7 @@ class Value:
     producer: "Node | None" = None
     users: list["Node"] = dataclasses.field(default_factory=list)  # Once for each use.
     number: float | None = None  # Of every element, if that is known.
+    is_weak: bool = False
 
     @property
     def op(self) -> str | None:
@@ -56,7 +57,7 @@ class Node:
 
 def _value_of(aval: Any) -> Value:
     is_plain = type(aval) is jax.core.ShapedArray and isinstance(aval.dtype, np.dtype)
-    return Value(aval.shape, aval.dtype) if is_plain else Value((), None)
+    return Value(aval.shape, aval.dtype, is_weak=aval.weak_type) if is_plain else Value((), None)
 
 
 def bind(equation: core.JaxprEqn, scope: Any, *inputs: Any) -> Any:
@@ -77,7 +78,7 @@ class Graph:
         self.constants: dict[Value, Any] = {}
         self.inputs = [_value_of(variable.aval) for variable in jaxpr.invars]
         self.has_explicit_axes = False
-        self._is_foreign: dict[Any, bool] = {}
+        self._has_our_mesh: dict[Any, bool] = {}
         self._inlines, self._mesh = inlines, jax.sharding.get_abstract_mesh()
         results = self._read(jaxpr, consts, self.inputs, source_info_util.NameStack())
         self.end = self.add("return", results, [], lambda *_: [], len(self.nodes))
@@ -114,23 +115,28 @@ class Graph:
                     equation.params,
                 )
                 node.equation = equation
-                self._check_context(node, equation)
+                node.op = node.op if self._is_ordinary(equation) else "foreign"
                 if node.op in _KEEP_NUMBERS and operands[0].number is not None:
                     _convert_number(operands[0].number, node.output)
             values.update(zip(equation.outvars, results, strict=True))
         return list(map(find, jaxpr.outvars))
 
-    def _check_context(self, node: Node, equation: Any) -> None:
-        """What runs on another mesh than its neighbours, or has a note for XLA, stays as it is."""
-        if (context := equation.ctx) not in self._is_foreign:
+    def _is_ordinary(self, equation: Any) -> bool:
+        """Whether it does only what its primitive's name says. If not, no rule may touch it."""
+        if (context := equation.ctx) not in self._has_our_mesh:
             with context.manager:
-                self._is_foreign[context] = jax.sharding.get_abstract_mesh() != self._mesh
-        if self._is_foreign[context] or context.xla_metadata:
-            node.op = "foreign"
-        for variable, value in zip(equation.outvars, node.outputs, strict=True):
-            self.has_explicit_axes |= bool(
-                value.shape and variable.aval.sharding.mesh.explicit_axes
-            )
+                self._has_our_mesh[context] = jax.sharding.get_abstract_mesh() == self._mesh
+        places = list(equation.params.get("broadcast_dimensions", ()))
+        if not self._has_our_mesh[context] or context.xla_metadata or places != sorted(places):
+            return False
+        result = equation.outvars[0].aval if len(equation.outvars) == 1 else None
+        if type(result) is not jax.core.ShapedArray or not result.sharding.mesh.explicit_axes:
+            return True
+        self.has_explicit_axes = True
+        # Such as a sum that is sharded because its other operand is.
+        alike = (v.aval for v in equation.invars if getattr(v.aval, "shape", None) == result.shape)
+        is_moved = any(aval.sharding.spec != result.sharding.spec for aval in alike)
+        return not (is_moved and equation.primitive.name in ("add", "add_any", "sub", "mul", "div"))
 
     def _constant(self, aval: Any, array: Any) -> Value:
         value = _value_of(aval)

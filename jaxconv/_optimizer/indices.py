@@ -181,8 +181,10 @@ def _gather(graph: Graph, node: Node) -> Found:
 
 
 def _resize(graph: Graph, node: Node) -> Found:
-    source = node.inputs[0]
-    return source, {i: one.picks(source.shape[i]) for i, one in node.params["resizes"].items()}
+    source, resizes = node.inputs[0], node.params["resizes"]
+    if is_symbolic([source.shape[axis] for axis in resizes]):
+        return None
+    return source, {axis: one.picks(source.shape[axis]) for axis, one in resizes.items()}
 
 
 _PICKERS = {"slice": _slice, "rev": _rev, "reshape": _repeat, "gather": _gather, "resize": _resize}
@@ -208,6 +210,8 @@ def _concatenate(graph: Graph, node: Node) -> Found:
     parts = [part for part in node.inputs if part.shape[axis]] or node.inputs
     origins = [{} if part.number == 0 else dict(_origins(graph, part)) for part in parts]
     for source in next(filter(None, origins), ()):
+        if is_symbolic(source.shape[axis]):
+            return None
         if all(not own or (source in own and own[source].keys() <= {axis}) for own in origins):
             whole = np.arange(source.shape[axis])
             pairs = zip(parts, origins, strict=True)
@@ -248,6 +252,7 @@ def add_resize(graph: Graph, source: Value, resizes: dict[int, Resize]) -> Value
 
 
 _MOVES = (*_PICKERS, "pad", "concatenate", "broadcast_in_dim", "squeeze", "transpose")
+_ON_THE_WAY = (*_MOVES, "convert_element_type", "activation")
 
 
 def recognise(graph: Graph, images: list[Value]) -> None:
@@ -255,7 +260,7 @@ def recognise(graph: Graph, images: list[Value]) -> None:
     leading: set[Node] = set()
     while images:
         node = images.pop().producer
-        if node and node not in leading and node.op in (*_MOVES, "convert_element_type"):
+        if node and node not in leading and node.op in _ON_THE_WAY:
             leading.add(node)
             images += node.inputs
     for node in sorted(leading, key=lambda node: node.position):

@@ -203,7 +203,7 @@ class Layout:
         axes, rank = node.params["axes"], len(view.base)
         summed = {piece.axis for axis in axes for piece in view.axes[axis]}
         left = {p.axis for axis, own in enumerate(view.axes) if axis not in axes for p in own}
-        if summed == {rank - 1} - left:
+        if summed == {rank - 1} and not summed & left:
             whole = [rank - 1]
         elif summed and not left & set(range(1, rank - 1)):
             whole = [axis for axis in range(rank - 1) if axis not in left]

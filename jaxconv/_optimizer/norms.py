@@ -47,13 +47,14 @@ def _is_square(node: Node) -> bool:
 class _Sum:
     """Over the pixels of `affine(y)`, or of its square."""
 
-    node: Node
+    total: Value
+    axes: tuple[int, ...]
     affine: Affine
     is_of_squares: bool
 
     @property
     def is_per_image(self) -> bool:
-        return 0 not in self.node.params["axes"] or self.affine.is_per_image
+        return 0 not in self.axes or self.affine.is_per_image
 
     def evaluate(
         self, pixels: int, mean: jax.Array, variance: jax.Array, *operands: Any
@@ -65,9 +66,9 @@ class _Sum:
             variance = variance if scale is None else lax.mul(variance, lax.square(scale))
             mean = lax.add(variance, lax.square(mean))
         total = mean * pixels
-        if total.ndim > len(self.node.output.shape):
+        if total.ndim > len(self.total.shape):
             total = lax.reduce_sum(total, (0,))
-        return lax.convert_element_type(total, self.node.output.dtype)
+        return lax.convert_element_type(total, self.total.dtype)
 
 
 def _sums_of(y: Value) -> Iterator[_Sum]:
@@ -77,7 +78,7 @@ def _sums_of(y: Value) -> Iterator[_Sum]:
         value, affine, is_squared = pending.pop()
         for use in dict.fromkeys(value.users):
             if use.op == "reduce_sum" and tuple(use.params["axes"]) in (pixels, (0, *pixels)):
-                yield _Sum(use, affine, is_squared)
+                yield _Sum(use.output, tuple(use.params["axes"]), affine, is_squared)
             elif _is_cast(use, y.dtype):
                 pending.append((use.output, affine, is_squared))
             elif not is_squared and _is_square(use):
@@ -88,7 +89,7 @@ def _sums_of(y: Value) -> Iterator[_Sum]:
 
 def absorb_statistics(call: Call) -> None:
     y, graph = call.draft.results["result"], call.graph
-    sums = list({one.node: one for one in _sums_of(y)}.values())
+    sums = list({one.total: one for one in _sums_of(y)}.values())
     if not sums or math.prod(y.shape[1:-1]) == 1:
         return
     per_image = any(one.is_per_image for one in sums)
@@ -98,10 +99,11 @@ def absorb_statistics(call: Call) -> None:
         call.draft.giving(**statistics).with_steps(statistics="image" if per_image else "batch")
     )
     pixels = math.prod(y.shape[per_image:-1])
-    for one in sorted(sums, key=lambda one: -one.node.position):  # A later sum may use an earlier.
-        run, total = functools.partial(one.evaluate, pixels), one.node.output
+    for one in sums:
+        # The sum stays the same value, because another call's draft may hold it.
         inputs = [*statistics.values(), *one.affine.operands]
-        graph.replace(total, graph.compute("sum", run, inputs, total.shape, total.dtype))
+        node = graph.add("sum", inputs, [], functools.partial(one.evaluate, pixels))
+        graph.rewire(node, inputs, [one.total])
 
 
 def ends_a_norm(value: Value) -> bool:

@@ -1,8 +1,8 @@
 """optimize(): traces a function, and runs its rewritten jaxpr instead."""
 
 import functools
+import inspect
 import sys
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxconv._frontend.patch import marking
+from jaxconv._optimizer import state
 from jaxconv._optimizer.programs import Program
 from jaxconv._selection.dispatch import Dispatch
 
@@ -36,68 +37,46 @@ def optimize(f: Callable[..., Any] | None = None, *, implementation: str | None 
             "module, pass its `apply`; name an implementation by keyword."
         )
 
-    @functools.wraps(f, updated=())
     def optimized(*args: Any, **kwargs: Any) -> Any:
-        run = functools.partial(_run, implementation)
-        if nnx := sys.modules.get("flax.nnx"):
-            return _with_nnx_state(nnx, run, f, args, kwargs)
-        return run(lambda: f(*args, **kwargs))
+        linen = sys.modules.get("flax.linen")
+        if linen and args and isinstance(args[0], linen.Module) and _is_initializing(args[0]):
+            return f(*args, **kwargs)  # A method that makes parameters, which no trace may hold.
+        return state.carried(functools.partial(_run, implementation), f, args, kwargs)
 
-    return optimized
+    return functools.update_wrapper(optimized, f, updated=["__dict__"] * inspect.isfunction(f))
+
+
+def _is_initializing(module: Any) -> bool:
+    return module.scope is not None and module.is_initializing()
 
 
 def _run(implementation: str | None, thunk: Callable[[], Any]) -> Any:
     """The arguments are simply closed over, so what is not an array stays what it is."""
-    leaves: list[Any] = []
-    structures = []
+    forms: list[Any] = []
 
     def arrays() -> list[jax.Array]:
-        found, structure = jax.tree.flatten(thunk())
-        leaves.extend(found)
-        structures.append(structure)
-        return [leaf for leaf in found if isinstance(leaf, jax.Array)]
+        leaves, structure = jax.tree.flatten(thunk())
+        others = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, jax.Array)}
+        for leaf in others.values():
+            _refuse_hidden_arrays(leaf)
+        forms.append((structure, others))
+        return [leaf for i, leaf in enumerate(leaves) if i not in others]
 
     is_staged = isinstance(lax.iota("int32", 1), jax.core.Tracer)
     with marking(implementation):
         program = Program(jax.make_jaxpr(arrays)(), is_staged)
         if is_staged:
             program.fold_constants()
-        results = iter(program())
-    found = [jnp.asarray(next(results)) if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
-    return jax.tree.unflatten(structures[0], found)
+        results = map(jnp.asarray, program())
+    [(structure, others)] = forms
+    leaves = [others[i] if i in others else next(results) for i in range(structure.num_leaves)]
+    return jax.tree.unflatten(structure, leaves)
 
 
-def _with_nnx_state(nnx: Any, run: Any, f: Any, args: Any, kwargs: Any) -> Any:
-    """nnx's objects may only be changed in the trace that made them, so that trace gets copies."""
-
-    def is_object(leaf: Any) -> bool:
-        return isinstance(leaf, (nnx.Pytree, nnx.Variable))
-
-    call: Any = f
-    if isinstance(f, types.MethodType):
-        call, args = f.__func__, (f.__self__, *args)
-    elif type(f) is functools.partial:
-        return _with_nnx_state(nnx, run, f.func, (*f.args, *args), f.keywords | kwargs)
-    leaves, structure = jax.tree.flatten((call, args, kwargs), is_object)
-    objects = {i: leaf for i, leaf in enumerate(leaves) if is_object(leaf)}
-    if not objects:
-        return run(lambda: call(*args, **kwargs))
-    definition, state = nnx.split(objects)
-
-    def on_copies() -> tuple[Any, Any]:
-        copies = nnx.merge(definition, state, copy=True)
-        before = {path: jax.tree.leaves(one) for path, one in nnx.to_flat_state(nnx.state(copies))}
-        g, own, keywords = jax.tree.unflatten(
-            structure, [copies.get(*pair) for pair in enumerate(leaves)]
+def _refuse_hidden_arrays(leaf: Any) -> None:
+    fields = getattr(leaf, "__dict__", {})
+    if any(isinstance(inner, jax.core.Tracer) for inner in jax.tree.leaves(list(fields.values()))):
+        raise TypeError(
+            f"f returns a {type(leaf).__name__}, which holds arrays but is no pytree. Register it, "
+            "as with jax.tree_util.register_dataclass, or return the arrays."
         )
-        result = g(*own, **keywords)
-        changed = [
-            (path, one)
-            for path, one in nnx.to_flat_state(nnx.state(copies))
-            if list(map(id, jax.tree.leaves(one))) != list(map(id, before.get(path, ())))
-        ]
-        return result, nnx.from_flat_state(changed)
-
-    result, changes = run(on_copies)
-    nnx.update(objects, changes)
-    return result

@@ -121,7 +121,12 @@ def absorb_padding_or_upsampling(draft: Draft, source: Node) -> Outcome:
     if source.op != "resize":
         return None
     layer, [x] = draft.layer, source.inputs
-    if layer.fusion.prologue or layer.fusion.state_frames:
+    # Upsampling and a step on each element may trade places. Padding may not.
+    front, pads = (
+        layer.fusion.prologue,
+        any(r.low or r.high for r in source.params["resizes"].values()),
+    )
+    if layer.fusion.state_frames or (front and (pads or front.keeps or front.residual)):
         return "it comes before another step"
     if source.params["resizes"].keys() & {0, len(x.shape) - 1}:
         return "it changes the batch or the channels"

@@ -38,7 +38,8 @@ def transpose(
     run: Run, call: Convolution, implementation: str | None, known: Arrays, cotangents: Arrays
 ) -> Arrays:
     fusion = call.fusion
-    if fusion.activation or fusion.norm or fusion.statistics or not known.keys() & {"lhs", "rhs"}:
+    is_curved = fusion.activation or fusion.norm or "variance" in cotangents
+    if is_curved or not known.keys() & {"lhs", "rhs"}:
         raise TypeError(f"{call} is not linear, so it has no transpose. Use jax.vjp.")
     if not cotangents:
         return {}

@@ -35,7 +35,8 @@ def suits(layer: Convolution, moving: set[str]) -> bool:
     is_value = fusion.input == "lhs" and layer.operation != Operation.BACKWARD_WEIGHT
     is_float = len(set(layer.dtypes)) == 1 and jnp.issubdtype(layer.lhs_dtype, jnp.floating)
     has_step = "bias" in moving or not linear.is_multilinear(fusion)
-    if fusion.norm and layer.result_dtype == jnp.float16:  # The kept sums might overflow.
+    # A norm's kept sums might overflow, and scaled weights might vanish.
+    if (fusion.norm or fusion.scale) and layer.result_dtype == jnp.float16:
         return False
     return is_value and is_float and has_step and not layer.is_empty
 
