@@ -13,6 +13,8 @@ import pytest
 from test_handlers import GOOD, Call, call_p
 
 ROOT = pathlib.Path(__file__).parents[1]
+LAST_TENSOR = '"shift_gradient",    kResult,  kInput,  kFloatPerImage)'
+NEW_TENSOR = 'ROW(kNew, "new", kOperand, kInput, kWhole)'
 
 pytestmark = [
     pytest.mark.slow,
@@ -30,20 +32,19 @@ def compile_cxx(*arguments):
     [
         ("types.h", 'ROW(kFloat32, "float32", 4)', 'ROW(kNew, "new", 1)', "elements.h.*kNew"),
         ("types.h", 'ROW(kRelu, "relu", 1)', 'ROW(kNew, "new", 99)', "activations.h.*kNew"),
-        ("fusion.h", "Shape::kLikeResult},", "FusedTensor{},", "epilogue.h.*error"),
-        ("fusion.h", "activation = Activation::kNone;", "float slope;", "epilogue.h.*error"),
+        ("fusion.h", LAST_TENSOR, NEW_TENSOR, "which step a new tensor implies"),
+        ("fusion.h", "bool residual_is_late = false;", "float slope;", "fusion.cc.*error"),
     ],
     ids=["dtype", "activation", "tensor", "parameter"],
 )
-def test_the_cpu_kernels_do_not_compile_until_they_know_an_addition(
-    tmp_path, header, row, addition, complaint
-):
+def test_nothing_compiles_until_an_addition_is_known(tmp_path, header, row, addition, complaint):
     text = (ROOT / "ffi/core" / header).read_text()
     assert text.count(row) == 1
     (tmp_path / "core").mkdir()
     (tmp_path / "core" / header).write_text(text.replace(row, f"{row} {addition}"))
     includes = [f"-I{tmp_path}", f"-I{ROOT}/ffi"]
-    run = compile_cxx("-fsyntax-only", *includes, ROOT / "ffi/cpu/kernels/variant.cc")
+    source = "core/fusion.cc" if header == "fusion.h" else "cpu/kernels/variant.cc"
+    run = compile_cxx("-fsyntax-only", *includes, ROOT / "ffi" / source)
     assert run.returncode != 0
     assert re.search(complaint, run.stderr), run.stderr
 

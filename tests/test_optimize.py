@@ -156,11 +156,6 @@ LOOKALIKES = {
     "reciprocal": (lambda w, b, x: b / (9 + conv(x, w)), "bias", "div after it"),
     "mean_of_one": (lambda w, b, x: (y := conv(x[:1], w)) - y.mean(0), "", ""),
     "mean_of_a_pixel": (lambda w, b, x: conv(x[:, :1, :1], w).mean((1, 2)), "", ""),
-    "permuting": (
-        lambda w, b, x: lax.broadcast_in_dim(conv(x[:, :, :2], w), (2, 2, 4, 4), (0, 2, 1, 3)),
-        "",
-        "",
-    ),
     "flipped": (lambda w, b, x: conv(x, w).swapaxes(2, 3) + b, "", ""),
 }
 
@@ -301,6 +296,13 @@ def test_what_it_writes_into_a_list_is_kept():
     with jax.checking_leaks():
         jax.eval_shape(optimize(block), W, B, X)
     assert_close_trees(jax.jit(functools.partial(stream, optimize(layer)))(X), stream(layer, X))
+
+
+def test_a_broadcast_that_permutes_is_no_reshape():
+    def f(w, x):
+        return lax.broadcast_in_dim(conv(x[:, :, :2], w), (2, 2, 4, 4), (0, 2, 1, 3))
+
+    check_same(f, W, X, orders=0)  # JAX cannot transpose it.
 
 
 def test_types_stay_what_they_were():

@@ -21,6 +21,9 @@ static_assert(kGateStep == 1 << (kStepNames.size() - 1));
 }  // namespace
 
 uint32_t Fusion::steps() const {
+  // A tensor or an option that implied no step would be ignored by every kernel.
+  static_assert(kFusedTensors.size() == kShiftGradient + 1, "say which step a new tensor implies");
+  [[maybe_unused]] const auto& [activation, residual_is_late, norm, epsilon] = epilogue;
   const auto any = [&](auto... tensors) { return (has(tensors) || ...); };
   const bool changes_input = prologue.activation.kind != Activation::kNone ||
                              any(kInputScale, kInputResidual, kKeptInput, kResidualGradient);
@@ -28,8 +31,8 @@ uint32_t Fusion::steps() const {
          kKeptInputStep * any(kKeptInput, kInputResidual, kResidualGradient) |
          kPadModesStep * (pad_modes != decltype(pad_modes){}) | kStateStep * has(kState) |
          kSegmentsStep * has(kSegments) | kScaleStep * has(kScale) |
-         kLateResidualStep * epilogue.residual_is_late | kKeptSumsStep * has(kKeptSums) |
-         kNormStep * (epilogue.norm != Norm::kNone) | kStatisticsStep * has(kMean) |
+         kLateResidualStep * residual_is_late | kKeptSumsStep * has(kKeptSums) |
+         kNormStep * (norm != Norm::kNone) | kStatisticsStep * has(kMean) |
          kCotangentStep * any(kSaved, kKeptCotangent, kBiasGradient);
 }
 

@@ -87,11 +87,9 @@ def recognise(graph: Graph) -> None:
             found: dict[str, Any] = {}
             if not _matches(pattern, y, found) or not math.isfinite(found.get("slope", 0)):
                 continue
-            if (found["x"].shape, found["x"].dtype, found["x"].is_weak) == (
-                y.shape,
-                y.dtype,
-                False,
-            ):
+            if (found["x"].shape, found["x"].dtype) == (y.shape, y.dtype) and not found[
+                "x"
+            ].is_weak:
                 name = (
                     with_slope(name, _as_written(found["slope"], y.dtype))
                     if "slope" in found

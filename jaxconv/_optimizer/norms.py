@@ -160,15 +160,25 @@ class _RmsMatch:
             else None
         )
 
-    def epsilon(self, root: Value, op: str) -> float | None:
-        """That of `op(mean(z ** 2) + epsilon)`, for each pixel."""
-        source, shape = unspread(root)
-        if shape != (*self.z.shape[:-1], 1) or not (inside := self.operands(source, op)):
+    def of_each_pixel(self, value: Value) -> Value | None:
+        """What it repeats along the channels, if it does."""
+        source, shape = unspread(value)
+        if shape != (*self.z.shape[:-1], 1):
             return None
-        while root is not source:
-            self.nodes.append(root.producer)  # type: ignore[arg-type]
-            root = root.sources[0]
-        mean, epsilon = self.with_number(inside[0], "add") or (root, -1.0)
+        while value is not source:
+            self.nodes.append(value.producer)  # type: ignore[arg-type]
+            value = value.sources[0]
+        return source
+
+    def epsilon(self, root: Value, op: str) -> float | None:
+        """That of `op(mean(z ** 2) + epsilon)`. Haiku repeats the mean, and the others the root."""
+        narrow = self.of_each_pixel(root)
+        inside = self.operands(narrow or root, op) if narrow or root.shape == self.z.shape else []
+        if not inside:
+            return None
+        added, epsilon = self.with_number(inside[0], "add") or (root, -1.0)
+        if not (mean := added if narrow else self.of_each_pixel(added)):
+            return None
         total, count = self.with_number(mean, "div") or (root, 0)
         squares = self.operands(total, "reduce_sum")
         if not (squares and count == self.z.shape[-1] and 0 <= epsilon < math.inf):

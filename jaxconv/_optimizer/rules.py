@@ -122,10 +122,8 @@ def absorb_padding_or_upsampling(draft: Draft, source: Node) -> Outcome:
         return None
     layer, [x] = draft.layer, source.inputs
     # Upsampling and a step on each element may trade places. Padding may not.
-    front, pads = (
-        layer.fusion.prologue,
-        any(r.low or r.high for r in source.params["resizes"].values()),
-    )
+    front = layer.fusion.prologue
+    pads = any(one.low or one.high for one in source.params["resizes"].values())
     if layer.fusion.state_frames or (front and (pads or front.keeps or front.residual)):
         return "it comes before another step"
     if source.params["resizes"].keys() & {0, len(x.shape) - 1}:
