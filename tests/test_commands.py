@@ -47,8 +47,11 @@ def test_check_passes_and_describes_the_machine(without_gpu):
 
 
 def test_check_has_a_trial_for_every_scheme(simulator):
-    tried = {candidate.tiling.name for _, candidate in check.trials("simulator")}
+    found = check.trials("simulator")
+    tried = {candidate.tiling.name for _, candidate in found}
     assert tried == {scheme.name for scheme in TilingScheme.compiled()}
+    found += check.trials("cpu")
+    assert len(set(map(check._name, found))) == len(found)  # Of two with one name, only one runs.
 
 
 def test_check_says_what_is_on_record_and_starts_with_what_is_not(simulator, monkeypatch):

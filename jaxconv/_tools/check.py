@@ -65,7 +65,10 @@ def _try(name: str, trial: Trial, compiling: Any) -> str | None:
 
 
 def _name(trial: Trial) -> str:
-    return f"{trial[1].implementation} {trial[0]}, {trial[1].name}"
+    convolution, candidate = trial
+    prologue = convolution.fusion.prologue
+    per_image = " per image" if prologue and prologue.affine == "image" else ""
+    return f"{candidate.implementation} {convolution}{per_image}, {candidate.name}"
 
 
 def untested_first(found: Iterable[Trial], statuses: Mapping[str, str]) -> list[Trial]:

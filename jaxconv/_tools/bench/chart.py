@@ -1,6 +1,7 @@
 """Draws a benchmark's speed-ups: a line for each layer, a panel for each dtype and peer."""
 
 import itertools
+import textwrap
 from pathlib import Path
 
 import matplotlib
@@ -34,7 +35,7 @@ def draw(report: Report, path: Path) -> None:
     row_of_axes[0].set_ylim(len(names) - 0.5, -0.5)
     handles, labels = row_of_axes[0].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside lower center", ncols=3, frameon=False)
-    figure.suptitle(f"jaxconv on {report.machine}")
+    figure.suptitle(textwrap.fill(f"jaxconv on {report.machine}", 20 + 30 * len(panels)))
     figure.savefig(path)
 
 
