@@ -211,3 +211,15 @@ def test_what_we_lack_still_runs_on_xla(dtype, rank):
     with jaxconv.patch():
         assert_same_trees(run_only("xla", step, lhs, rhs), want)
         assert_same_trees(step(lhs, rhs), want)
+
+
+def test_one_block_may_be_entered_twice():
+    def is_patched():
+        return bool(custom_calls(jax.jit(plain_lax).lower(X, W)))
+
+    block = jaxconv.patch()
+    with block:
+        with block:
+            assert is_patched()
+        assert is_patched()
+    assert not is_patched()
