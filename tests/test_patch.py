@@ -214,12 +214,9 @@ def test_what_we_lack_still_runs_on_xla(dtype, rank):
 
 
 def test_one_block_may_be_entered_twice():
-    def is_patched():
-        return bool(custom_calls(jax.jit(plain_lax).lower(X, W)))
-
     block = jaxconv.patch()
     with block:
         with block:
-            assert is_patched()
-        assert is_patched()
-    assert not is_patched()
+            assert calls_now() == ["cpu"]
+        assert calls_now() == ["cpu"]
+    assert calls_now() == ["xla"]
