@@ -31,8 +31,7 @@ def reach(convolution: Convolution) -> Pairs:
 
 def margins(convolution: Convolution) -> Pairs:
     """As much of the reach as the pad modes fill."""
-    modes = convolution.fusion.pad_modes or ("constant",) * convolution.params.dimensionality
-    pairs = zip(reach(convolution), modes, strict=True)
+    pairs = zip(reach(convolution), convolution.pad_modes, strict=True)
     return tuple((0, 0) if mode == "constant" else pair for pair, mode in pairs)
 
 

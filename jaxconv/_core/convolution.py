@@ -96,6 +96,11 @@ class Convolution:
         """The layer's output, or its cotangent."""
         return self.fusion.sides(*self.main_tensors)[1]
 
+    @property
+    def pad_modes(self) -> tuple[str, ...]:
+        """One for each axis, even if all are constant."""
+        return self.fusion.pad_modes or ("constant",) * self.params.dimensionality
+
     @functools.cached_property
     def operand_tensors(self) -> list[Tensor]:
         """lhs and rhs, then those of the fused steps."""
@@ -185,13 +190,12 @@ class Convolution:
     def steps(self) -> dict[str, Any]:
         """The fusion as native code takes it."""
         fusion, names = self.fusion, fused_tensors()
-        modes = fusion.pad_modes or ("constant",) * self.params.dimensionality
         activations = [s.activation if s else None for s in (fusion.prologue, fusion.cotangent)]
         activations.append(fusion.activation)
         return {
             "tensors": sum(1 << names.index(tensor.name) for tensor in self._fused_tensors()),
             "input": PLACES.index(fusion.input),
-            "pad_modes": list(map(PAD_MODES.index, modes)),
+            "pad_modes": list(map(PAD_MODES.index, self.pad_modes)),
             "activations": [activation_number(kind_of(name)) for name in activations],
             "slopes": [activation_named(name).slope for name in activations],
             "residual_is_late": int(fusion.residual_is_late),

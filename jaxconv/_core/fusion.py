@@ -77,7 +77,7 @@ class Fusion:
 
     @staticmethod
     def of_every_step(dtype: np.dtype) -> "Fusion":
-        """Those that every kernel has always had. Small integers stay exact."""
+        """Those that every kernel has. Small integers stay exact."""
         return Fusion(bias_dtype=dtype, residual=True, activation="relu")
 
     @staticmethod

@@ -87,16 +87,12 @@ def recognise(graph: Graph) -> None:
             found: dict[str, Any] = {}
             if not _matches(pattern, y, found) or not math.isfinite(found.get("slope", 0)):
                 continue
-            if (found["x"].shape, found["x"].dtype) == (y.shape, y.dtype) and not found[
-                "x"
-            ].is_weak:
-                name = (
-                    with_slope(name, _as_written(found["slope"], y.dtype))
-                    if "slope" in found
-                    else name
-                )
+            x = found["x"]
+            if (x.shape, x.dtype) == (y.shape, y.dtype) and not x.is_weak:
+                if "slope" in found:
+                    name = with_slope(name, _as_written(found["slope"], y.dtype))
                 run, new = activation_named(name).function, Value(y.shape, y.dtype)
-                graph.add("activation", [found["x"]], [new], run, node.position, {"name": name})
+                graph.add("activation", [x], [new], run, node.position, {"name": name})
                 graph.replace(y, new)
                 break
 

@@ -62,7 +62,7 @@ class Program:
     def __init__(self, jaxpr: Any, is_staged: bool = True) -> None:
         consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
         self._graph = graph = Graph(jaxpr, consts, functools.partial(_inlines, is_staged))
-        weights = rewrite(graph, graph.has_explicit_axes)
+        weights = rewrite(graph)
         self._nodes = list(graph.in_order())
         self._for_weights = graph.ancestors(weights)
         self._known = dict(graph.constants)

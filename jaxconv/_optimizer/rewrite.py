@@ -9,14 +9,14 @@ from jaxconv._optimizer.graph import Graph, Node, Value
 from jaxconv._optimizer.layout import ELEMENTWISE, Layout
 
 
-def rewrite(graph: Graph, has_explicit_axes: bool) -> list[Value]:
+def rewrite(graph: Graph) -> list[Value]:
     """Fuses what it can. Returns the calls' weights, scales and shifts."""
     found = {node: one for node in graph.nodes if (one := calls.find(node))}
     if not found:
         return []
     activations.recognise(graph)
     indices.recognise(graph, [node.inputs[0] for node in found])
-    fused = _channels_last(graph, found, Layout(graph, cuts_axes=not has_explicit_axes))
+    fused = _channels_last(graph, found, Layout(graph, cuts_axes=not graph.has_explicit_axes))
     # An epilogue costs nothing, so it has the first claim. A norm's second half can be a prologue
     # only once its sums no longer need it.
     for call in fused:

@@ -107,8 +107,7 @@ def absorb_input_cast(draft: Draft, source: Node) -> Outcome:
 
 def _resizes_of(draft: Draft) -> list[Resize]:
     """What the call already does to each axis of its input."""
-    layer = draft.layer
-    modes = layer.fusion.pad_modes or ("constant",) * len(draft.upsample)
+    layer, modes = draft.layer, draft.layer.pad_modes
     is_forward = layer.operation == Operation.FORWARD
     widths = boundary.reach(layer) if is_forward else [(0, 0)] * len(modes)
     return [
