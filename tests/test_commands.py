@@ -249,7 +249,7 @@ def test_the_version_and_the_list_need_no_measuring(capsys):
         main(["--version"])
     assert capsys.readouterr().out == f"jaxconv {importlib.metadata.version('jaxconv')}\n"
     assert main(["bench", "--list"]) == 0
-    assert len(capsys.readouterr().out.splitlines()) == 1 + 33 + 13
+    assert len(capsys.readouterr().out.splitlines()) == 1 + 33 + 15
     assert main(["bench", "--list", "Mamba_*", "--dtype", "Float32"]) == 0
     listed = capsys.readouterr().out.splitlines()[1].split()
     assert listed == ["mamba_causal", "depthwise", "8,2048,1536", "1,2048,1536", "4,1,1536"]

@@ -7,7 +7,8 @@ from jaxconv import _native
 from jaxconv._core.schemes import TilingScheme
 from jaxconv._system.devices import default_device, on_gpu, processor, search_file
 
-_PACKAGES = ("jaxconv", "jax", "jaxlib", "flax", "torch", "nvidia-cudnn-cu13", "nvidia-cudnn-cu12")
+_PEERS = ("torch", "onnxruntime", "openvino", "nvidia-cudnn-cu13", "nvidia-cudnn-cu12")
+_PACKAGES = ("jaxconv", "jax", "jaxlib", "flax", *_PEERS)
 
 
 def version_of(package: str) -> str | None:

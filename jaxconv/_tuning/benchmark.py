@@ -36,6 +36,11 @@ class Random:
     shape: tuple[int, ...]
     dtype: Any
     scale: float = 1.0
+    seed: int | None = None  # With one, every set of inputs has the same numbers: `constant`.
+
+    def constant(self) -> np.ndarray:
+        values = np.random.default_rng(self.seed).standard_normal(self.shape, np.float32)
+        return (values * np.float32(self.scale)).astype(jnp.dtype(self.dtype))
 
     @property
     def nbytes(self) -> int:
@@ -137,7 +142,16 @@ class _Noise:
         self._period = self._generator.standard_normal(_PERIOD, np.float32)
         self._pools: dict[Any, np.ndarray] = {}
 
-    def draw(self, spec: Random) -> jax.Array:
+    def draw_sets(self, inputs: Any, count: int) -> list[Any]:
+        def again(spec: Random, drawn: jax.Array) -> jax.Array:
+            return self._draw(spec) if spec.seed is None else drawn
+
+        first = jax.tree.map(self._draw, inputs)
+        return [first, *(jax.tree.map(again, inputs, first) for _ in range(count - 1))]
+
+    def _draw(self, spec: Random) -> jax.Array:
+        if spec.seed is not None:
+            return jax.device_put(spec.constant())
         dtype, size = jnp.dtype(spec.dtype), math.prod(spec.shape)
         if len(self._pools.get(dtype, ())) < size + _PERIOD:
             self._pools[dtype] = np.tile(self._period.astype(dtype), size // _PERIOD + 2)
@@ -182,7 +196,7 @@ class _Progress:
     def check(self, noise: _Noise) -> None:
         """Runs every runner, and fills `calls` with those that agree with the reference."""
         benchmark = self.benchmark
-        sets = [jax.tree.map(noise.draw, benchmark.inputs) for _ in range(benchmark.input_sets)]
+        sets = noise.draw_sets(benchmark.inputs, benchmark.input_sets)
         jax.block_until_ready(sets)  # Or their transfers could end up in the profile.
         expected: list[Any] = []
         for index, (name, runner) in enumerate(benchmark.runners.items()):

@@ -22,6 +22,8 @@ Call = Callable[[], Any]
 
 _DEVICE_ROUNDS = 11
 _TURN_SECONDS = 0.02
+_NAP_SECONDS = 0.01
+_MOST_NAPS = 25
 _MOST_CALLS_IN_A_STREAM = 2000
 
 
@@ -75,6 +77,7 @@ def time_stream(call: Call, seconds: float, budget: TimingBudget) -> float:
     calls = min(int(budget.stream_seconds / seconds), _MOST_CALLS_IN_A_STREAM)
     if calls < 2:  # One call is a stream already.
         return seconds
+    _wait_for_idle_threads()
     start = time.perf_counter()
     for _ in range(calls):
         result = call()
@@ -91,8 +94,17 @@ def _time_on_host(calls: Sequence[Call], budget: TimingBudget) -> list[Timing]:
     return [Timing(statistics.median(s), "host", best_seconds=min(s)) for s in samples]
 
 
+def _wait_for_idle_threads() -> None:
+    """The previous library's threads spin for a while, each library's for another while."""
+    for _ in range(_MOST_NAPS):
+        used = time.process_time()
+        time.sleep(_NAP_SECONDS)
+        if time.process_time() - used < _NAP_SECONDS / 4:
+            return
+
+
 def _take_turn(call: Call, max_seconds: float) -> list[float]:
-    time.sleep(_TURN_SECONDS)  # The previous library's threads spin for a while.
+    _wait_for_idle_threads()
     seconds: list[float] = []
     while sum(seconds) < max_seconds and (len(seconds) < 3 or sum(seconds) < _TURN_SECONDS):
         start = time.perf_counter()

@@ -17,6 +17,7 @@ from jaxconv._selection.cache import key_of
 from jaxconv._system.devices import cores, on_gpu
 from jaxconv._tools import record
 from jaxconv._tools.bench import ceilings
+from jaxconv._tools.bench.engines import ConstantWeights, installed_engines
 from jaxconv._tools.bench.layers import OPERATIONS, Layer, shipped_layers
 from jaxconv._tools.bench.models import Model, shipped_models
 from jaxconv._tools.environment import describe_environment
@@ -143,6 +144,12 @@ def _model_benchmark(name: str, model: Model, dtype: str, request: Request) -> B
     functions = model.functions(request.implementation)
     runners = _lax_runners(functions.pop("lax"))
     runners |= {name: Runner(f, checked=name != "bare") for name, f in functions.items()}
+    if model.is_deployable and request.implementation == "cpu":
+        deployed = {"constants": ConstantWeights} | (
+            installed_engines() if dtype == "float32" else {}
+        )
+        for way, kind in deployed.items():
+            runners[way] = kind(functions["jaxconv"], model=model, dtype=dtype)
     tolerance = tolerance_for(dtype) * _MODEL_SLACK[model.operation]
     return Benchmark(name, model.operands(dtype), runners, tolerance)
 

@@ -27,11 +27,17 @@ class Model:
     x: tuple[int, ...]
     kind: str = "model"
 
+    @property
+    def is_deployable(self) -> bool:
+        """Whether it is a whole model in inference, which people would export to an engine."""
+        return self.operation == "inference" and self.network in _WHOLE
+
     def operands(self, dtype: str) -> tuple[Any, ...]:
-        parameters = []
+        parameters: list[Random] = []
 
         def note(shape: tuple[int, ...], scale: float) -> jax.Array:
-            parameters.append(Random(shape, dtype, scale))
+            seed = len(parameters) if self.is_deployable else None
+            parameters.append(Random(shape, dtype, scale, seed))
             return jnp.zeros(shape, dtype)
 
         net = Net(lax_conv, note, self.operation == "training")
@@ -75,11 +81,15 @@ def _loss(logits: jax.Array) -> jax.Array:
     return -jax.nn.log_softmax(logits.astype(jnp.float32))[:, 0].mean()
 
 
+_WHOLE = (networks.resnet18, networks.resnet50, networks.mobilenet_v2, networks.sd_vae_decoder)
 _BOTH = ("inference", "training")
 # Each network with its operations, and its input on a GPU and on a CPU.
 _SHIPPED = (
-    (networks.resnet50, _BOTH, (128, 224, 224, 3), (4, 224, 224, 3)),
-    (networks.mobilenet_v2, _BOTH, (128, 224, 224, 3), (4, 224, 224, 3)),
+    *(
+        (network, [operation], (128, 224, 224, 3), (batch, 224, 224, 3))
+        for network in (networks.resnet18, networks.resnet50, networks.mobilenet_v2)
+        for operation, batch in zip(_BOTH, (1, 4), strict=True)
+    ),
     (networks.sd_vae_decoder, _BOTH[:1], (1, 128, 128, 4), (1, 16, 16, 4)),
     (networks.vae_decoder_block, _BOTH[:1], (1, 512, 512, 128), (1, 96, 96, 128)),
     (networks.wan_blocks, _BOTH[:1], (1, 4, 240, 416, 192), (1, 4, 32, 48, 96)),

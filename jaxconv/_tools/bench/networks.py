@@ -14,6 +14,9 @@ from jaxconv._tools.bench.written_out import affine, rms_norm, touched
 
 Conv = Callable[..., Any]
 
+EPSILON = 1e-5
+NORM_GROUPS = 32
+
 
 @dataclasses.dataclass(frozen=True)
 class Pending:
@@ -50,7 +53,7 @@ class Net:
     def normed(
         self, y: jax.Array, mean: jax.Array, variance: jax.Array, activation: Any, start: float = 1
     ) -> Pending:
-        scale = self.gain(y.shape[-1], start) * lax.rsqrt(variance + 1e-5)
+        scale = self.gain(y.shape[-1], start) * lax.rsqrt(variance + EPSILON)
         shift = self.parameter(y.shape[-1:], 0.1) - mean * scale
         return Pending(
             y, {"input_scale": scale, "input_shift": shift, "input_activation": activation}
@@ -85,13 +88,19 @@ class Net:
         return pending if residual is None else self.stored(pending, residual)
 
     def group_normed(self, y: jax.Array, statistics: tuple[jax.Array, jax.Array]) -> Pending:
-        means, variances = (one.reshape(len(y), 32, -1) for one in statistics)
+        means, variances = (one.reshape(len(y), NORM_GROUPS, -1) for one in statistics)
         mean = means.mean(-1, keepdims=True)
         variance = (variances + jnp.square(means - mean)).mean(-1, keepdims=True)
         mean, variance = (
             jnp.broadcast_to(a, means.shape).reshape(len(y), -1) for a in (mean, variance)
         )
         return self.normed(y, mean, variance, "silu")
+
+    def max_pooled(self, x: jax.Array) -> jax.Array:
+        return lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
+
+    def logits(self, x: jax.Array) -> jax.Array:
+        return x.mean((1, 2)) @ self.parameter((x.shape[-1], 1000), x.shape[-1] ** -0.5)
 
     def cached_frames(self, x: jax.Array, frames: int) -> jax.Array:
         return self.parameter((len(x), frames, *x.shape[2:]), 1.0)
@@ -106,17 +115,30 @@ def _bottleneck(net: Net, x: jax.Array, width: int, stride: int = 1) -> jax.Arra
     return net.stored(net.with_batch_norm(y, 4 * width, 1, "relu", shortcut))
 
 
-def _logits(net: Net, x: jax.Array) -> jax.Array:
-    return x.mean((1, 2)) @ net.parameter((x.shape[-1], 1000), x.shape[-1] ** -0.5)
+def _basic_block(net: Net, x: jax.Array, width: int, stride: int) -> jax.Array:
+    shortcut = None if net.is_bare else x
+    if x.shape[-1] != width:
+        shortcut = net.stored(net.with_batch_norm(x, width, 1, stride=stride))
+    y = net.with_batch_norm(x, width, 3, "relu", stride=stride)
+    return net.stored(net.with_batch_norm(y, width, 3, "relu", shortcut))
+
+
+def _resnet(
+    net: Net, x: jax.Array, block: Callable[..., jax.Array], depths: tuple[int, ...]
+) -> jax.Array:
+    x = net.max_pooled(net.stored(net.with_batch_norm(x, 64, 7, "relu", stride=2)))
+    for stage, depth in enumerate(depths):
+        for index in range(depth):
+            x = block(net, x, 64 << stage, 2 if stage and not index else 1)
+    return net.logits(x)
+
+
+def resnet18(net: Net, x: jax.Array) -> jax.Array:
+    return _resnet(net, x, _basic_block, (2, 2, 2, 2))
 
 
 def resnet50(net: Net, x: jax.Array) -> jax.Array:
-    x = net.stored(net.with_batch_norm(x, 64, 7, "relu", stride=2))
-    x = lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
-    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
-        for block in range(blocks):
-            x = _bottleneck(net, x, width, 2 if block == 0 and width > 64 else 1)
-    return _logits(net, x)
+    return _resnet(net, x, _bottleneck, (3, 4, 6, 3))
 
 
 def bottleneck_blocks(net: Net, x: jax.Array) -> jax.Array:
@@ -144,7 +166,7 @@ def mobilenet_v2(net: Net, x: jax.Array) -> jax.Array:
     for channels, blocks, stride in stages:
         for block in range(blocks):
             y = _inverted_residual(net, y, channels, stride if block == 0 else 1)
-    return _logits(net, net.stored(net.with_batch_norm(y, 1280, 1, "relu6")))
+    return net.logits(net.stored(net.with_batch_norm(y, 1280, 1, "relu6")))
 
 
 def mobilenet_block(net: Net, x: jax.Array) -> jax.Array:

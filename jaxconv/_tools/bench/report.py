@@ -18,6 +18,8 @@ Row = dict[str, Any]
 _PEERS = {"lax": ("lax", "lax_fused", "lax_nhwc"), "oneDNN": ("onednn",), "serial": ("serial",)}
 # Other ways to run a model than `optimize`, with their titles.
 WAYS = {"lax": "lax", "patch": "patch()", "by_hand": "fused by hand", "bare": "bare convolutions"}
+# The peers of a deployed model. Like them, "constants" runs `optimize` with constant weights.
+ENGINES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 
 # A mean over all layers would be carried by those that libraries handle badly, so they stand apart.
 ORDINARY, OTHER, WEAK = CLASSES = ("ordinary dense", "other dense", "weak peer")
@@ -46,13 +48,22 @@ def speedup(row: Row, peer: str) -> float | None:
     return theirs / ours if ours and theirs else None
 
 
+def lead_over_engines(row: Row, ours: str = "constants") -> float | None:
+    """The faster engine's time over ours."""
+    theirs = min(filter(None, (seconds(row, engine) for engine in ENGINES)), default=None)
+    return theirs / own if theirs and (own := seconds(row, ours)) else None
+
+
 def _number(value: float | None, form: str, scale: float = 1) -> str:
     return format(value * scale, form) if value else "-"
 
 
 def spread(rows: Sequence[Row], peer: str) -> Iterator[str]:
-    """The geometric mean, the median and the worst of the speed-ups."""
-    ratios = [ratio for row in rows if (ratio := speedup(row, peer))]
+    return spread_of([ratio for row in rows if (ratio := speedup(row, peer))])
+
+
+def spread_of(ratios: Sequence[float]) -> Iterator[str]:
+    """The geometric mean, the median and the worst of some speed-ups."""
     for statistic in (statistics.geometric_mean, statistics.median, min):
         yield f"{statistic(ratios):.2f}" if ratios else "-"
 
@@ -72,6 +83,11 @@ def markdown_table(rows: Sequence[Sequence[str]], text_columns: int) -> str:
 def _aligned(cells: Sequence[str], text_widths: Sequence[int]) -> str:
     text = (cell.ljust(width) for cell, width in zip(cells, text_widths, strict=False))
     return " ".join([*text, *(cell.rjust(10) for cell in cells[len(text_widths) :])])
+
+
+def _columns(table: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
 
 
 @dataclasses.dataclass
@@ -115,7 +131,11 @@ class Report:
 
     @property
     def succeeded(self) -> bool:
-        return all(map(seconds, self.rows))
+        return all(map(seconds, self.rows)) and all(seconds(r, "constants") for r in self._deployed)
+
+    @property
+    def _deployed(self) -> list[Row]:
+        return [row for row in self.rows if "constants" in row["results"]]
 
     def roofline_share(self, row: Row) -> float | None:
         """The least time that arithmetic or memory traffic allows, over our time."""
@@ -188,6 +208,22 @@ class Report:
                 )
         return table
 
+    def engines(self) -> list[list[str]]:
+        """The deployed models' times, and the faster engine's over ours."""
+        ours = {"constants": "constant weights", "jaxconv": "weights as arguments"}
+        times = {"constants": "optimize", **ENGINES}
+        leads = (f"lead, {title}" for title in ours.values())
+        table = [["model", "dtype", *(f"{title} ms" for title in times.values()), *leads]]
+        for row in self._deployed:
+            cells = [_number(seconds(row, who), ".2f", 1e3) for who in times]
+            cells += [_number(lead_over_engines(row, who), ".2f") for who in ours]
+            table.append([row["name"], row["dtype"], *cells])
+        if len(compared := [row for row in self._deployed if lead_over_engines(row)]) > 1:
+            ratios = ([r for row in compared if (r := lead_over_engines(row, who))] for who in ours)
+            spreads = (" / ".join(spread_of(some)) for some in ratios)
+            table.append(["mean / median / worst", *[""] * (1 + len(times)), *spreads])
+        return table
+
     def notes(self) -> list[str]:
         notes = [
             f"{label(row)}: {name} failed: {result['failure']}"
@@ -195,6 +231,10 @@ class Report:
             for name, result in row["results"].items()
             if result["failure"]
         ]
+        compared = [row["results"] for row in self._deployed if row["dtype"] == "float32"]
+        for package, title in ENGINES.items():
+            if any(package not in results for results in compared):
+                notes.append(f"{title} was not measured. It needs: pip install onnx {package}")
         if (missing := self.header["planned_rows"] - len(self.rows)) > 0:
             notes.append(f"The run ended early: {missing} rows are missing.")
         clocks = [row["results"]["jaxconv"]["clock"] for row in self.rows]
@@ -204,18 +244,14 @@ class Report:
 
     def ending(self) -> list[str]:
         summary = [_aligned(cells, (8, 15)) for cells in self.summary()]
-        models = ["".join(c.ljust(21) for c in cells).rstrip() for cells in self.models()]
-        return [
-            *self.notes(),
-            *(line for table in (models, summary) if table[1:] for line in table),
-        ]
+        tables = (_columns(self.models()), _columns(self.engines()), summary)
+        return [*self.notes(), *(line for table in tables if table[1:] for line in table)]
 
     def markdown(self) -> str:
-        summary = self.summary()
+        tables = (self.summary(), self.models(), self.engines())
         parts = [
             "\n".join(f"- {escaped(line)}" for line in self.preamble()),
-            markdown_table(summary, 2) if len(summary) > 1 else "",
-            markdown_table(self.models(), 2) if self.models()[1:] else "",
+            *(markdown_table(table, 2) for table in tables if table[1:]),
             markdown_table([self.titles(), *map(self.cells, self.rows)], 3),
             "\n".join(f"- {escaped(note)}" for note in self.notes()),
         ]
