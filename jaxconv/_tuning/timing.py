@@ -21,7 +21,6 @@ from jaxconv._system.devices import on_gpu
 Call = Callable[[], Any]
 
 _DEVICE_ROUNDS = 11
-_TURN_SECONDS = 0.02
 _NAP_SECONDS = 0.01
 _MOST_NAPS = 25
 _MOST_CALLS_IN_A_STREAM = 2000
@@ -33,6 +32,7 @@ class TimingBudget:
 
     host_rounds: int = 9
     max_seconds: float = 1.0  # A function that has used this much sits out the other rounds.
+    turn_seconds: float = 0.02
     stream_seconds: float = 0.0  # For how long to time a sustained stream of calls as well.
 
 
@@ -90,7 +90,7 @@ def _time_on_host(calls: Sequence[Call], budget: TimingBudget) -> list[Timing]:
     for _ in range(budget.host_rounds):
         for call, seconds in zip(calls, samples, strict=True):
             if sum(seconds) < budget.max_seconds:
-                seconds += _take_turn(call, budget.max_seconds)
+                seconds += _take_turn(call, budget)
     return [Timing(statistics.median(s), "host", best_seconds=min(s)) for s in samples]
 
 
@@ -103,10 +103,10 @@ def _wait_for_idle_threads() -> None:
             return
 
 
-def _take_turn(call: Call, max_seconds: float) -> list[float]:
+def _take_turn(call: Call, budget: TimingBudget) -> list[float]:
     _wait_for_idle_threads()
     seconds: list[float] = []
-    while sum(seconds) < max_seconds and (len(seconds) < 3 or sum(seconds) < _TURN_SECONDS):
+    while sum(seconds) < (budget.max_seconds if len(seconds) < 3 else budget.turn_seconds):
         start = time.perf_counter()
         jax.block_until_ready(call())
         seconds.append(time.perf_counter() - start)

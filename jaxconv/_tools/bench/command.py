@@ -12,6 +12,7 @@ from jaxconv._selection.support import KERNEL_DTYPES
 from jaxconv._system.settings import keyword
 from jaxconv._tools.bench.layers import OPERATIONS, Layer, custom_layer
 from jaxconv._tools.bench.measure import HEADER, Request, measure
+from jaxconv._tools.bench.models import MODES
 from jaxconv._tools.bench.report import Report
 from jaxconv._tuning.isolation import isolated
 
@@ -31,12 +32,14 @@ def _sizes(text: str) -> tuple[int, ...]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("names", nargs="*", type=keyword, metavar="NAME", help="a layer or model, a pattern such "
-        "as 'sd_*', or a kind such as depthwise, layer or model (default: everything)")  # fmt: skip
+        "as 'sd_*', or a kind such as depthwise, layer, model or random (default: all but "
+        "random)")  # fmt: skip
+    add("--seed", type=int, default=0, metavar="N", help="of the random layers (default: 0)")
     add("--list", action="store_true", help="show what the names stand for, and measure nothing")
     add("--dtype", action="append", type=keyword, choices=KERNEL_DTYPES, default=[],
         help="may be repeated (default: bfloat16 on a GPU, float32 on a CPU)")  # fmt: skip
-    add("--operation", action="append", type=keyword, choices=OPERATIONS, default=[],
-        help="of the layers; may be repeated (default: all three)")  # fmt: skip
+    add("--operation", action="append", type=keyword, choices=[*OPERATIONS, *MODES], default=[],
+        help="of the layers or of the models; may be repeated (default: all of each)")  # fmt: skip
     add("--implementation", type=keyword, choices=["cuda", "cpu", "simulator"],
         help="(default: the device's)")  # fmt: skip
     add("--jobs", type=_positive, default=1, metavar="N",
@@ -84,6 +87,7 @@ def request_from(options: argparse.Namespace) -> Request:
         operations=options.operation,
         implementation=options.implementation,
         jobs=options.jobs,
+        seed=options.seed,
     )
     request.workloads(gpu_sized=False)  # Refuses a misspelt name at once.
     return request

@@ -18,6 +18,8 @@ from jaxconv._tuning.benchmark import Random
 
 Shape = tuple[int, ...]
 
+RANDOM = "random"  # The kind of the layers of random_layers.py.
+
 # The operands and the result of each operation.
 OPERATIONS = {
     "forward": ("x", "w", "y"),
@@ -71,6 +73,19 @@ class Layer:
     def elements(self) -> int:
         """What each operation must read or write."""
         return sum(map(math.prod, (self.x, self.w, self.y)))
+
+    def arguments(self) -> str:
+        """Those of `jaxconv bench` that describe it."""
+        steps = {
+            "stride": self.stride,
+            "dilation": self.rhs_dilation,
+            "input-dilation": self.lhs_dilation,
+            "groups": (self.groups,),
+        }
+        flags: dict[str, Any] = {"x": self.x, "w": self.w}
+        flags["padding"] = [f"{low}:{high}" for low, high in self.padding]
+        flags |= {flag: sizes for flag, sizes in steps.items() if max(sizes) > 1}
+        return " ".join(f"--{flag} {','.join(map(str, sizes))}" for flag, sizes in flags.items())
 
     def operands(self, operation: str, dtype: str) -> tuple[Random, ...]:
         return tuple(Random(getattr(self, name), dtype) for name in OPERATIONS[operation][:2])

@@ -4,6 +4,7 @@ import dataclasses
 import fnmatch
 import functools
 import importlib.util
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -18,9 +19,11 @@ from jaxconv._system.devices import cores, on_gpu
 from jaxconv._tools import record
 from jaxconv._tools.bench import ceilings
 from jaxconv._tools.bench.engines import ConstantWeights, installed_engines
-from jaxconv._tools.bench.layers import OPERATIONS, Layer, shipped_layers
-from jaxconv._tools.bench.models import Model, shipped_models
+from jaxconv._tools.bench.layers import OPERATIONS, RANDOM, Layer, shipped_layers
+from jaxconv._tools.bench.models import MODES, Model, shipped_models
+from jaxconv._tools.bench.random_layers import random_layers
 from jaxconv._tools.environment import describe_environment
+from jaxconv._tools.explain import explain
 from jaxconv._tools.tracing import convolutions_in
 from jaxconv._tuning.benchmark import Benchmark, Runner, run_benchmarks, tolerance_for
 from jaxconv._tuning.candidates import as_chosen
@@ -33,6 +36,7 @@ HEADER = "header"
 # Roundings add up over many layers, and in a gradient they also flip ReLUs.
 _MODEL_SLACK = {"inference": 4, "training": 16}
 _BUDGET = TimingBudget(stream_seconds=0.1)
+_QUICK_BUDGET = TimingBudget(host_rounds=4, max_seconds=0.05, turn_seconds=0.003)
 _FUSION = "xla_gpu_experimental_enable_conv_fusion"
 
 
@@ -46,6 +50,7 @@ class Request:
     operations: Sequence[str] = ()
     implementation: str | None = None
     jobs: int = 1
+    seed: int = 0  # Of the random layers.
 
     def resolved(self) -> "Request":
         implementation = self.implementation or ("cuda" if on_gpu() else "cpu")
@@ -58,20 +63,29 @@ class Request:
         return dataclasses.replace(
             self,
             dtypes=list(dict.fromkeys(self.dtypes)) or ["bfloat16" if on_gpu() else "float32"],
-            operations=list(dict.fromkeys(self.operations or OPERATIONS)),
+            operations=list(dict.fromkeys(self.operations)),
             implementation=implementation,
         )
 
+    def operations_of(self, work: Layer | Model) -> list[str]:
+        """Naming an operation of the layers leaves the models be, and the other way round."""
+        every = MODES if isinstance(work, Model) else OPERATIONS
+        chosen = [operation for operation in self.operations if operation in every] or list(every)
+        return [o for o in chosen if isinstance(work, Layer) or o == work.operation]
+
     def workloads(self, gpu_sized: bool) -> list[Layer | Model]:
         shipped: list[Layer | Model] = [*shipped_layers(gpu_sized), *shipped_models(gpu_sized)]
+        if any(pattern.startswith(RANDOM) for pattern in self.patterns):
+            shipped += random_layers(self.seed)
         for pattern in self.patterns:
             if not any(_matches(workload, pattern) for workload in shipped):
                 kinds, names = (
-                    ", ".join(dict.fromkeys(getattr(workload, field) for workload in shipped))
+                    ", ".join(dict.fromkeys(getattr(w, field) for w in shipped if w.kind != RANDOM))
                     for field in ("kind", "name")
                 )
                 raise ValueError(
-                    f"nothing is called {pattern!r}. Kinds: layer, {kinds}. Names: {names}"
+                    f"nothing is called {pattern!r}. Kinds: layer, {kinds}, {RANDOM}. "
+                    f"Names: {names}"
                 )
         patterns = self.patterns or (() if self.custom else ("*",))
         chosen = [w for w in shipped if any(_matches(w, pattern) for pattern in patterns)]
@@ -80,7 +94,7 @@ class Request:
 
 def _matches(workload: Layer | Model, pattern: str) -> bool:
     if pattern == "layer":
-        return isinstance(workload, Layer)
+        return isinstance(workload, Layer) and workload.kind != RANDOM
     return workload.kind == pattern or fnmatch.fnmatchcase(workload.name, pattern)
 
 
@@ -124,16 +138,18 @@ def _lax_runners(function: Callable[..., Any], is_3d: bool = False) -> dict[str,
 def _layer_benchmark(
     name: str, layer: Layer, operation: str, dtype: str, request: Request
 ) -> Benchmark:
-    ours = functools.partial(conv_general_dilated, implementation=request.implementation)
+    # A random layer asks whether the default is ever slow, so it may fall back.
+    implementation = None if layer.kind == RANDOM else request.implementation
+    ours = functools.partial(conv_general_dilated, implementation=implementation)
     peer = layer.function(operation, lax.conv_general_dilated)
     runners = _lax_runners(peer, layer.rank == 3)
     runners["jaxconv"] = Runner(layer.function(operation, ours))
     if not on_gpu() and layer.overpadded:  # lax on a CPU gets this input gradient wrong.
         sound = functools.partial(conv_general_dilated, implementation="xla")
         runners = {"reference": Runner(layer.function(operation, sound), timed=False), **runners}
-    if request.implementation == "cpu" and cores() > 1:
+    if implementation == "cpu" and cores() > 1:
         runners["serial"] = _Serial(runners["jaxconv"].function)
-    if request.implementation == "cpu" and importlib.util.find_spec("torch"):
+    if implementation == "cpu" and importlib.util.find_spec("torch"):
         from jaxconv._tools.bench.onednn import OneDnn
 
         runners["onednn"] = OneDnn(peer, layer=layer, operation=operation, dtype=dtype)
@@ -181,14 +197,20 @@ class Task:
         if isinstance(work, Layer):
             size = work.elements * jnp.dtype(self.dtype).itemsize
             row |= {"w": work.w, "flops": work.flops, "bytes": size}
+            if work.kind == RANDOM:
+                calls = explain(self.benchmark.runners["jaxconv"].function, *self._shapes)
+                runs = sorted({call.kernel or call.implementation for call in calls})
+                return row | {"arguments": work.arguments(), "runs": " ".join(runs)}
         return row if self.request.implementation == "cpu" else row | self._what_runs()
+
+    @property
+    def _shapes(self) -> Any:
+        return jax.tree.map(lambda s: jax.ShapeDtypeStruct(s.shape, s.dtype), self.benchmark.inputs)
 
     def _what_runs(self) -> Row:
         """The plans of the CUDA kernels, from which the default tables are made."""
-        inputs = self.benchmark.inputs
-        shapes = jax.tree.map(lambda s: jax.ShapeDtypeStruct(s.shape, s.dtype), inputs)
         try:
-            found = convolutions_in(self.benchmark.runners["jaxconv"].function, *shapes)
+            found = convolutions_in(self.benchmark.runners["jaxconv"].function, *self._shapes)
             plans = {key_of(c): as_chosen(c, str(self.request.implementation)).plan for c in found}
         except ValueError:  # The row will fail, and say why.
             return {"plans": {}}
@@ -200,7 +222,7 @@ def tasks_of(request: Request, workloads: Sequence[Layer | Model]) -> list[Task]
         Task(work, operation, dtype, request)
         for dtype in request.dtypes
         for work in workloads
-        for operation in ([work.operation] if isinstance(work, Model) else request.operations)
+        for operation in request.operations_of(work)
     ]
 
 
@@ -209,6 +231,7 @@ def header_for(request: Request, tasks: Sequence[Task]) -> Row:
         "environment": describe_environment(),
         "implementation": request.implementation,
         "jobs": request.jobs,
+        **({"seed": request.seed} if any(task.work.kind == RANDOM for task in tasks) else {}),
         "planned_rows": len(tasks),
         "rivals": sorted({name for task in tasks for name in task.benchmark.runners}),
         "bytes_per_second": ceilings.bytes_per_second(),
@@ -218,8 +241,10 @@ def header_for(request: Request, tasks: Sequence[Task]) -> Row:
 
 def time_tasks(tasks: Sequence[Task], jobs: int) -> Iterator[tuple[str, Row]]:
     rows = {task.name: task.row for task in tasks}
-    for name, results in run_benchmarks((task.benchmark for task in tasks), jobs, _BUDGET):
-        yield name, {**rows[name], "results": {n: vars(r) for n, r in results.items()}}
+    for is_random, some in itertools.groupby(tasks, lambda task: task.work.kind == RANDOM):
+        budget = _QUICK_BUDGET if is_random else _BUDGET
+        for name, results in run_benchmarks((task.benchmark for task in some), jobs, budget):
+            yield name, {**rows[name], "results": {n: vars(r) for n, r in results.items()}}
 
 
 def measure(request: Request, done: Collection[str]) -> Iterator[tuple[str, Row]]:

@@ -18,6 +18,8 @@ from jaxconv._tuning.benchmark import Random
 
 Function = Callable[..., Any]
 
+MODES = ("inference", "training")  # The operations of a model.
+
 
 @dataclasses.dataclass(frozen=True)
 class Model:
@@ -82,22 +84,21 @@ def _loss(logits: jax.Array) -> jax.Array:
 
 
 _WHOLE = (networks.resnet18, networks.resnet50, networks.mobilenet_v2, networks.sd_vae_decoder)
-_BOTH = ("inference", "training")
 # Each network with its operations, and its input on a GPU and on a CPU.
 _SHIPPED = (
     *(
         (network, [operation], (128, 224, 224, 3), (batch, 224, 224, 3))
         for network in (networks.resnet18, networks.resnet50, networks.mobilenet_v2)
-        for operation, batch in zip(_BOTH, (1, 4), strict=True)
+        for operation, batch in zip(MODES, (1, 4), strict=True)
     ),
-    (networks.sd_vae_decoder, _BOTH[:1], (1, 128, 128, 4), (1, 16, 16, 4)),
-    (networks.vae_decoder_block, _BOTH[:1], (1, 512, 512, 128), (1, 96, 96, 128)),
-    (networks.wan_blocks, _BOTH[:1], (1, 4, 240, 416, 192), (1, 4, 32, 48, 96)),
-    (networks.bottleneck_blocks, _BOTH[1:], (128, 56, 56, 256), (4, 56, 56, 256)),
-    (networks.mobilenet_block, _BOTH[:1], (128, 56, 56, 24), (4, 56, 56, 24)),
-    (networks.convnext_block, _BOTH[:1], (128, 56, 56, 96), (4, 56, 56, 96)),
-    (networks.deltanet_conv, _BOTH, (4, 4096, 8192), (2, 1024, 2048)),
-    (networks.periodic_stencil, _BOTH[:1], (8, 512, 512, 32), (1, 256, 256, 32)),
+    (networks.sd_vae_decoder, MODES[:1], (1, 128, 128, 4), (1, 16, 16, 4)),
+    (networks.vae_decoder_block, MODES[:1], (1, 512, 512, 128), (1, 96, 96, 128)),
+    (networks.wan_blocks, MODES[:1], (1, 4, 240, 416, 192), (1, 4, 32, 48, 96)),
+    (networks.bottleneck_blocks, MODES[1:], (128, 56, 56, 256), (4, 56, 56, 256)),
+    (networks.mobilenet_block, MODES[:1], (128, 56, 56, 24), (4, 56, 56, 24)),
+    (networks.convnext_block, MODES[:1], (128, 56, 56, 96), (4, 56, 56, 96)),
+    (networks.deltanet_conv, MODES, (4, 4096, 8192), (2, 1024, 2048)),
+    (networks.periodic_stencil, MODES[:1], (8, 512, 512, 32), (1, 256, 256, 32)),
 )
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from jaxconv._system.files import replace_file
 from jaxconv._tools.bench import stored
+from jaxconv._tools.bench.layers import RANDOM
 
 Row = dict[str, Any]
 
@@ -24,6 +25,9 @@ ENGINES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 # A mean over all layers would be carried by those that libraries handle badly, so they stand apart.
 ORDINARY, OTHER, WEAK = CLASSES = ("ordinary dense", "other dense", "weak peer")
 _WEAK_PEER = {"stem", "grouped", "depthwise", "deeplab_aspp_d24", "sd_vae_to_rgb", "sd_vae_down"}
+
+CLIFF = 0.8  # By default, no layer should have less than this of lax's speed.
+_SLOWEST_SHOWN = 5
 
 
 def label(row: Row) -> str:
@@ -224,6 +228,22 @@ class Report:
             table.append(["mean / median / worst", *[""] * (1 + len(times)), *spreads])
         return table
 
+    def random_rows(self) -> list[Row]:
+        """Those that were timed, from the slowest against lax."""
+        rows = [row for row in self.rows if row["kind"] == RANDOM and speedup(row, "lax")]
+        return sorted(rows, key=lambda row: speedup(row, "lax") or 0)
+
+    def cliffs(self) -> list[Row]:
+        return [row for row in self.random_rows() if (speedup(row, "lax") or 0) < CLIFF]
+
+    def slowest(self) -> list[list[str]]:
+        """The random layers that are cliffs, or else the nearest to it."""
+        table = [["slowest random layers", "arguments", "runs on", "vs lax"]]
+        for row in self.random_rows()[: max(len(self.cliffs()), _SLOWEST_SHOWN)]:
+            texts = [label(row), row.get("arguments", ""), row.get("runs", "")]
+            table.append([*texts, _number(speedup(row, "lax"), ".2f")])
+        return table
+
     def notes(self) -> list[str]:
         notes = [
             f"{label(row)}: {name} failed: {result['failure']}"
@@ -244,7 +264,7 @@ class Report:
 
     def ending(self) -> list[str]:
         summary = [_aligned(cells, (8, 15)) for cells in self.summary()]
-        tables = (_columns(self.models()), _columns(self.engines()), summary)
+        tables = (*map(_columns, (self.models(), self.engines(), self.slowest())), summary)
         return [*self.notes(), *(line for table in tables if table[1:] for line in table)]
 
     def markdown(self) -> str:
@@ -252,6 +272,7 @@ class Report:
         parts = [
             "\n".join(f"- {escaped(line)}" for line in self.preamble()),
             *(markdown_table(table, 2) for table in tables if table[1:]),
+            markdown_table(self.slowest(), 3) if self.slowest()[1:] else "",
             markdown_table([self.titles(), *map(self.cells, self.rows)], 3),
             "\n".join(f"- {escaped(note)}" for note in self.notes()),
         ]

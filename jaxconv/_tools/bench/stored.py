@@ -79,6 +79,8 @@ def _check_row(row: Any, where: str) -> None:
     if row["kind"] != "model":
         for name in ("flops", "bytes"):
             _field(row, where, name, (int, float))
+    for name in {"arguments", "runs"} & row.keys():
+        _field(row, where, name, str)
     results = _field(row, where, "results", dict)
     _field(results, f"the results of {where}", "jaxconv", dict)
     for who, result in results.items():
