@@ -28,7 +28,7 @@ void construct_problem(Problem* self, int64_t operation, const Sizes& kernel_siz
                        const std::vector<Described>& fused, int64_t tensors, int64_t input,
                        const Sizes& pad_modes, const Sizes& activations,
                        const std::vector<float>& slopes, int64_t residual_is_late, int64_t norm,
-                       float epsilon) {
+                       float epsilon, bool reassociates) {
   const CallV2::Steps steps{tensors,          input, pad_modes, activations, slopes,
                             residual_is_late, norm,  epsilon};
   Tensors all{as_tensor(lhs), as_tensor(rhs), as_tensor(result)};
@@ -39,6 +39,7 @@ void construct_problem(Problem* self, int64_t operation, const Sizes& kernel_siz
   new (self) Problem(
       make_problem({operation, kernel_size, stride, dilation, padding_low, padding_high, groups},
                    all, steps.options(kernel_size.size())));
+  self->reassociates = reassociates;
 }
 
 std::vector<std::string> fused_tensor_names() {
@@ -54,7 +55,7 @@ NB_MODULE(_native, module) {
       .def("__init__", construct_problem, nb::kw_only(), "operation"_a, "kernel_size"_a, "stride"_a,
            "dilation"_a, "padding_low"_a, "padding_high"_a, "groups"_a, "lhs"_a, "rhs"_a,
            "result"_a, "fused"_a, "tensors"_a, "input"_a, "pad_modes"_a, "activations"_a,
-           "slopes"_a, "residual_is_late"_a, "norm"_a, "epsilon"_a);
+           "slopes"_a, "residual_is_late"_a, "norm"_a, "epsilon"_a, "reassociates"_a = false);
   module.def(
       "activation_number",
       [](const std::optional<std::string>& name) {

@@ -110,7 +110,7 @@ def test_the_layers_above_make_the_planner_choose_every_kernel():
         for forward in LAYERS.values()
         for operation in Operation
     }
-    assert chosen == set(_native.cpu.kernels())
+    assert chosen == {name for name in _native.cpu.kernels() if "winograd" not in name}
 
 
 @pytest.mark.parametrize("dtype", DTYPES[::2])

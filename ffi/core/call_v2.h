@@ -1,5 +1,5 @@
 // The custom call, version 2. Exported programs hold it, so it never changes. It has every step of
-// core/fusion.h.
+// core/fusion.h, and may allow reassociation.
 //
 //   operands    lhs, rhs, then the operands among `tensors`
 //   results     result, then the results among `tensors`, then the workspace
@@ -58,7 +58,7 @@ struct CallV2 {
 
   struct Options {
     std::string_view scheme;
-    int64_t split_k;
+    int64_t split_k, reassociates;
   };
 
   struct Attributes {
@@ -70,8 +70,11 @@ struct CallV2 {
   static Call decode(ffi::RemainingArgs operands, ffi::RemainingRets results,
                      const Attributes& attributes) {
     const auto& [params, steps, options] = attributes;
-    return make_call(operands, results, params, steps.fused(),
-                     steps.options(params.kernel_size.size()), options.scheme, options.split_k);
+    Call call =
+        make_call(operands, results, params, steps.fused(),
+                  steps.options(params.kernel_size.size()), options.scheme, options.split_k);
+    call.problem.reassociates = options.reassociates != 0;
+    return call;
   }
 };
 
@@ -88,7 +91,8 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxconv::CallV2::Steps, StructMember<int64
 
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxconv::CallV2::Options,
                                       StructMember<std::string_view>("scheme"),
-                                      StructMember<int64_t>("split_k"));
+                                      StructMember<int64_t>("split_k"),
+                                      StructMember<int64_t>("reassociates"));
 
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxconv::CallV2::Attributes,
                                       StructMember<jaxconv::CallV1::Geometry>("params"),

@@ -44,6 +44,7 @@ struct Problem {
   Dtype rhs_dtype = Dtype::kFloat32;
   Dtype result_dtype = Dtype::kFloat32;
   Fusion fusion;
+  bool reassociates = false;  // Values may be added before they are multiplied, as Winograd does.
 
   int64_t taps() const { return volume(&Axis::kernel); }
   int64_t input_pixels() const { return batch * volume(&Axis::input); }

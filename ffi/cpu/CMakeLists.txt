@@ -2,9 +2,9 @@ option(JAXCONV_EMULATE_AVX512
        "For tests: build the AVX-512 kernels from ordinary instructions, so that any x86-64 runs them" OFF)
 
 target_sources(
-  _native PRIVATE bindings.cc blocking.cc blocking_gradient.cc channel_sums.cc geometry.cc halo.cc
-                  handler.cc machine.cc operand.cc partial_sums.cc parts.cc patch.cc pixel_blocks.cc
-                  pixel_list.cc plan.cc threads.cc)
+  _native PRIVATE bindings.cc blocking.cc blocking_gradient.cc blocking_winograd.cc channel_sums.cc
+                  geometry.cc halo.cc handler.cc machine.cc operand.cc partial_sums.cc parts.cc
+                  patch.cc pixel_blocks.cc pixel_list.cc plan.cc quads.cc threads.cc)
 
 set(variants baseline)
 set(variant_options ${gcc_style}-ffp-contract=fast -Wno-psabi)

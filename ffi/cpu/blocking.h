@@ -11,5 +11,7 @@ double block_lanewise(Plan& plan, const Machine& machine);
 double block_lanewise_gradient(Plan& plan, const Machine& machine);
 double block_stencil(Plan& plan, const Machine& machine);
 double block_weight_gradient(Plan& plan, const Machine& machine);
+double block_winograd(Plan& plan, const Machine& machine, int64_t threads);
+double block_winograd_gradient(Plan& plan, const Machine& machine);
 
 }  // namespace jaxconv::cpu

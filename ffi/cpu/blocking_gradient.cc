@@ -6,38 +6,6 @@
 #include "cpu/search.h"
 
 namespace jaxconv::cpu {
-namespace {
-
-// Blocks a weight gradient, and splits its sum if that gives more threads a task.
-double fit_and_split(Plan& plan, const Machine& machine, Search& search, auto estimate,
-                     auto pixel_blocks) {
-  const Problem& problem = plan.problem;
-  search.fit(estimate);
-  const double cycles = estimate(search.block()).cycles();
-  const int64_t threads = machine.threads_worth_waking(cycles, machine.cores);
-
-  // Each split of the pixels makes more tasks, but writes a copy of dw that must be added up.
-  constexpr int64_t kMaxWorkspaceBytes = 64 << 20;
-  const auto best_split = [&](const Block& block) {
-    const Estimate unsplit = estimate(block);
-    const int64_t most = std::min<int64_t>(
-        {pixel_blocks(block), 8 * threads, kMaxWorkspaceBytes / 4 / problem.w_elements()});
-    std::pair<double, int64_t> best{unsplit.cycles_on(threads), 1};
-    for (int64_t splits = 2; splits <= most; splits += ceil_div(splits, 8)) {
-      const double part = double(ceil_div(pixel_blocks(block), splits)) / pixel_blocks(block);
-      const Estimate split{unsplit.tasks * splits, unsplit.task_cycles * part};
-      const double add_up = 4.0 * splits * problem.w_elements() / threads + machine.wake_cycles / 2;
-      best = std::min(best, {split.cycles_on(threads) + add_up, splits});
-    }
-    return best;
-  };
-  search.spread([&](const Block& block) { return best_split(block).first; });
-  plan.block = search.block();
-  plan.splits = best_split(plan.block).second;
-  return cycles;
-}
-
-}  // namespace
 
 double block_lanewise_gradient(Plan& plan, const Machine& machine) {
   const LanewiseCosts costs(plan);

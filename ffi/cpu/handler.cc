@@ -92,10 +92,20 @@ void Execute::run(const Call& call, ffi::ThreadPool xla_pool) {
     prefer_huge_pages(call.first.fused[i], call.instances * call.problem.fused_bytes(Fused(i)));
   }
   const int64_t available = std::max<int64_t>(xla_pool.num_threads(), 1), limit = thread_limit;
-  const Plan plan = plan_for(call.problem, limit > 0 ? std::min(available, limit) : available);
-  const Pool pool{plan.threads, [&](auto task) { xla_pool.Schedule(std::move(task)); }};
-  for (int64_t instance = 0; instance < call.instances; ++instance) {
+  const int64_t threads = limit > 0 ? std::min(available, limit) : available;
+  const auto convolve = [&](const Plan& plan, int64_t instance) {
+    const Pool pool{plan.threads, [&](auto task) { xla_pool.Schedule(std::move(task)); }};
     plan.isa.variant->convolve(plan, call.buffers(instance), pool);
+  };
+  const Plan plan = plan_for(call.problem, threads);
+  for (int64_t instance = 0; instance < call.instances; ++instance) {
+    try {
+      convolve(plan, instance);
+    } catch (NotFinite) {
+      Problem as_written = call.problem;
+      as_written.reassociates = false;
+      convolve(plan_for(as_written, threads), instance);
+    }
   }
 }
 

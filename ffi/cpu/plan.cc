@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "cpu/blocking.h"
+#include "cpu/quads.h"
 #include "cpu/search.h"
 
 namespace jaxconv::cpu {
@@ -42,7 +43,8 @@ void require_fusable(const Problem& problem) {
 }
 
 bool holds_whole_pixels(const Kernel& kernel, const Problem& problem) {
-  if (problem.groups == 1) return kernel.macrokernel == Macrokernel::kDirect;
+  if (problem.groups == 1)
+    return kernel.macrokernel == Macrokernel::kDirect || kernel.reassociates();
   if (kernel.macrokernel == Macrokernel::kLanewise)
     return problem.w_elements() <= kMaxNormDiagonals;
   return kernel.lanes == Lanes::kChannels;
@@ -62,6 +64,10 @@ bool can_run(const Kernel& kernel, const Problem& problem, int lanes) {
       return gradient && problem.lhs_dtype == problem.rhs_dtype && has_diagonals(problem, lanes);
     case Macrokernel::kStencil:
       return !gradient && channels.inputs <= kMaxStencilInputs;
+    case Macrokernel::kWinograd:
+      return !gradient && problem.reassociates && winograd_taps(problem) > 0;
+    case Macrokernel::kWinogradGradient:
+      return gradient && problem.reassociates && winograd_taps(problem) == 3;
     case Macrokernel::kWeightGradient:
       break;
   }
@@ -82,7 +88,8 @@ bool worth_trying(const Kernel& kernel, const Problem& problem, int lanes) {
 bool make_pairs(Plan& plan) {
   const Problem& problem = plan.problem;
   if (!plan.isa.pairs || problem.lhs_dtype != Dtype::kBfloat16 ||
-      problem.rhs_dtype != Dtype::kBfloat16 || plan.kernel.lanes != Lanes::kOutputs)
+      problem.rhs_dtype != Dtype::kBfloat16 || plan.kernel.lanes != Lanes::kOutputs ||
+      plan.kernel.reassociates())
     return false;
   if (plan.kernel.macrokernel == Macrokernel::kDirect) return Channels(problem).inputs % 2 == 0;
 
@@ -118,6 +125,10 @@ double choose_blocks(Plan& plan, const Request& request) {
       return block_lanewise_gradient(plan, request.machine);
     case Macrokernel::kStencil:
       return block_stencil(plan, request.machine);
+    case Macrokernel::kWinograd:
+      return block_winograd(plan, request.machine, request.threads);
+    case Macrokernel::kWinogradGradient:
+      return block_winograd_gradient(plan, request.machine);
     case Macrokernel::kWeightGradient:
       break;
   }
@@ -173,8 +184,9 @@ Sweep::Sweep(const Operand& operand, int64_t batch) : pixels{batch, {1, 1, volum
 
 bool Plan::takes_boxes() const {
   const Fusion& fusion = problem.fusion;
-  return operands.lhs.is_staged() || operands.rhs.is_staged() || operands.lhs.by_tile ||
-         fusion.has(kSegments) || fusion.has(kMean) || fusion.has(kScaleGradient);
+  return kernel.reassociates() || operands.lhs.is_staged() || operands.rhs.is_staged() ||
+         operands.lhs.by_tile || fusion.has(kSegments) || fusion.has(kMean) ||
+         fusion.has(kScaleGradient);
 }
 
 PixelCount Plan::pixels() const {

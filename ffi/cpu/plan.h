@@ -10,7 +10,15 @@
 namespace jaxconv::cpu {
 
 // The loops around a microkernel, which find and pack its operands.
-enum class Macrokernel { kDirect, kLanewise, kStencil, kWeightGradient, kLanewiseGradient };
+enum class Macrokernel {
+  kDirect,
+  kLanewise,
+  kStencil,
+  kWeightGradient,
+  kLanewiseGradient,
+  kWinograd,
+  kWinogradGradient
+};
 
 // What the lanes of a vector hold.
 enum class Lanes {
@@ -24,6 +32,10 @@ struct Kernel {
   std::string_view name;
   Macrokernel macrokernel;
   Lanes lanes;
+
+  bool reassociates() const {
+    return macrokernel == Macrokernel::kWinograd || macrokernel == Macrokernel::kWinogradGradient;
+  }
 };
 
 // The outer products can take any problem of their operations.
@@ -37,6 +49,8 @@ inline constexpr Kernel kKernels[] = {
     {"gradient_dot", Macrokernel::kWeightGradient, Lanes::kSum},
     {"gradient_channels", Macrokernel::kWeightGradient, Lanes::kChannels},
     {"gradient_lanewise", Macrokernel::kLanewiseGradient, Lanes::kChannels},
+    {"winograd", Macrokernel::kWinograd, Lanes::kOutputs},
+    {"gradient_winograd", Macrokernel::kWinogradGradient, Lanes::kOutputs},
 };
 
 // How much of each axis is in the cache at one time. The direct and lanewise macrokernels count all
@@ -132,5 +146,9 @@ struct Request {
 };
 
 Plan make_plan(const Request& request);
+
+// Thrown by a kernel that reassociates, when one of its sums is not finite. The true sum may be
+// finite, or another infinity, so the call must be made again without reassociation.
+struct NotFinite {};
 
 }  // namespace jaxconv::cpu

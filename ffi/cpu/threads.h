@@ -41,6 +41,7 @@ enum class Buffer {
   kSource,
   kPacked,
   kSums,
+  kPoints,
   kAffines,
   kLhsPatch,
   kRhsPatch,

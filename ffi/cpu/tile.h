@@ -15,6 +15,9 @@ inline constexpr int kMostLanes = 16;
 // quarters of the vector registers.
 inline constexpr int kTileRows = 6;
 
+// The outer product of a ragged tile leaves out its spare rows, so many at a time.
+inline constexpr int kRowsAtOnce = 2;
+
 // The most columns that one dot product takes.
 inline constexpr int kDotColumns = 4;
 
@@ -57,6 +60,7 @@ class Steps {
 struct Tile {
   const float* rows[kTileRows];
   std::span<const Step> steps;
+  int height = kTileRows;  // The rows whose sums are wanted.
 };
 
 // What a microkernel can do to its sums while they are in registers.

@@ -43,6 +43,8 @@ class Convolution:
     precision: tuple[lax.Precision, lax.Precision] = DEFAULT_PRECISION
     # The result is wider than the operands only until JAX has finished the fused steps.
     rounded_later: bool = False
+    # Values may be added before they are multiplied, as in Winograd's algorithm.
+    reassociates: bool = False
 
     @staticmethod
     def of(
@@ -132,7 +134,7 @@ class Convolution:
 
     def as_tuned(self) -> "Convolution":
         """The call whose measurements decide for this one."""
-        return self if self.fusion.is_basic else self.unfused()
+        return (self if self.fusion.is_basic else self.unfused()).replace(reassociates=False)
 
     def with_steps(self, **changes: Any) -> "Convolution":
         return self.replace(fusion=self.fusion.replace(**changes))
@@ -206,7 +208,9 @@ class Convolution:
     def problem(self) -> Problem:
         main: dict[str, Any] = {t.name: (t.dtype.name, t.shape) for t in self.main_tensors}
         fused = [(t.dtype.name, t.shape) for t in self._fused_tensors()]
-        return Problem(**self.geometry(), **main, fused=fused, **self.steps())
+        return Problem(
+            **self.geometry(), **main, fused=fused, **self.steps(), reassociates=self.reassociates
+        )
 
     def signature(self) -> str:
         return "{} * {} -> {}".format(*self.main_tensors)

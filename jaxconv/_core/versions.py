@@ -26,7 +26,7 @@ class V1:
     name = "v1"
 
     def carries(self, convolution: Convolution) -> bool:
-        return convolution.fusion.is_basic
+        return convolution.fusion.is_basic and not convolution.reassociates
 
     def attributes(
         self, convolution: Convolution, scheme: str = "", split_k: int = 0
@@ -62,7 +62,11 @@ class V2:
                 name: np.float32(value) if name in floats else np.int64(value)
                 for name, value in convolution.steps().items()
             },
-            "options": {"scheme": scheme, "split_k": np.int64(split_k)},
+            "options": {
+                "scheme": scheme,
+                "split_k": np.int64(split_k),
+                "reassociates": np.int64(convolution.reassociates),
+            },
         }
 
 

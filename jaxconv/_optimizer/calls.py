@@ -142,6 +142,7 @@ def find(node: Node) -> Found | None:
 def add(graph: Graph, layout: Layout, node: Node, found: Found) -> Call:
     """In place of that equation."""
     call, (lhs, rhs, *fused) = found.call, node.inputs
+    call = call.replace(reassociates=lax.Precision.HIGHEST not in call.precision)
     if node.op == "conv_general_dilated":
         order = from_lax.weights_order(node.params["dimension_numbers"].rhs_spec)
         rhs = graph.compute(

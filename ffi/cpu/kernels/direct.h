@@ -164,7 +164,8 @@ class Direct {
   }
 
   void convolve(Range pixels, Sums buffer, bool last) {
-    const Tile tile = make_tile(pixels);
+    Tile tile = make_tile(pixels);
+    tile.height = pixels.size();
     const bool write = last && !in_place_;
     if (tile.steps.empty() && buffer.add && !last) return;
     const auto results = pixels_.results(pixels);

@@ -60,37 +60,37 @@ JAXCONV_INLINE void finish_in_registers(const Finish& finish, int64_t column,
   }
 }
 
-template <int kVectors>
-JAXCONV_INLINE void deposit(const TileSums& sums, int64_t column,
-                            Vector (&block)[kTileRows][kVectors], bool add, bool last) {
+template <int kRows, int kVectors>
+JAXCONV_INLINE void deposit(const TileSums& sums, int64_t column, Vector (&block)[kRows][kVectors],
+                            bool add, bool last) {
   if (add) {
     for_each_sum(block, [&](Vector& sum, int r, int i)
                             JAXCONV_INLINED { sum += load(sums.rows[r] + column + i); });
   }
   if (last && sums.finish) finish_in_registers(*sums.finish, column, block);
   JAXCONV_UNROLL
-  for (int r = 0; r < kTileRows; ++r) {
+  for (int r = 0; r < kRows; ++r) {
     float* const to = sums.rows[r] + column;
     JAXCONV_UNROLL
     for (int v = 0; v < kVectors; ++v) store(to + v * kLanes, block[r][v]);
   }
 }
 
-template <int kVectors>
+template <int kRows, int kVectors>
 JAXCONV_INLINE void deposit(const TileSums& sums, int64_t column,
-                            Vector (&block)[kTileRows][kVectors]) {
+                            Vector (&block)[kRows][kVectors]) {
   deposit(sums, column, block, sums.add, /*last=*/true);
 }
 
 // block[r][c] += rows[r][i] * packed[c].
-template <bool kPairs, int kVectors>
+template <bool kPairs, int kRows, int kVectors>
 JAXCONV_INLINE void add_outer(const float* const* rows, int64_t i, const float* packed,
-                              Vector (&block)[kTileRows][kVectors]) {
+                              Vector (&block)[kRows][kVectors]) {
   Vector columns[kVectors];
   JAXCONV_UNROLL
   for (int v = 0; v < kVectors; ++v) columns[v] = load(packed + v * kLanes);
   JAXCONV_UNROLL
-  for (int r = 0; r < kTileRows; ++r) {
+  for (int r = 0; r < kRows; ++r) {
     const Vector value = broadcast(rows[r] + i);
     JAXCONV_UNROLL
     for (int v = 0; v < kVectors; ++v) {
@@ -104,14 +104,14 @@ JAXCONV_INLINE void add_outer(const float* const* rows, int64_t i, const float* 
 }
 
 // sums[r][c] = sum over i of tile[r][i] * panel[i][c], for kVectors vectors of each panel.
-template <int kVectors, bool kPairs>
+template <int kRows, int kVectors, bool kPairs>
 [[gnu::noinline]] Queue outer_product(const Tile& given, Panels panels, Range columns,
                                       const TileSums& sums, Queue ahead) {
   constexpr int kTerms = 8 / kPanelVectors;  // So that a round of the loop is 48 multiply-adds.
   const Tile tile = given;  // No store can change a copy, so its rows stay in registers.
   for (int64_t column = columns.begin; column < columns.end; column += kPanelWidth) {
     const float* const panel = panels.from(size_t(column) / kPanelWidth).data;
-    Vector block[kTileRows][kVectors] = {};
+    Vector block[kRows][kVectors] = {};
     for (const Step& step : tile.steps) {
       const float* packed = panel + int64_t{step.packed} * kPanelWidth;
       int64_t i = step.row;
@@ -126,29 +126,35 @@ template <int kVectors, bool kPairs>
       for (; i < end; ++i, packed += kPanelWidth) add_outer<kPairs>(tile.rows, i, packed, block);
     }
     // A short sum has had too few rounds to ask for as many lines as it writes.
-    ahead.ask(kTileRows * kVectors * sizeof(Vector) / kCacheLine);
+    ahead.ask(kRows * kVectors * sizeof(Vector) / kCacheLine);
     deposit(sums, column, block);
   }
   return ahead;
 }
 
-// A tile times the panels of some columns, the first of which starts a panel.
-JAXCONV_INLINE void outer_product(const Tile& tile, Panels panels, Range columns, bool pairs,
-                                  const TileSums& sums, Queue& ahead) {
-  const auto multiply = [&]<int kVectors>(Range some) {
-    if constexpr (kHasPairs) {
-      if (pairs) return outer_product<kVectors, true>(tile, panels, some, sums, ahead);
-    }
-    return outer_product<kVectors, false>(tile, panels, some, sums, ahead);
-  };
+// Calls body.template operator()<rows, vectors>(some columns) for the blocks of registers that
+// cover `rows` rows of some columns. Only whole panels are worth the code for fewer rows.
+JAXCONV_INLINE void for_each_block(int rows, Range columns, auto body) {
   const int64_t ragged = ceil_div(columns.size(), kLanes) % kPanelVectors;
   const int64_t middle = round_up(columns.end, kLanes) - ragged * kLanes;
   if (middle > columns.begin) {
-    ahead = multiply.template operator()<kPanelVectors>({columns.begin, middle});
+    with_constant<kTileRows / kRowsAtOnce>(ceil_div(rows, kRowsAtOnce), [&]<int kThirds>() {
+      body.template operator()<kThirds * kRowsAtOnce, kPanelVectors>({columns.begin, middle});
+    });
   }
   if (ragged == 0) return;
   with_constant<kPanelVectors - 1>(ragged, [&]<int kVectors>() {
-    ahead = multiply.template operator()<kVectors>({middle, columns.end});
+    body.template operator()<kTileRows, kVectors>({middle, columns.end});
+  });
+}
+
+// A tile times the panels of some columns, the first of which starts a panel.
+JAXCONV_INLINE void outer_product(const Tile& tile, Panels panels, Range columns, bool pairs,
+                                  const TileSums& sums, Queue& ahead) {
+  for_each_block(tile.height, columns, [&]<int kRows, int kVectors>(Range some) {
+    ahead = kHasPairs && pairs
+                ? outer_product<kRows, kVectors, kHasPairs>(tile, panels, some, sums, ahead)
+                : outer_product<kRows, kVectors, false>(tile, panels, some, sums, ahead);
   });
 }
 

@@ -23,6 +23,7 @@
 #include "cpu/pixel_blocks.h"
 #include "cpu/pixel_list.h"
 #include "cpu/plan.h"
+#include "cpu/quads.h"
 #include "cpu/threads.h"
 #include "cpu/tile.h"
 

@@ -3,6 +3,8 @@
 #include "cpu/kernels/lanewise.h"
 #include "cpu/kernels/stencil.h"
 #include "cpu/kernels/weight_gradient.h"
+#include "cpu/kernels/winograd/convolve.h"
+#include "cpu/kernels/winograd/weight_gradient.h"
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 namespace {
@@ -66,6 +68,10 @@ void multiply(const Plan& plan, const Buffers& buffers, const CallSums& sums, co
       return run_weight_gradient<WeightGradient>(plan, buffers, sums, pool);
     case Macrokernel::kLanewiseGradient:
       return run_weight_gradient<LanewiseGradient>(plan, buffers, sums, pool);
+    case Macrokernel::kWinograd:
+      return run<Winograd>(plan, buffers, sums, pool);
+    case Macrokernel::kWinogradGradient:
+      return run_weight_gradient<WinogradGradient>(plan, buffers, sums, pool);
   }
 }
 

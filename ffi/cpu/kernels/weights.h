@@ -6,6 +6,18 @@
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 
+// Where w has some inputs and outputs of a group, under the taps that start at these offsets.
+inline void list_weight_lines(const Source& w, const Channels& channels, const Offsets& taps,
+                              int64_t group, Range inputs, Range outputs, Lines& lines) {
+  const int64_t first = channels.weight(group, inputs.begin, outputs.begin);
+  const bool by_input = channels.output_step == 1;
+  for (int64_t tap : taps) {
+    lines.add_rows(w.data, w.dtype, Range{0, (by_input ? outputs : inputs).size()} + (first + tap),
+                   (by_input ? inputs : outputs).size(),
+                   by_input ? channels.input_step : channels.output_step);
+  }
+}
+
 class PackedWeights {
  public:
   PackedWeights(const Plan& plan, const void* w)

@@ -118,7 +118,8 @@ class Resampling(Convolution):
         """A plain convolution with the types of this one, which computes some of its result."""
         if self.operation == Operation.BACKWARD_WEIGHT:
             params = dataclasses.replace(params, operation=self.operation)
-        fields = {name: getattr(self, name) for name in ("rhs_dtype", "result_dtype", "precision")}
+        kept = ("rhs_dtype", "result_dtype", "precision", "reassociates")
+        fields = {name: getattr(self, name) for name in kept}
         return Convolution.of(params, x_shape, w_shape, self.lhs_dtype, **fields)
 
 
