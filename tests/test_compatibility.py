@@ -128,7 +128,7 @@ def test_importing_is_silent_and_starts_nothing():
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
 
 
-def test_no_private_jax_module_is_used():
+def test_only_one_file_uses_private_jax_modules():
     sources = list(pathlib.Path(jaxconv.__file__).parent.rglob("*.py"))
     assert sources
-    assert [source.name for source in sources if "jax._src" in source.read_text()] == []
+    assert [source.name for source in sources if "jax._src" in source.read_text()] == ["private.py"]

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxconv
 from jaxconv import _native
-from jaxconv._lowering import lower
+from jaxconv._lowering import custom_call
 from jaxconv._system import cards
 from jaxconv._tools.tracing import convolutions_in
 
@@ -107,23 +107,34 @@ def sharded_programs():
         "constraint": (lambda w, x: step(w, jax.lax.with_sharding_constraint(x, batch)), W, X),
         "arguments": (step, W, placed(X, batch)),
         "arrays": (step, jnp.ones(W.shape, W.dtype), jnp.ones(X.shape, X.dtype, device=batch)),
+        "image": (step, W, placed(X, NamedSharding(square, P(None, "a", "b")))),
+        "in_a_loop": (
+            lambda w, x: jax.lax.fori_loop(0, 2, lambda _, w: step(w, x), w),
+            W,
+            placed(X, batch),
+        ),
         "explicit": (
             jaxconv.conv,
             placed(X, NamedSharding(explicit, P("a"))),
             placed(W, NamedSharding(explicit, P())),
         ),
         "shard_map": (jax.shard_map(step, mesh=auto, **specs), W, X),
-        "partly_manual": (jax.shard_map(step, mesh=square, axis_names={"a"}, **specs), W, X),
+        "partly_manual": (  # XLA's CPU compiler crashes on its psum in bfloat16.
+            jax.shard_map(step, mesh=square, axis_names={"a"}, **specs),
+            jax.ShapeDtypeStruct(W.shape, jnp.float32),
+            jax.ShapeDtypeStruct(X.shape, jnp.float32, sharding=NamedSharding(square, P("a", "b"))),
+        ),
     }
 
 
 @pytest.mark.parametrize("name", sharded_programs())
-def test_explain_and_autotune_see_the_instance_that_is_lowered(name, monkeypatch):
+def test_explain_and_autotune_see_the_part_that_is_compiled(name, monkeypatch):
     f, *args = sharded_programs()[name]
-    lowered, choose = [], lower.choose
-    monkeypatch.setattr(lower, "choose", lambda c, *rest: lowered.append(c) or choose(c, *rest))
+    emitted, emit = [], custom_call.emit
+    monkeypatch.setattr(custom_call, "emit", lambda *a: emitted.append(a[1]) or emit(*a))
     jax.clear_caches()
-    jax.jit(f).lower(*args)
-    assert convolutions_in(f, *args) == lowered
-    assert [row.shapes for row in jaxconv.explain(f, *args)] == [c.signature() for c in lowered]
-    assert (lowered[0].x_shape[0] < 8) == (name != "one_device")
+    jax.jit(f).lower(*args).compile()
+    assert convolutions_in(f, *args) == emitted
+    assert [row.shapes for row in jaxconv.explain(f, *args)] == [c.signature() for c in emitted]
+    is_whole = emitted[0].x_shape == X.shape
+    assert is_whole == (name in ("one_device", "out_shardings"))

@@ -2,16 +2,16 @@
 
 import contextlib
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import assert_same, assert_same_trees, custom_calls, integers, needs_cuda_build
+from harness import assert_same, assert_same_trees, integers, needs_cuda_build
 from jax import lax
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
+from sharded import mesh_of, on_one_device, place, run_ours
 
 import jaxconv
 
@@ -23,16 +23,6 @@ both_axis_types = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.
 @pytest.fixture(autouse=True)
 def _four_devices():
     assert len(jax.devices("cpu")) == 4
-
-
-def mesh_of(axis_type, shape=(4,)):
-    devices = np.reshape(jax.devices("cpu"), shape)
-    return Mesh(devices, ("data", "model")[: len(shape)], axis_types=(axis_type,) * len(shape))
-
-
-def place(mesh, *arrays_and_specs):
-    pairs = zip(arrays_and_specs[::2], arrays_and_specs[1::2], strict=True)
-    return [jax.device_put(array, NamedSharding(mesh, spec)) for array, spec in pairs]
 
 
 def network(x, w, bias, implementation=None):
@@ -48,11 +38,6 @@ def network(x, w, bias, implementation=None):
 step = jax.grad(network, (0, 1, 2))
 
 
-def on_one_device(f, *arrays):
-    # Sharded lax is no reference: on the CPU it gets some gradients wrong.
-    return jax.jit(f)(*jax.device_put(arrays, jax.devices("cpu")[0]))
-
-
 @functools.cache
 def expected_gradients():
     return on_one_device(functools.partial(step, implementation="xla"), X, W, BIAS)
@@ -60,21 +45,13 @@ def expected_gradients():
 
 def run(f, *args):
     """The results, the collectives by kind with their shapes, and our calls' shapes per device."""
-    lowered = jax.jit(f).lower(*args)
-    compiled = lowered.compile()
-    text = compiled.as_text()
-    collectives = {}
-    kinds = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
-    for shapes, kind in re.findall(rf"= (.*?) ({kinds})(?:-start)?\(", text):
-        collectives.setdefault(kind, []).extend(re.findall(r"\[([\d,]*)\]", shapes))
-    calls = re.findall(r"= \(\w+\[([\d,]+)\].*custom_call_target=\"jaxconv", text)
-    assert len(calls) == 0 or "xla" not in custom_calls(lowered)
-    return compiled(*args), collectives, [tuple(map(int, call.split(","))) for call in calls]
+    results, program = run_ours(f, *args)
+    return results, program.collectives, program.calls
 
 
 def assert_only_weights_are_reduced(collectives):
     assert set(collectives) == {"all-reduce"}
-    sizes = {np.prod([int(n) for n in shape.split(",")]) for shape in collectives["all-reduce"]}
+    sizes = set(map(np.prod, collectives["all-reduce"]))
     assert sizes <= {W.size, BIAS.size}
 
 
@@ -115,7 +92,8 @@ def test_a_step_in_shard_map_reduces_only_the_weight_gradients(axis_type, shape)
         got, collectives, calls = run(jax.grad(total, (0, 1, 2)), *args)
     assert_same_trees(got, expected_gradients())
     assert_only_weights_are_reduced(collectives)
-    assert {call[1] for call in calls} == {2, 3}
+    images = 2 if axis_type == AxisType.Auto else len(X) // shape[0]
+    assert {call[:2] for call in calls} == {(1, images), (1, 3)}
     assert len(calls) == 9
 
 
@@ -172,15 +150,6 @@ def test_other_shardings_give_right_results(axis_type, x_spec, w_spec):
     assert len(calls) == 3
 
 
-def test_a_sharded_image_on_explicit_axes_is_left_to_xla():
-    x, w = place(mesh_of(AxisType.Explicit), X, P(None, "data"), W, P())
-    got, collectives, calls = run(jaxconv.conv, x, w)
-    assert_same(got, on_one_device(jaxconv.conv, X, W))
-    assert not calls
-    assert "all-gather" not in collectives
-    assert "sharded" in jaxconv.explain(jaxconv.conv, x, w)[0].reason
-
-
 def test_the_drop_in_takes_out_sharding_and_asks_for_it_as_lax_does():
     mesh = mesh_of(AxisType.Explicit)
     conv = functools.partial(
@@ -205,10 +174,8 @@ def test_the_parts_of_a_weight_gradient_are_added_before_rounding():
 
 
 @needs_cuda_build
-def test_the_simulator_runs_several_instances():
-    # Two instances on each device, so the handler steps through its buffers.
-    args = place(mesh_of(AxisType.Auto, (2, 2)), X, P("data"), W, P(), BIAS, P())
-    got, collectives, calls = run(functools.partial(step, implementation="simulator"), *args)
+def test_the_simulator_runs_on_shards():
+    args = place(mesh_of(AxisType.Auto, (2, 2)), X, P("data", "model"), W, P(), BIAS, P())
+    got, collectives, _ = run(functools.partial(step, implementation="simulator"), *args)
     assert_same_trees(got, expected_gradients())
-    assert_only_weights_are_reduced(collectives)
-    assert {call[0] for call in calls} == {2}
+    assert "all-gather" not in collectives

@@ -66,12 +66,18 @@ def _without_tail(whole: Convolution) -> Convolution:
     return whole.with_fusion(fusion.replace(**bare, residual=residual), dtype)
 
 
-def _tail(run: Run, whole: Convolution, inner: Convolution, arrays: Arrays) -> Arrays:
+def tail(
+    run: Run,
+    whole: Convolution,
+    inner: Convolution,
+    arrays: Arrays,
+    mean: steps.Mean = steps.channel_mean,
+) -> Arrays:
     fusion, results = whole.fusion, run(inner, arrays)
     z = results["result"]
     if fusion.residual and not (fusion.residual_is_late or inner.fusion.residual):
         z = steps.wide(z) + steps.wide(arrays["residual"])
-    return {**results, "kept_sums": z, "result": steps.tail(fusion, z, arrays)}
+    return {**results, "kept_sums": z, "result": steps.tail(fusion, z, arrays, mean)}
 
 
 def _has_linear(whole: Convolution) -> object:
@@ -215,7 +221,7 @@ STAGES = {
         f"input {_AFFINE} residual_gradient scale_gradient shift_gradient",
     ),
     "tail": Stage(
-        _has_tail, _without_tail, _tail, "norm_scale norm_bias kept_sums", ("statistics",)
+        _has_tail, _without_tail, tail, "norm_scale norm_bias kept_sums", ("statistics",)
     ),
     "linear": Stage(
         _has_linear, _without_linear, _linear, "scale bias residual", ("statistics", "gate", "tail")

@@ -15,6 +15,7 @@ from jaxconv._core.fusion import Cotangent, Fusion, Per, Prologue
 from jaxconv._core.tensors import widened
 
 Arrays = Mapping[str, jax.Array]
+Mean = Callable[[jax.Array], jax.Array]
 
 
 def wide(array: jax.Array) -> jax.Array:
@@ -62,14 +63,18 @@ def linear(fusion: Fusion, sums: jax.Array, arrays: Arrays) -> jax.Array:
     return z + arrays["residual"].astype(z.dtype) if is_early else z
 
 
-def tail(fusion: Fusion, z: jax.Array, arrays: Arrays) -> jax.Array:
-    """The epilogue's other steps."""
+def channel_mean(z: jax.Array) -> jax.Array:
+    return z.mean(-1)
+
+
+def tail(fusion: Fusion, z: jax.Array, arrays: Arrays, mean: Mean = channel_mean) -> jax.Array:
+    """The epilogue's other steps. Channels that are sharded need another `mean`."""
     if fusion.norm or fusion.is_smooth or fusion.residual_is_late:
         z = wide(z)
     if fusion.norm == "layer":
-        z -= z.mean(-1, keepdims=True)
+        z -= mean(z)[..., None]
     if fusion.norm:
-        z *= lax.rsqrt(jnp.square(z).mean(-1, keepdims=True) + fusion.epsilon)
+        z *= lax.rsqrt(mean(jnp.square(z))[..., None] + fusion.epsilon)
         z = z * spread(arrays["norm_scale"], z) + spread(arrays["norm_bias"], z)
     z = activation_named(fusion.activation)(z)
     return z + arrays["residual"].astype(z.dtype) if fusion.residual_is_late else z

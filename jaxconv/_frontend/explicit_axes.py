@@ -4,14 +4,11 @@ The primitive knows only auto and manual mesh axes, so a call turns explicit one
 duration and states the sharding of its result.
 """
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
-
-from jaxconv._selection.dispatch import Dispatch
 
 
 def explicit_mesh(arrays: Sequence[Any]) -> Any:
@@ -48,11 +45,3 @@ def result_sharding(mesh: Any, x: jax.Array, w: jax.Array, shape: Sequence[int])
         spec.append(entry if fits else None)
         taken |= axes if fits else set()
     return NamedSharding(mesh, PartitionSpec(*spec))
-
-
-def advise(dispatch: Dispatch, *specs: Sequence[Any]) -> Dispatch:
-    """Notes whether any of these shardings, each with its batch first, is one that XLA divides."""
-    if all(entry is None for spec in specs for entry in spec[1:]):
-        return dispatch
-    reason = "a spatial or channel axis is sharded, which XLA partitions and we would gather"
-    return dataclasses.replace(dispatch, xla_is_better=reason)

@@ -47,12 +47,6 @@ def in_place_of(
     mesh = explicit_axes.explicit_mesh([lhs, rhs])
     if mesh is None and not result.sharding.mesh.explicit_axes:
         return run(params, dispatch, lhs, rhs)
-    lhs_spec, _, out_spec = params["dimension_numbers"]
-    dispatch = explicit_axes.advise(
-        dispatch,
-        [explicit_axes.spec_of(lhs)[axis] for axis in lhs_spec],
-        [result.sharding.spec.partitions[axis] for axis in out_spec],
-    )
     sharding = jax.sharding.NamedSharding(mesh or result.sharding.mesh, result.sharding.spec)
     compute = functools.partial(run, params, dispatch)
     return explicit_axes.on_auto_axes(compute, (lhs, rhs), sharding)

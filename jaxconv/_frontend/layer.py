@@ -37,7 +37,6 @@ def run(layer: Convolution, upsample: Sizes, dispatch: Dispatch, arrays: Arrays)
         layer.input.like: explicit_axes.spec_of(x),
         layer.output.like: sharding.spec.partitions,
     }
-    dispatch = explicit_axes.advise(dispatch, *specs.values())
     wanted = {t.name: [specs[t.like][axis] for axis in t.axes] for t in layer.result_tensors}
     if "state" in arrays:
         wanted["state"] = list(explicit_axes.spec_of(arrays["state"]))

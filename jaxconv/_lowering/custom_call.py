@@ -1,7 +1,6 @@
 """Registers the handlers, and emits the custom call in one of its versions."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -12,6 +11,7 @@ from jaxconv import _native
 from jaxconv._core.convolution import Convolution
 from jaxconv._core.schemes import successors
 from jaxconv._core.versions import oldest_version_for, target_name, targets
+from jaxconv._lowering.sharding.rule import sharding_rule
 from jaxconv._system import devices
 
 if TYPE_CHECKING:
@@ -63,29 +63,11 @@ def _partitioning(
     avals_in: Sequence[jax.core.ShapedArray], avals_out: Sequence[jax.core.ShapedArray]
 ) -> dict[str, mlir.ir.Attribute]:
     """Tells both of XLA's partitioners that the instance axis, and no other, may be sharded."""
-    names = _factor_names()
-    instance_axis = next(names)
-    whole: dict[str, int] = {}
-
-    def factors(aval: jax.core.ShapedArray) -> str:
-        own = {next(names): size for size in aval.shape[1:]}
-        whole.update(own)
-        return f"[{', '.join([instance_axis, *own])}]"
-
-    operands, results = (", ".join(map(factors, avals)) for avals in (avals_in, avals_out))
-    sizes = {instance_axis: avals_in[0].shape[0], **whole}
-    rule = (
-        f"#sdy.op_sharding_rule<({operands})->({results}) "
-        f"{{{', '.join(f'{name}={size}' for name, size in sizes.items())}}} "
-        f"need_replication={{{', '.join(whole)}}}, custom>"
+    operands, results = (
+        [[("instance", a.shape[0]), *((None, size) for size in a.shape[1:])] for a in avals]
+        for avals in (avals_in, avals_out)
     )
     return {
         "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": "1"}),
-        "sdy.sharding_rule": mlir.ir.Attribute.parse(rule),
+        "sdy.sharding_rule": sharding_rule(operands, results),
     }
-
-
-def _factor_names() -> Iterator[str]:
-    """Shardy insists on these, in this order."""
-    yield from "ijklmnopqrstuvwxyz"
-    yield from (f"z_{number}" for number in itertools.count(1))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -54,24 +54,30 @@ def convs_saveable(primitive: Primitive, *args: Any, **params: Any) -> bool:
     return is_ours or jax.checkpoint_policies.dots_saveable(primitive, *args, **params)
 
 
-def calls_in(equation: JaxprEqn) -> list[JaxprEqn]:
-    """The calls of conv_p that another equation of ours becomes. They keep its mesh."""
-    whole, dispatch, found = equation.params["convolution"], equation.params["dispatch"], []
+def calls_in(equation: JaxprEqn) -> list[Convolution]:
+    """Those that an equation of tangent_p becomes."""
+    layer, names = equation.params["convolution"], map(equation.params.get, _NAMES)
+    avals: list[Any] = [variable.aval for variable in equation.invars]
+    operands = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
+    return _calls_of(lambda bind, *arrays: _tangents(bind, layer, *names, *arrays), operands)
+
+
+def plain_calls(whole: Convolution) -> list[Convolution]:
+    """Those that a resampling convolution becomes, or else the call itself."""
+    if not isinstance(whole, Resampling):
+        return [whole]
+    return _calls_of(lambda bind, *arrays: _resample(bind, whole, *arrays), whole.operands)
+
+
+def _calls_of(expand: Callable[..., Any], operands: Sequence[Any]) -> list[Convolution]:
+    found = []
 
     def note(part: Convolution, *_: jax.Array) -> list[jax.Array]:
         found.append(part)
         return [jnp.zeros_like(tensor.struct) for tensor in part.result_tensors]
 
-    if equation.primitive is resampling_p:
-        expand = functools.partial(_resample, note, whole)
-    else:
-        expand = functools.partial(_tangents, note, whole, *map(equation.params.get, _NAMES))
-    avals: list[Any] = [variable.aval for variable in equation.invars]
-    jax.eval_shape(expand, *(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals))
-    return [
-        equation.replace(primitive=conv_p, params={"convolution": part, "dispatch": dispatch})
-        for part in found
-    ]
+    jax.eval_shape(functools.partial(expand, note), *operands)
+    return found
 
 
 def _bind(dispatch: Dispatch, convolution: Convolution, *operands: jax.Array) -> list[jax.Array]:
@@ -174,8 +180,14 @@ def _resample(bind: Any, whole: Resampling, *operands: jax.Array) -> list[jax.Ar
 
 
 def _lower_resampling(
-    ctx: mlir.LoweringRuleContext, *operands: Any, convolution: Resampling, dispatch: Dispatch
+    platform: str | None,
+    ctx: mlir.LoweringRuleContext,
+    *operands: Any,
+    convolution: Resampling,
+    dispatch: Dispatch,
 ) -> Sequence[Any]:
+    if results := lower.sharded(run, platform, ctx, operands, convolution, dispatch):
+        return results
     compute = functools.partial(_resample, functools.partial(_bind, dispatch), convolution)
     return lower.inline(ctx, compute, ctx.avals_in, operands)
 
@@ -255,7 +267,7 @@ for _primitive in (conv_p, resampling_p):
     batching.fancy_primitive_batchers[_primitive] = _batch
 for _platform in (None, "cpu", "cuda"):
     mlir.register_lowering(conv_p, functools.partial(lower.lower, run, _platform), _platform)
-mlir.register_lowering(resampling_p, _lower_resampling)
+    mlir.register_lowering(resampling_p, functools.partial(_lower_resampling, _platform), _platform)
 
 tangent_p.multiple_results = True
 tangent_p.def_impl(functools.partial(xla.apply_primitive, tangent_p))

@@ -60,7 +60,7 @@ def unproven(convolution: Convolution, kernel: str, architecture: int) -> str | 
 def tunable(convolution: Convolution, dispatch: Dispatch, target: Target) -> str | None:
     """The implementation whose measurements would decide this choice, if any would."""
     name = dispatch.implementation
-    if name in ("xla", "cpu") or dispatch.tiling or (name is None and dispatch.xla_is_better):
+    if name in ("xla", "cpu") or dispatch.tiling:
         return None
     name = name or target.platform
     if name is None or target.for_export or _PLATFORMS[name] != target.platform:
@@ -75,7 +75,7 @@ def _choose_freely(convolution: Convolution, dispatch: Dispatch, target: Target)
         raise Declined("an exported program stays portable unless it names an implementation")
     if target.platform == "cuda" and not target.card:
         require_working_gpu(target)
-    if reason := dispatch.xla_is_better or refusal(convolution, target.platform):
+    if reason := refusal(convolution, target.platform):
         raise Declined(reason)
     if convolution.is_empty:
         return _NOTHING_TO_MULTIPLY

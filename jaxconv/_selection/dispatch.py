@@ -15,7 +15,6 @@ class Dispatch:
 
     implementation: str | None = None
     tiling: TilingScheme | None = None
-    xla_is_better: str = ""  # Why, if the caller's types show it. Only `None` takes the advice.
     always_marks: bool = False  # Under `optimize`: see _frontend/patch.py.
     note: str = ""  # For `explain`: what the caller has left outside the call, and why.
 

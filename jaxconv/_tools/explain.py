@@ -1,22 +1,30 @@
 """explain(): the convolutions of a function, and what lowering would choose for each."""
 
+import collections
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 
+from jaxconv._core import apart
+from jaxconv._core.convolution import Convolution
 from jaxconv._frontend import arguments, from_lax
-from jaxconv._primitives.primitive import conv_p
+from jaxconv._lowering.lower import may_be_ours
+from jaxconv._lowering.sharding import program
+from jaxconv._lowering.sharding.partition import Partition
 from jaxconv._selection import hosts
 from jaxconv._selection.choice import choose
 from jaxconv._selection.target import Target
 from jaxconv._system import cards
-from jaxconv._system.devices import default_device
 from jaxconv._system.settings import keyword
 from jaxconv._tools.table import Table
-from jaxconv._tools.tracing import Program, avals, trace
+from jaxconv._tools.tracing import Call, avals, trace
+
+_COLLECTIVES = {"ppermute": "permute", "psum": "all-reduce", "all_gather": "all-gather"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +39,7 @@ class Row:
     tiling: str = ""
     workspace_bytes: int = 0
     reason: str = ""  # Why XLA runs it or a named implementation would raise, and what runs apart.
+    collectives: str = ""
 
 
 def explain(f: Callable[..., Any], *args: Any, device: str | None = None) -> Table[Row]:
@@ -44,10 +53,10 @@ def explain(f: Callable[..., Any], *args: Any, device: str | None = None) -> Tab
             By default, the device on which the call would run.
     """
     named = None if device is None else _named_target(device)
-    program = trace(f, args)
-    target = named or Target(_platform(program))
-    target = dataclasses.replace(target, across_hosts=hosts.may_span_hosts(program.devices))
-    return Table(tuple(_row(program, equation, target) for equation in program.equations))
+    traced = trace(f, args)
+    target = named or Target(traced.platform)
+    target = dataclasses.replace(target, across_hosts=hosts.may_span_hosts(traced.devices))
+    return Table(tuple(row for call in traced.calls for row in _rows(call, target)))
 
 
 def _named_target(device: Any) -> Target:
@@ -60,31 +69,55 @@ def _named_target(device: Any) -> Target:
     )
 
 
-def _platform(program: Program) -> str | None:
-    arrays = [array for array in program.arrays if _is_committed(array)]
-    local = next(iter(arrays[0].devices())) if arrays else default_device()
-    is_cuda = local.platform == "gpu" and "cuda" in local.client.platform_version.lower()
-    return "cuda" if is_cuda else "cpu" if local.platform == "cpu" else None
-
-
-def _is_committed(value: Any) -> bool:
-    is_concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
-    return is_concrete and value.committed
-
-
-def _row(program: Program, equation: core.JaxprEqn, target: Target) -> Row:
-    if equation.primitive is not conv_p:
-        lhs, rhs, result = avals(equation)
+def _rows(call: Call | core.JaxprEqn, target: Target) -> Iterator[Row]:
+    if not isinstance(call, Call):
+        lhs, rhs, result = avals(call)
         shapes = "{} * {} -> {}".format(*map(arguments.shown, (lhs, rhs, result)))
-        reason = from_lax.unsupported(rhs.shape, equation.params)
-        return Row("lax", shapes, "", "xla", reason=reason or "a call of lax, outside patch()")
+        reason = from_lax.unsupported(rhs.shape, call.params)
+        yield Row("lax", shapes, "", "xla", reason=reason or "a call of lax, outside patch()")
+        return
 
-    instance, dispatch = program.instance(equation), equation.params["dispatch"]
-    what = (instance.operation.name.lower(), instance.signature(), instance.options())
-    try:
-        choice = choose(instance, dispatch, target)
-    except ValueError as error:
-        return Row(*what, "error", reason=str(error))
-    reason = "; ".join(filter(None, [choice.reason, dispatch.note]))
-    plan = (choice.kernel, choice.tiling, choice.workspace_bytes)
-    return Row(*what, choice.implementation, *plan, reason=reason)
+    notes, moves = [call.dispatch.note], ""
+    if partition := call.ours_to_divide(target):
+        notes, moves = [_on_shards(partition), *notes], _collectives(partition)
+    elif call.is_spread:
+        moves = "not known" if may_be_ours(call.whole, call.dispatch, target) else "XLA's own"
+    for part in call.parts(target):
+        what = (part.operation.name.lower(), part.signature(), part.options())
+        try:
+            choice = choose(part, call.dispatch, target)
+        except ValueError as error:
+            yield Row(*what, "error", reason=str(error))
+            continue
+        reason = "; ".join(filter(None, [choice.reason, *notes]))
+        plan = (choice.kernel, choice.tiling, choice.workspace_bytes)
+        yield Row(*what, choice.implementation, *plan, reason=reason, collectives=moves)
+        moves = ""  # The phases of a resampling convolution share them.
+
+
+def _on_shards(partition: Partition) -> str:
+    fused = apart.remainder(partition.whole, partition.stages).fusion.words()
+    words = [word for word in partition.whole.fusion.words() if word not in fused]
+    return f"with the collectives: {' '.join(words)}" if words else ""
+
+
+def _collectives(partition: Partition) -> str:
+    """XLA's resharding of the operands, and then those of one device's program."""
+    whole = partition.whole
+    found = [
+        f"reshard {tensor}"
+        for tensor in whole.main_tensors[:2]
+        if partition.given[tensor.like].items() - partition.held(tensor).items()
+    ]
+
+    def skip(call: Convolution, *_: jax.Array) -> list[jax.Array]:
+        return [jnp.zeros_like(tensor.struct) for tensor in call.result_tensors]
+
+    jaxpr = program.trace(functools.partial(program.compute, skip), partition)
+    found += [
+        f"{_COLLECTIVES[equation.primitive.name]} {arguments.shown(equation.outvars[0].aval)}"
+        for equation in jaxpr.eqns
+        if equation.primitive.name in _COLLECTIVES
+    ]
+    counts = collections.Counter(found).items()
+    return ", ".join(f"{count} x " * (count > 1) + what for what, count in counts)

@@ -25,13 +25,20 @@ jax.distributed.initialize(
 mesh = jax.sharding.Mesh(jax.devices(), "data")
 shardings = jax.NamedSharding(mesh, jax.P()), jax.NamedSharding(mesh, jax.P("data"))
 w, x = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((3, 3, 16, 16), (8, 32, 32, 16)))
-step = jax.jit(jax.grad(lambda w, x: (jaxconv.conv(x, w) ** 2).sum()), in_shardings=shardings)
+gradient = jax.grad(lambda w, x: (jaxconv.conv(x, w) ** 2).sum())
+step = jax.jit(gradient, in_shardings=shardings)
 
 
 def report(platform="cpu"):
     jax.clear_caches()
-    text = step.trace(w, x).lower(lowering_platforms=(platform,)).as_text()
-    print("program", text.count("call @jaxconv"), hashlib.sha256(text.encode()).hexdigest())
+    if platform == "cpu":
+        lowered = step.lower(w, x)
+        text = lowered.as_text() + lowered.compile().as_text()
+    else:  # Nothing is compiled without a GPU, so the program has to be divided already.
+        specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P()}
+        divided = jax.jit(jax.shard_map(gradient, mesh=mesh, **specs))
+        text = divided.trace(w, x).lower(lowering_platforms=(platform,)).as_text()
+    print("program", text.count('target="jaxconv'), hashlib.sha256(text.encode()).hexdigest())
 
 
 # Each host has another processor, and has measured that XLA wins another convolution.
@@ -56,5 +63,5 @@ if _native.has_cuda:
     report("cuda")
     devices.local_gpu = lambda: "the CUDA driver is too old"
     with pytest.raises(ValueError, match=f"(?s)in process {rank}: .*too old.*on all of them"):
-        report("cuda")
+        step.trace(w, x).lower(lowering_platforms=("cuda",))
 jax.distributed.shutdown()

@@ -1,0 +1,163 @@
+"""What each device runs: its call, with the collectives and the steps that they hold apart."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr
+
+from jaxconv._core import apart, steps
+from jaxconv._core.convolution import Convolution
+from jaxconv._core.steps import Arrays
+from jaxconv._core.tensors import Tensor
+from jaxconv._lowering.sharding import windows
+from jaxconv._lowering.sharding.grid import AXIS
+from jaxconv._lowering.sharding.partition import Partition, cuttable_axes
+
+
+def shard_of(partition: Partition, tensor: Tensor) -> jax.ShapeDtypeStruct:
+    cuts = partition.held(tensor)
+    shape = [cuts[i].length(size) if i in cuts else size for i, size in enumerate(tensor.shape)]
+    return jax.ShapeDtypeStruct(shape, tensor.dtype)
+
+
+def trace(function: Callable[..., Any], partition: Partition, *unused: Any) -> ClosedJaxpr:
+    """`function(partition, *shards)` on one device, which may be given further operands."""
+    shards = [shard_of(partition, tensor) for tensor in partition.whole.operand_tensors]
+    devices = [(AXIS, len(partition.teams.shards))]
+    traced = jax.make_jaxpr(lambda shards, _: function(partition, *shards), axis_env=devices)
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return traced(shards, unused)
+
+
+def compute(bind: Callable[..., Any], partition: Partition, *shards: jax.Array) -> list[jax.Array]:
+    """The shards of the results, from those of the operands. `bind` runs one device's call."""
+    whole, stages = partition.whole, partition.stages
+    call, arrays, result = whole, whole.named(shards), whole.main_tensors[2]
+    if "statistics" in stages:
+        call = call.with_steps(statistics=None)
+    if "cotangent" in stages and (back := call.fusion.cotangent):
+        call = call.with_steps(cotangent=dataclasses.replace(back, keeps=True))
+
+    run: apart.Run = functools.partial(_multiply, partition, apart.by_name(bind))
+    for stage in reversed(apart.stages_of(call, stages)):
+        run = functools.partial(_stage, partition, stage, run)
+    results = run(call, arrays)
+    results = {**results, "result": results["result"].astype(result.dtype)}
+    results |= _totals(partition, results)
+    return [results[tensor.name].astype(tensor.dtype) for tensor in whole.result_tensors]
+
+
+def _stage(
+    partition: Partition, stage: str, run: apart.Run, call: Convolution, arrays: Arrays
+) -> Arrays:
+    """Runs it on the shards. A norm and a gate add up along axes that may be cut."""
+    result = call.main_tensors[2]
+    if stage == "tail":
+        mean = functools.partial(_mean, partition, result, axes=result.axes[-1:])
+        return apart.tail(run, call, apart.remainder(call, [stage]), arrays, mean)
+    if stage != "gate":
+        return apart.compute(run, (stage,), call, arrays)
+    clean = functools.partial(_clean, partition, result)
+    inputs = {name: clean(a) for name, a in arrays.items() if name in ("input", "input_residual")}
+    results = run(apart.remainder(call, [stage]), arrays)
+    results = {**results, "result": clean(results["result"])}
+    return apart.compute(lambda *_: results, (stage,), call, {**arrays, **inputs})
+
+
+def _multiply(partition: Partition, run: apart.Run, call: Convolution, held: Arrays) -> Arrays:
+    """Moves the operands to where they are multiplied, and the result to where it is held."""
+    arrays = dict(held)
+    for tensor in reversed(call.operand_tensors):  # The state, before the input that takes it in.
+        has_state = call.fusion.state_frames and tensor.name == call.fusion.input
+        state = arrays["state"] if has_state else None
+        arrays[tensor.name] = _fetched(partition, tensor, arrays[tensor.name], state)
+    results = run(partition.local(call), arrays)
+
+    like, sums = call.main_tensors[2].like, results["result"]
+    for axis, window in partition.windows[like].items():
+        sums = windows.put_back(partition.grid(), window, sums, axis)
+    sums = partition.grid().sum(sums, partition.summed)
+    for axis, cut in partition.further(like).items():
+        size = sums.shape[axis]
+        sums = lax.dynamic_slice_in_dim(sums, cut.start(size), cut.length(size), axis)
+    return {**results, "result": sums}
+
+
+def _fetched(
+    partition: Partition, tensor: Tensor, array: jax.Array, state: jax.Array | None
+) -> jax.Array:
+    further, own = partition.further(tensor.like), partition.windows[tensor.like]
+    if tensor.name == "segments" and 1 in partition.stretches:
+        # It covers the halo, whichever tensor has that. The kernels rely on its never falling.
+        halo = getattr(partition.stretches[1], partition.haloed.like)
+        own = own | {1: dataclasses.replace(halo, mode="edge", margins=(halo.length, halo.length))}
+    axes = cuttable_axes(tensor).items()
+    for index, axis in axes:
+        if axis in further:
+            array = partition.grid(tensor).gather(array, further[axis], index)
+    for index, axis in reversed(axes):
+        if axis in own:
+            before = state if axis == 1 else None
+            array = windows.fetch(partition.grid(), own[axis], array, index, before)
+    return array
+
+
+def _totals(partition: Partition, results: Arrays) -> Arrays:
+    """The results that are sums over pixels, over those of all devices."""
+    whole, found = partition.whole, {}
+    sides = {tensor.like: tensor for tensor in whole.main_tensors}
+    for tensor in whole.result_tensors:
+        side = sides[tensor.like]
+        axes = [axis for axis in side.axes if axis not in tensor.axes]
+        if tensor.name == "bias_gradient" and "cotangent" in partition.stages:
+            found[tensor.name] = _sum(partition, side, results["kept_cotangent"], axes)
+        elif tensor.name.endswith("_gradient"):
+            found[tensor.name] = _across(partition, side, results[tensor.name], axes)
+        elif tensor.name == "mean":
+            found |= _statistics(partition, side, results, axes)
+    return found
+
+
+def _statistics(partition: Partition, y: Tensor, results: Arrays, axes: Sequence[int]) -> Arrays:
+    if "statistics" in partition.stages:
+        values = steps.wide(results["result"])
+        mean = _mean(partition, y, values, axes)
+        squares = jnp.square(values - steps.spread(mean, values))
+        return {"mean": mean, "variance": _mean(partition, y, squares, axes)}
+    # The variance of equal parts is the mean of theirs, plus the variance of their means.
+    count = math.prod(cut.count for axis, cut in partition.held(y).items() if axis in axes)
+    if count == 1:
+        return {}
+    mean = _across(partition, y, results["mean"], axes) / count
+    squares = results["variance"] + jnp.square(results["mean"] - mean)
+    return {"mean": mean, "variance": _across(partition, y, squares, axes) / count}
+
+
+def _mean(partition: Partition, tensor: Tensor, array: jax.Array, axes: Sequence[int]) -> jax.Array:
+    return _sum(partition, tensor, array, axes) / math.prod(tensor.shape[axis] for axis in axes)
+
+
+def _sum(partition: Partition, tensor: Tensor, array: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """Over these axes of an array that is held as `tensor` is."""
+    own = steps.wide(_clean(partition, tensor, array)).sum(tuple(axes))
+    return _across(partition, tensor, own, axes)
+
+
+def _across(partition: Partition, tensor: Tensor, own: jax.Array, axes: Sequence[int]) -> jax.Array:
+    cuts = [cut for axis, cut in partition.held(tensor).items() if axis in axes]
+    return partition.grid(tensor).sum(own, cuts)
+
+
+def _clean(partition: Partition, tensor: Tensor, array: jax.Array) -> jax.Array:
+    """With zeros past the ends of uneven axes."""
+    for axis, cut in partition.uneven(tensor).items():
+        size = tensor.shape[axis]
+        positions = lax.broadcasted_iota(jnp.int32, array.shape, axis) + cut.start(size)
+        array = jnp.where(positions < size, array, 0)
+    return array
