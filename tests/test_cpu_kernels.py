@@ -53,6 +53,12 @@ LAYERS = {
     "ragged_depthwise": layer((1, 11, 13, 37), (7, 5), 37, groups=37, stride=2, padding=3),
     "multiplier": layer((2, 19, 11), 4, 33, groups=11, padding=((3, 0),)),
     "long_filter": layer((1, 300, 1), 129, 1, padding=64),
+    "stride_past_the_kernel": layer((2, 6, 45, 3), (2, 3), 5, stride=(9, 7), dilation=2, padding=4),
+    "kernel_covers_input": layer((3, 4, 7, 5), (4, 7), 19),
+    "kernel_nearly_covers_input": layer((2, 90, 6), 88, 17),
+    "kernel_outgrows_input": layer((2, 2, 3, 6), (7, 9), 18, dilation=(1, 2), padding=(3, 8)),
+    "long_rows_of_2": layer((2, 5, 70, 2), (2, 3), 3, stride=(1, 2), padding=1),
+    "long_rows_of_5": layer((1, 330, 5), 3, 6, padding=((2, 0),)),
     "filter_as_big_as_image": layer((1, 12, 20, 1), (11, 19), 1, padding=((5, 5), (9, 9))),
 }
 

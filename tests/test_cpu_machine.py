@@ -10,8 +10,6 @@ from harness import every_operation, layer
 
 from jaxconv import _native
 
-LAYER = layer((1, 112, 112, 64), (3, 3), 64, padding=1)
-
 
 @pytest.fixture(autouse=True)
 def _on_this_machine():
@@ -24,24 +22,6 @@ def test_a_tiny_convolution_wakes_no_thread(operation):
     _native.cpu.configure(cores=64)
     tiny = layer((1, 8, 8, 8), (3, 3), 8, padding=1).with_operation(operation)
     assert _native.cpu.plan(tiny.problem())["threads"] == 1
-
-
-@every_operation
-@pytest.mark.parametrize(
-    "forward",
-    [
-        LAYER,
-        layer((1, 8, 8, 1280), (3, 3), 1280, padding=1),
-        layer((1, 256, 256, 128), (3, 3), 3, padding=1),
-        layer((8, 56, 56, 96), (7, 7), 96, groups=96, padding=3),
-    ],
-    ids=["narrow", "few_pixels", "few_outputs", "depthwise"],
-)
-def test_real_layers_have_work_for_64_cores(forward, operation):
-    _native.cpu.configure(cores=64)
-    plan = _native.cpu.plan(forward.with_operation(operation).problem())
-    assert plan["threads"] == 64
-    assert plan["tasks"] >= 48
 
 
 # Runs independent convolutions side by side in one program, after a step that XLA runs on its

@@ -26,7 +26,7 @@ from jaxconv._tools.reference import reference
 LAYERS = {
     "odd_image": layer((2, 7, 9, 36), (3, 3), 70, padding=1),
     "whole_vectors": layer((1, 6, 20, 32), (3, 3), 64, padding=1),
-    "one_pixel": layer((3, 3, 3, 5), (3, 3), 3),
+    "one_pixel": layer((3, 3, 2, 5), (3, 3), 3, padding=((0, 0), (1, 0))),
     "cropped_and_overpadded": layer((1, 9, 7, 17), (3, 3), 18, padding=((-2, 6), (9, -1))),
     "groups": layer((2, 5, 6, 40), (3, 3), 36, groups=2, padding=1),
     "video": layer((1, 5, 5, 6, 18), (3, 3, 3), 20, padding=((2, 0), (1, 1), (1, 1))),

@@ -25,6 +25,8 @@ nb::dict describe_plan(const Problem& problem, bool any_host) {
   row["workspace_bytes"] = plan.workspace_bytes();
   row["tasks"] = plan.count_tasks();
   row["threads"] = plan.threads;
+  row["evenness"] = plan.evenness();
+  row["cycles"] = plan.cycles;
   return row;
 }
 

@@ -25,8 +25,9 @@ int stencil_width(int64_t vectors) {
 
 double block_direct(Plan& plan, const Machine& machine, int64_t threads) {
   const Channels channels(plan.problem);
-  const Axes axes = largest_phase(plan.problem);
+  const Axes axes = largest_live_phase(plan.problem);
   const int lanes = plan.isa.variant->lanes;
+  const int panel = lanes * plan.isa.variant->panel_vectors;
   const bool dot = plan.kernel.lanes == Lanes::kSum;
   // The lane that a term of a dot product falls in depends on which pixels share its tile.
   // And the order of a sum over pixels depends on the boxes.
@@ -62,15 +63,21 @@ double block_direct(Plan& plan, const Machine& machine, int64_t threads) {
   const bool adjacent = (channels.groups == 1 || staged) && axes[2].dilation == 1;
   const double steps = ceil_div(whole.taps[2], adjacent ? axes[2].kernel : 1);
   const double copies = count_phases(plan.problem) * channels.groups;
+  const double mean = mean_phase(plan.problem);
 
   const auto estimate = [&](const Block& block) -> Estimate {
     const int64_t vectors = ceil_div(block.outputs, lanes), rows = count_pixels(block);
-    const double each = multiply_add_cycles(plan.kernel.lanes, dot ? block.outputs : vectors);
+    // Part of a panel has fewer multiply-adds for each load.
+    const bool is_cut_short =
+        !dot && block.outputs < channels.outputs && block.outputs % panel != 0;
+    const double each = multiply_add_cycles(plan.kernel.lanes, dot ? block.outputs : vectors) *
+                        (is_cut_short ? 1.2 : 1);
     const double multiply =
         dot ? block.outputs * (steps * (std::ceil(depth / steps / lanes) * each + 0.5) + 4)
             : vectors * (depth * each + steps * 0.3 + 2);
     // A narrow group takes a few lines from each pixel, which are seldom in the first cache.
-    const double read = depth / lanes + (channels.groups > 1 ? steps : 1) * kNewRow;
+    const double read =
+        depth / lanes + (channels.groups > 1 ? steps : 1) * kNewRow + kNewTile / kTileRows;
     const double packed = depth * (dot ? block.outputs : vectors * lanes);
     // A thread packs again only when it moves to other weights.
     const double repeats = chunks * copies > 1 || block.outputs < channels.outputs
@@ -86,7 +93,7 @@ double block_direct(Plan& plan, const Machine& machine, int64_t threads) {
             chunks * (round_up(rows, kTileRows) * (multiply + read) + pack +
                       box_row_cycles(plan, block)) +
                 ceil_div(inputs, whole.inputs) * staging.cycles,
-            plan.takes_boxes() ? floats / l2_floats : 0};
+            plan.takes_boxes() ? floats / l2_floats : 0, mean};
   };
 
   // The weights take up to half of the second cache. The sums that wait for the next chunk pass
@@ -95,12 +102,18 @@ double block_direct(Plan& plan, const Machine& machine, int64_t threads) {
   // Tiles go on from one row of a box to the next.
   granule.images = 1,
   granule.pixels = {1, 1, volume(whole.pixels) > whole.pixels[2] ? 1 : kTileRows};
-  granule.outputs = dot ? kDotColumns : lanes * plan.isa.variant->panel_vectors;
+  granule.outputs = dot ? kDotColumns : panel;
   if (has_norm) granule.outputs = channels.outputs;
   fitting.outputs = even_block(channels.outputs, l2_floats / 2 / depth, granule.outputs);
   const int64_t waiting = chunks > 1 ? round_up(fitting.outputs, lanes) : 0;
   if (!plan.takes_boxes()) {
     fitting.pixels[2] = even_block(pixels, l2_floats / std::max(waiting, kListedPixel), kTileRows);
+  }
+
+  // Tasks that share a panel each pack it, so with few panels for the threads, halves may be
+  // better.
+  if (!dot && !has_norm && 2 * copies * ceil_div(channels.outputs, granule.outputs) < threads) {
+    granule.outputs = 2 * lanes;
   }
 
   Search search(whole, granule, fitting);
@@ -134,7 +147,7 @@ double block_lanewise(Plan& plan, const Machine& machine) {
 
 double block_stencil(Plan& plan, const Machine& machine) {
   const Channels channels(plan.problem);
-  const Axes axes = largest_phase(plan.problem);
+  const Axes axes = largest_live_phase(plan.problem);
   const int lanes = plan.isa.variant->lanes;
   const bool by_pixel = plan.kernel.lanes == Lanes::kPixels;
   const int64_t pixel_lanes = by_pixel ? lanes : 1, channel_lanes = by_pixel ? 1 : lanes;
@@ -149,7 +162,16 @@ double block_stencil(Plan& plan, const Machine& machine) {
   if (plan.problem.fusion.has(kNormStep)) granule.outputs = whole.outputs;
   granule.pixels[2] = plan.stencil_width * pixel_lanes;
   whole.pixels[2] = round_up(whole.pixels[2], granule.pixels[2]);
-  const double copies = count_phases(plan.problem) * plan.problem.batch;
+  // Taps of a row share their loads only if they lie a vector apart, and few loads are aligned.
+  const double loads = by_pixel && axes[2].kernel < 2 * lanes ? 2 : 1;
+  const double each = loads * stencil_cycles(plan.stencil_width) / plan.stencil_width;
+  const int64_t step = axes[2].stride * plan.operands.lhs.channels;
+  const bool scatters = make_phase(plan.problem, 0).result.step[2] > 1;
+  // In backward-data, the weights of a group's lanes lie in different rows of w.
+  const bool gathers = plan.problem.operation == Operation::kBackwardData && !by_pixel &&
+                       channels.inputs * channels.outputs > 1;
+  const double mean = mean_phase(plan.problem);
+  const double picking = gathers ? 2 * lanes : 2;
 
   const auto estimate = [&](const Block& block) -> Estimate {
     const double slots = halo_slots(axes, block), pixels = volume(block.pixels);
@@ -157,22 +179,26 @@ double block_stencil(Plan& plan, const Machine& machine) {
     const double terms = volume(block.taps) * channels.inputs;
     const double groups = std::min(channels.groups, ceil_div(block.outputs, channels.outputs) + 1);
     const double planes = (by_pixel ? groups : units) * channels.inputs;
-    const double copy = by_pixel ? std::ceil(planes / lanes) * kTranspose + 2
+    const double copy = by_pixel ? plane_cycles(step, planes, lanes)
                                  : planes * spread_cycles(channels, lanes) + kNewRow;
-    const double each = stencil_cycles(plan.stencil_width) / plan.stencil_width;
-    const double multiply = units * pixels / pixel_lanes * (terms * each + 1);
-    const double write = pixels * (by_pixel ? units * (channels.all_outputs() > 1 ? 3 : 0.5)
-                                            : units * kCopy + kNewRow);
+    const double rows = pixels / block.pixels[2];
+    const double multiply = units * (pixels / pixel_lanes * (terms * each + 1) + rows * kNewRow);
+    const double write = by_pixel ? units * (pixels * (scatters ? 5 : 0.3) + rows * 4 * kNewRow)
+                                  : pixels * (units * kCopy + kNewRow);
+    // A thread packs again only when it moves to other weights.
+    const double tap_blocks = count_blocks(whole.taps, block.taps);
+    const double boxes = plan.problem.batch * count_blocks(whole.pixels, block.pixels);
+    const double repeats = tap_blocks > 1 ? 1 : std::min(1.0, machine.cores / boxes);
+    const double pack = units * (terms * (kCopy + picking) +
+                                 (by_pixel ? 1 : 1 + channels.inputs) * lanes * kNewRow);
     const Staging staging(plan, plan.operands.lhs, with_taps(axes, block.taps), block,
                           groups * channels.inputs);
     const double floats = (planes * slots + units * pixels) * channel_lanes +
-                          units * terms * lanes + 2 * slots + staging.floats;
-    return {
-        copies * count_blocks(whole.pixels, block.pixels) * ceil_div(whole.outputs, block.outputs),
-        count_blocks(whole.taps, block.taps) *
-                (slots * copy + multiply + kNewBlock + staging.cycles) +
-            write,
-        floats * sizeof(float) / machine.l2_bytes};
+                          units * terms * lanes + (by_pixel ? 0 : 2 * slots) + staging.floats;
+    return {count_phases(plan.problem) * boxes * ceil_div(whole.outputs, block.outputs),
+            tap_blocks * (slots * copy + repeats * pack + multiply + kNewBlock + staging.cycles) +
+                write,
+            floats * sizeof(float) / machine.l2_bytes, mean};
   };
 
   Search search(whole, granule);

@@ -32,6 +32,8 @@ double block_weight_gradient(Plan& plan, const Machine& machine) {
   const Channels channels(problem);
   const int lanes = plan.isa.variant->lanes;
   const bool dot = plan.kernel.lanes == Lanes::kSum, by_group = plan.by_group();
+  const int panel = lanes * plan.isa.variant->panel_vectors;
+  const int64_t x_step = problem.axes[2].stride * problem.input_channels;
   const Block whole{.images = plan.pixels().images,
                     .pixels = plan.pixels().pixels,
                     .taps = sizes(problem.axes, &Axis::kernel),
@@ -51,19 +53,23 @@ double block_weight_gradient(Plan& plan, const Machine& machine) {
     const double multiply =
         dot ? block.outputs * (steps * (std::ceil(pixels / steps / lanes) * each + 0.5) + 4)
             : vectors * (pixels * each + steps * (by_group ? 0.3 : 1) + 4);
-    const double copy_x = by_group ? ceil_div(block.inputs, lanes) * kTranspose
-                                   : vectors * block.inputs * spread_cycles(channels, lanes);
-    const double copy_dy = vectors * (dot ? kTranspose : kCopy);
+    const double copy_x = plan.x_in_streaks(block) ? plane_cycles(x_step, block.inputs, lanes)
+                          : by_group
+                              ? ceil_div(block.inputs, lanes) * kTranspose + kNewRow
+                              : vectors * block.inputs * spread_cycles(channels, lanes) + kNewRow;
+    const double copy_dy = plan.dy_in_streaks(block)
+                               ? plane_cycles(problem.output_channels, block.outputs, lanes)
+                               : vectors * (dot ? kTranspose : kCopy) + kNewRow;
     const int64_t x_channels =
         by_group ? block.inputs : (ceil_div(block.outputs, channels.outputs) + 1) * channels.inputs;
     const Staging x(plan, plan.operands.lhs, with_taps(problem.axes, block.taps), block,
                     x_channels);
     const Staging dy(plan, plan.operands.rhs, pointwise({problem.axes}).axes, block, block.outputs);
-    const double pixel_block = rows * multiply + slots * (copy_x + kNewRow) +
-                               pixels * (copy_dy + kNewRow) + kNewBlock +
+    const double pixel_block = rows * multiply + slots * copy_x + pixels * copy_dy + kNewBlock +
                                plan.terms_per_lane() * (x.cycles + dy.cycles);
 
-    const double columns = dot ? block.outputs : vectors * lanes;
+    // A narrow panel leaves gaps, which leave as many sets of the cache unused.
+    const double columns = dot ? block.outputs : round_up(block.outputs, by_group ? panel : lanes);
     const double operands = slots * (block.inputs * (by_group ? 1 : columns) + 2) +
                             pixels * (columns + 2) + plan.terms_per_lane() * (x.floats + dy.floats);
     // The sums pass through the cache, but need not stay in it.
@@ -76,10 +82,14 @@ double block_weight_gradient(Plan& plan, const Machine& machine) {
 
   const Block granule{.inputs = by_group ? lanes : 1,
                       .outputs = dot        ? kDotColumns
-                                 : by_group ? lanes * plan.isa.variant->panel_vectors
+                                 : by_group ? panel
                                             : 16};
+  // Each image has segments of its own, and only a single one has streaks.
   Block start = whole;
-  if (problem.fusion.has(kSegments)) start.images = 1;  // Each has segments of its own.
+  start.images = 1;
+  const bool gains_streaks = volume(whole.pixels) >= kNewBlock / 2 &&
+                             (plan.x_in_streaks(start) || plan.dy_in_streaks(start));
+  if (!problem.fusion.has(kSegments) && !gains_streaks) start = whole;
   Search search(whole, granule, start);
   return fit_and_split(plan, machine, search, estimate, pixel_blocks);
 }

@@ -12,6 +12,7 @@ inline constexpr double kMultiplyAdd = 0.5;  // For each vector.
 inline constexpr double kCopy = 3;           // For each vector, from outside the core's caches.
 inline constexpr double kTranspose = 6;      // Likewise.
 inline constexpr double kNewRow = 12;        // For a copy to start somewhere else in memory.
+inline constexpr double kNewTile = 60;       // To find its rows, and those of its sums.
 inline constexpr double kNewBlock = 600;     // To work out a block's geometry.
 
 // Pixels at the edge of an image are done apart from their neighbours, which should still be in
@@ -80,7 +81,14 @@ inline double multiply_add_cycles(Lanes lanes, int64_t vectors) {
 // For one pixel of one plane, when the lanes hold channels of several groups.
 inline double spread_cycles(const Channels& channels, int lanes) {
   const int64_t groups = std::min(channels.groups, ceil_div(lanes, channels.outputs));
-  return (groups - 1) * channels.inputs < lanes ? kCopy : lanes;
+  return (groups - 1) * channels.inputs < lanes ? kCopy : 2 * lanes;
+}
+
+// For one pixel of a streak, to cut some columns into planes. Pixels start `step` elements apart.
+inline double plane_cycles(int64_t step, int64_t columns, int lanes) {
+  if (step <= kMostUnzipped) return 2 * kCopy * step / lanes;
+  const double lines = std::min<double>(step, kMostLanes) / kMostLanes * kCopy;
+  return lines + (columns < kLeastTransposed ? 2 * columns : ceil_div(columns, lanes) * kTranspose);
 }
 
 // What the two lanewise macrokernels have in common.

@@ -20,6 +20,13 @@ int64_t phases_along(const Axis& axis) { return std::min(axis.stride, axis.input
 // Taps this far apart fall on the same phase.
 int64_t tap_period(const Axis& axis) { return axis.stride / std::gcd(axis.stride, axis.dilation); }
 
+// Each of the first taps falls on a phase of its own, and the others on the same ones.
+int64_t phases_with_taps(const Axis& axis) { return std::min(axis.kernel, tap_period(axis)); }
+
+int64_t phases_along(const Axis& axis, bool skips) {
+  return skips ? std::min(phases_with_taps(axis), phases_along(axis)) : phases_along(axis);
+}
+
 // Position i of dx meets tap t at position (i + padding - t * dilation) / stride of dy, wherever
 // that division is exact. Returns the axis of a phase, and the tap of w that it applies first.
 std::pair<Axis, int64_t> reverse(const Axis& axis, int64_t remainder) {
@@ -57,6 +64,16 @@ void lengthen_rows(Problem& problem) {
   }
 }
 
+// A window that covers the width never moves, so it may be said to move by its own size.
+void fold_width(Problem& problem) {
+  Problem covered = problem;
+  Axis& width = covered.axes.back();
+  if (width.output == 1) width.stride = width.kernel;
+  fold_width_into_channels(covered);
+  if (is_pointwise(width)) problem = covered;
+  fold_width_into_channels(problem);
+}
+
 }  // namespace
 
 bool is_pointwise(const Axis& axis) {
@@ -83,6 +100,16 @@ Range outputs_inside(const Axis& axis, int64_t tap) {
   return inside(tap * axis.dilation - axis.padding_low, axis.stride, axis.output, axis.input);
 }
 
+Ranges live_taps(const Axes& axes) {
+  Ranges taps;
+  for (int i = 0; i < kMaxRank; ++i) {
+    const Axis& axis = axes[i];
+    const int64_t travel = (axis.output - 1) * axis.stride;
+    taps[i] = inside(travel - axis.padding_low, axis.dilation, axis.kernel, travel + axis.input);
+  }
+  return taps;
+}
+
 Strides Strides::dense(const Point& sizes, int64_t elements_per_point) {
   Strides strides{.image_step = elements_per_point};
   for (int i = kMaxRank - 1; i >= 0; --i) {
@@ -106,6 +133,25 @@ void list_offsets(const Strides& strides, const Ranges& ranges, Range images, Of
   }
 }
 
+void Streaks::add(Streak next) {
+  if (next.count <= 0) return;
+  if (!list.empty()) {
+    Streak& last = list.back();
+    if (last.offset < 0 ? next.offset < 0 : next.offset == last.offset + last.count * step) {
+      last.count += next.count;
+      return;
+    }
+  }
+  list.push_back(next);
+}
+
+void list_streaks(const Strides& strides, const Point& sizes, Streaks& streaks) {
+  streaks.restart(strides.step[2]);
+  for (int64_t d = 0; d < sizes[0]; ++d) {
+    for (int64_t h = 0; h < sizes[1]; ++h) streaks.add({strides.at({d, h, 0}), sizes[2]});
+  }
+}
+
 Channels::Channels(const Problem& problem)
     : groups(problem.groups),
       inputs(problem.group_inputs()),
@@ -119,10 +165,23 @@ Channels::Channels(const Problem& problem)
   }
 }
 
+bool skips_phases(const Problem& problem) {
+  const Fusion& fusion = problem.fusion;
+  const bool changes_zeros =
+      fusion.has(kBias) || fusion.has(kResidual) ||
+      fusion.epilogue.activation.kind != Activation::kNone ||
+      fusion.steps() & (kScaleStep | kKeptSumsStep | kNormStep | kStatisticsStep | kGateStep);
+  return problem.operation == Operation::kBackwardData && !changes_zeros &&
+         std::ranges::any_of(problem.axes, [](const Axis& axis) {
+           return phases_with_taps(axis) < phases_along(axis);
+         });
+}
+
 int64_t count_phases(const Problem& problem) {
   if (problem.operation != Operation::kBackwardData) return 1;
+  const bool skips = skips_phases(problem);
   const auto& [depth, height, width] = problem.axes;
-  return phases_along(depth) * phases_along(height) * phases_along(width);
+  return phases_along(depth, skips) * phases_along(height, skips) * phases_along(width, skips);
 }
 
 Phase make_phase(const Problem& problem, int64_t index) {
@@ -133,10 +192,16 @@ Phase make_phase(const Problem& problem, int64_t index) {
   if (problem.operation != Operation::kBackwardData) return {problem.axes, x, w, y};
 
   Phase phase{.source = y, .weights = w, .result = x};
+  const bool skips = skips_phases(problem);
   BlockIndex remainders(index);
   for (int i = kMaxRank - 1; i >= 0; --i) {
     const Axis& axis = problem.axes[i];
-    const int64_t remainder = remainders.take(phases_along(axis));
+    int64_t remainder = remainders.take(phases_along(axis, skips));
+    if (phases_along(axis, skips) < phases_along(axis)) {
+      // The phases count by their taps. One that falls past the end of dx has no outputs.
+      const int64_t position = remainder * axis.dilation - axis.padding_low;
+      remainder = std::min(modulo(position, axis.stride), axis.input);
+    }
     const auto [reversed, first_tap] = reverse(axis, remainder);
     phase.axes[i] = reversed;
     phase.result.origin += remainder * x.step[i];
@@ -144,6 +209,15 @@ Phase make_phase(const Problem& problem, int64_t index) {
     phase.weights.origin += first_tap * w.step[i];
     phase.weights.step[i] *= -std::min(tap_period(axis), axis.kernel);
   }
+  return phase;
+}
+
+Phase under_taps(Phase phase, const Ranges& taps) {
+  for (int i = 0; i < kMaxRank; ++i) {
+    phase.axes[i].kernel = taps[i].size();
+    phase.axes[i].padding_low -= taps[i].begin * phase.axes[i].dilation;
+  }
+  phase.weights.origin = phase.weights.at(corner(taps));
   return phase;
 }
 
@@ -163,10 +237,32 @@ Axes largest_phase(const Problem& problem) {
   return axes;
 }
 
+Axes largest_live_phase(const Problem& problem) {
+  Axes axes = largest_phase(problem);
+  const Point live = sizes(live_taps(axes));
+  for (int i = 0; i < kMaxRank; ++i) {
+    Axis& axis = axes[i];
+    // The phases of backward-data differ in their padding.
+    const int64_t most = problem.operation == Operation::kBackwardData
+                             ? ceil_div(axis.input + axis.output - 1, axis.dilation)
+                             : live[i];
+    axis.kernel = std::clamp<int64_t>(most, 1, axis.kernel);
+  }
+  return axes;
+}
+
+double mean_phase(const Problem& problem) {
+  const double most = volume(sizes(largest_phase(problem), &Axis::kernel));
+  return std::min(1.0, problem.taps() / (count_phases(problem) * most));
+}
+
 Problem simplify(Problem problem) {
   lengthen_rows(problem);
-  fold_width_into_channels(problem);
-  lengthen_rows(problem);
+  // Where the whole width becomes one pixel, the axis before it takes its place.
+  for (int i = 0; i < problem.rank; ++i) {
+    fold_width(problem);
+    lengthen_rows(problem);
+  }
   return problem;
 }
 

@@ -47,6 +47,9 @@ using Ranges = std::array<Range, kMaxRank>;
 inline bool empty(const Ranges& ranges) {
   return ranges[0].empty() || ranges[1].empty() || ranges[2].empty();
 }
+inline Ranges intersect(const Ranges& a, const Ranges& b) {
+  return {intersect(a[0], b[0]), intersect(a[1], b[1]), intersect(a[2], b[2])};
+}
 inline Point sizes(const Ranges& ranges) {
   return {ranges[0].size(), ranges[1].size(), ranges[2].size()};
 }
@@ -75,6 +78,9 @@ Range inside(int64_t first, int64_t step, int64_t count, int64_t size);
 // The taps of one output, and the outputs of one tap, that read the input and not its padding.
 Range taps_inside(const Axis& axis, int64_t output);
 Range outputs_inside(const Axis& axis, int64_t tap);
+
+// The taps outside these read nothing but padding, as most do if the kernel outgrows the input.
+Ranges live_taps(const Axes& axes);
 
 // From the input of the first valid tap to that of another.
 inline Point distance(const Axes& axes, const Ranges& valid_taps, const Point& tap) {
@@ -130,6 +136,23 @@ struct Strides {
 // Lists the points of a block in row-major order, with the images innermost.
 void list_offsets(const Strides& strides, const Ranges& ranges, Range images, Offsets& offsets);
 
+// Some rows of a tensor that lie evenly apart. A negative offset stands for rows of zeros.
+struct Streak {
+  int64_t offset, count;
+};
+
+// Offsets in short, for rows so narrow that to list them would take longer than to copy them.
+struct Streaks {
+  int64_t step = 0;  // From one row of a streak to the next.
+  std::vector<Streak> list;
+
+  void restart(int64_t new_step) { step = new_step, list.clear(); }
+  void add(Streak next);  // Lengthens the last one where it can.
+};
+
+// Lists the points of a block of one image, from its corner on.
+void list_streaks(const Strides& strides, const Point& sizes, Streaks& streaks);
+
 // The channels of an operation. `inputs` and `outputs` count those of one group, on the side that
 // is read and the side that is written, so backward-data swaps them.
 struct Channels {
@@ -153,8 +176,18 @@ struct Phase {
   Strides source, weights, result;
 };
 
+// With a stride beyond the kernel's size, no tap reaches some phases of dx. Unless a step changes
+// their zeros, they are not counted as phases, and the whole result must be cleared beforehand.
+bool skips_phases(const Problem& problem);
+
 int64_t count_phases(const Problem& problem);
 Phase make_phase(const Problem& problem, int64_t index);
+
+// The same outputs under some of their taps.
+Phase under_taps(Phase phase, const Ranges& taps);
+inline Phase under_live_taps(const Phase& phase) {
+  return under_taps(phase, live_taps(phase.axes));
+}
 
 // The part of a box that a phase has.
 inline Box within(const Phase& phase, Box box) {
@@ -172,9 +205,13 @@ bool is_pointwise(const Axis& axis);
 
 // Sizes that no phase exceeds.
 Axes largest_phase(const Problem& problem);
+Axes largest_live_phase(const Problem& problem);  // Likewise, under their live taps.
 inline int64_t most_pixels(const Problem& problem) {
   return problem.batch * volume(sizes(largest_phase(problem), &Axis::output));
 }
+
+// The taps of the average phase, over those of the largest.
+double mean_phase(const Problem& problem);
 
 // The same memory read as a problem that suits the kernels better. A bias and a scale repeat along
 // the new channels.

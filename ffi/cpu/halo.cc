@@ -1,7 +1,6 @@
 #include "cpu/halo.h"
 
 #include <numeric>
-#include <utility>
 
 namespace jaxconv::cpu {
 
@@ -14,19 +13,39 @@ HaloAxis::HaloAxis(const Axis& axis, int64_t outputs, int64_t taps) {
   unbroken_ = shift_ < outputs ? segment_size_ : outputs;
 }
 
-void HaloAxis::list(const Axis& axis, PadMode mode, int64_t step, Offsets& offsets) const {
-  offsets.assign(size(), kOutside);
-  int64_t* slots = offsets.data();
+void HaloAxis::list(const Axis& axis, PadMode mode, int64_t step, Streaks& streaks) const {
+  streaks.restart(std::min(axis.stride, axis.input) * step);
   for (int64_t segment = 0; segment < segments_; ++segment) {
-    for (int64_t run = 0; run * unbroken_ < segment_size_; ++run, slots += unbroken_) {
+    for (int64_t run = 0; run * unbroken_ < segment_size_; ++run) {
       const int64_t first = (segment + run * period_) * axis.dilation - axis.padding_low;
+      const auto add_padding = [&](Range slots) {
+        if (mode == PadMode::kConstant) return streaks.add({kOutside, slots.size()});
+        for (int64_t i = slots.begin; i < slots.end; ++i) {
+          streaks.add({repeated(first + i * axis.stride, axis.input, mode) * step, 1});
+        }
+      };
       const Range real = inside(first, axis.stride, unbroken_, axis.input);
-      for (int64_t i = real.begin; i < real.end; ++i) slots[i] = (first + i * axis.stride) * step;
-      for (int64_t i = 0; mode != PadMode::kConstant && i < unbroken_; ++i) {
-        if (slots[i] < 0) slots[i] = repeated(first + i * axis.stride, axis.input, mode) * step;
+      add_padding({0, real.begin});
+      if (!real.empty()) streaks.add({(first + real.begin * axis.stride) * step, real.size()});
+      add_padding({real.end, unbroken_});
+    }
+  }
+}
+
+std::vector<Chain> HaloAxis::chains(int64_t taps, int64_t distance) const {
+  // Within a segment, taps this far apart are neighbours in a chain.
+  const int64_t link = distance % shift_ == 0 ? distance / shift_ * period_ : taps;
+  std::vector<Chain> chains;
+  for (int64_t start = 0; start < taps; start += kMaxChain * link) {
+    for (int64_t first = start; first < std::min(start + link, taps); ++first) {
+      Chain& chain = chains.emplace_back();
+      for (int64_t tap = first; tap < taps && chain.length < kMaxChain; tap += link) {
+        chain.taps[chain.length++] = tap;
       }
     }
   }
+  std::ranges::stable_sort(chains, {}, &Chain::length);
+  return chains;
 }
 
 void Halo::shape(const Axes& axes, const Point& outputs, const Point& taps, int64_t images) {
@@ -34,28 +53,30 @@ void Halo::shape(const Axes& axes, const Point& outputs, const Point& taps, int6
   slots_ = Strides::dense({axes_[0].size(), axes_[1].size(), axes_[2].size()}, images);
 }
 
-std::vector<Chain> Halo::chains(int64_t taps, int64_t distance) const {
-  const HaloAxis& row = axes_[2];
-  std::vector<int64_t> tap_in_slot(row.size(), -1);
-  for (int64_t tap = 0; tap < taps; ++tap) tap_in_slot[row.slot(tap)] = tap;
-
-  std::vector<Chain> chains;
-  for (int64_t first = 0; first < row.size(); ++first) {
-    Chain chain{};
-    for (int64_t slot = first;
-         slot < row.size() && tap_in_slot[slot] >= 0 && chain.length < kMaxChain;
-         slot += distance) {
-      chain.taps[chain.length++] = std::exchange(tap_in_slot[slot], -1);
-    }
-    if (chain.length > 0) chains.push_back(chain);
+void Halo::list_along(int axis, const Phase& phase, const PadModes& modes) {
+  axes_[axis].list(phase.axes[axis], modes[axis], phase.source.step[axis], streaks_);
+  along_[axis].resize(axes_[axis].size());
+  int64_t* slot = along_[axis].data();
+  for (const auto [offset, count] : streaks_.list) {
+    for (int64_t i = 0; i < count; ++i) *slot++ = offset < 0 ? offset : offset + i * streaks_.step;
   }
-  std::ranges::stable_sort(chains, {}, &Chain::length);
-  return chains;
+}
+
+void Halo::list(const Phase& phase, Streaks& streaks, const PadModes& modes) {
+  list_along(0, phase, modes), list_along(1, phase, modes);
+  axes_[2].list(phase.axes[2], modes[2], phase.source.step[2], streaks_);
+  streaks.restart(streaks_.step);
+  for (int64_t d : along_[0]) {
+    for (int64_t h : along_[1]) {
+      for (const auto [offset, count] : streaks_.list) {
+        streaks.add({phase.source.origin + d + h + offset, count});
+      }
+    }
+  }
 }
 
 void Halo::list(const Phase& phase, Offsets& offsets, const PadModes& modes) {
-  for (int i = 0; i < kMaxRank; ++i)
-    axes_[i].list(phase.axes[i], modes[i], phase.source.step[i], along_[i]);
+  for (int i = 0; i < kMaxRank; ++i) list_along(i, phase, modes);
   offsets.resize(size());
   const int64_t images = slots_.step[2], width = along_[2].size();
   const int64_t* columns = along_[2].data();

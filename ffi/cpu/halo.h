@@ -7,6 +7,11 @@
 
 namespace jaxconv::cpu {
 
+struct Chain {
+  int length;
+  std::array<int64_t, kMaxChain> taps;
+};
+
 // Orders the positions along one axis so that, whatever the stride and the dilation, output i
 // finds the input of a tap in slot(tap) + i. With stride 2, three taps and four outputs:
 //
@@ -23,7 +28,10 @@ class HaloAxis {
   int64_t slot(int64_t tap) const { return tap % period_ * segment_size_ + tap / period_ * shift_; }
 
   // Each slot's position times `step`, or kOutside. The axis has the same stride and dilation.
-  void list(const Axis& axis, PadMode mode, int64_t step, Offsets& offsets) const;
+  void list(const Axis& axis, PadMode mode, int64_t step, Streaks& streaks) const;
+
+  // Links the taps whose slots are `distance` apart. Shorter chains come first.
+  std::vector<Chain> chains(int64_t taps, int64_t distance) const;
 
   // Stays negative when offsets along the other axes are added.
   static constexpr int64_t kOutside = -(int64_t{1} << 60);
@@ -33,11 +41,6 @@ class HaloAxis {
   int64_t shift_;   // in which they start this many slots apart.
   int64_t segments_, segment_size_;
   int64_t unbroken_;  // So many slots in a row are one stride apart.
-};
-
-struct Chain {
-  int length;
-  std::array<int64_t, kMaxChain> taps;
 };
 
 class Halo {
@@ -51,17 +54,20 @@ class Halo {
     return slots_.at({axes_[0].slot(tap[0]), axes_[1].slot(tap[1]), axes_[2].slot(tap[2])});
   }
 
-  // Links the taps of a row whose slots are `distance` apart. Shorter chains come first.
-  std::vector<Chain> chains(int64_t taps, int64_t distance) const;
+  const HaloAxis& row() const { return axes_[2]; }
 
   // Where each slot lies in the source, for the first outputs, taps and images of a phase. The
   // images are innermost.
   void list(const Phase& phase, Offsets& offsets, const PadModes& modes = {});
+  void list(const Phase& phase, Streaks& streaks, const PadModes& modes = {});  // For one image.
 
  private:
+  void list_along(int axis, const Phase& phase, const PadModes& modes);
+
   std::array<HaloAxis, kMaxRank> axes_;
   Strides slots_;
   std::array<Offsets, kMaxRank> along_;
+  Streaks streaks_;  // Along one axis.
 };
 
 }  // namespace jaxconv::cpu

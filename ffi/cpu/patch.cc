@@ -60,15 +60,6 @@ double staged_pixels(const Axes& axes, const Point& outputs) {
   return pixels;
 }
 
-Phase under_taps(Phase phase, const Ranges& taps) {
-  for (int i = 0; i < kMaxRank; ++i) {
-    phase.axes[i].kernel = taps[i].size();
-    phase.axes[i].padding_low -= taps[i].begin * phase.axes[i].dilation;
-  }
-  phase.weights.origin = phase.weights.at(corner(taps));
-  return phase;
-}
-
 Patch::Patch() = default;
 Patch::~Patch() = default;
 

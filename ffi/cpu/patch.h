@@ -31,9 +31,6 @@ struct PatchAxis {
 // The most pixels that are staged for so many outputs of each image.
 double staged_pixels(const Axes& axes, const Point& outputs);
 
-// The same outputs under some of their taps.
-Phase under_taps(Phase phase, const Ranges& taps);
-
 // Neighbouring pixels of one image, from the operand or its state, to a thread's buffer.
 struct Copy {
   int64_t image, from, to, pixels;

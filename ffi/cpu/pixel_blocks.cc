@@ -47,11 +47,19 @@ void PixelBlocks::locate(const Part& part, int member, PixelBlock& block) const 
     block.axes = local.axes;
     block.halo.shape(local.axes, pixels, sizes(local.axes, &Axis::kernel), block.images);
   }
-  block.halo.list(local, x.rows);
+  if (plan_.x_in_streaks(plan_.block)) {
+    block.halo.list(local, x.streaks);
+  } else {
+    block.halo.list(local, x.rows);
+  }
 
   dy.patch.locate(plan_.operands.rhs, pointwise(phase_), part.box, dy_channels_,
                   member ? block.dy[0].patch.end() : 0);
-  list_offsets(dy.patch.strides_from_corner(), all_of(pixels), {0, block.images}, dy.rows);
+  if (plan_.dy_in_streaks(plan_.block)) {
+    list_streaks(dy.patch.strides_from_corner(), pixels, dy.streaks);
+  } else {
+    list_offsets(dy.patch.strides_from_corner(), all_of(pixels), {0, block.images}, dy.rows);
+  }
 }
 
 }  // namespace jaxconv::cpu

@@ -11,7 +11,8 @@ namespace jaxconv::cpu {
 struct PixelBlock {
   struct Located {
     Patch patch;
-    Offsets rows;
+    Offsets rows;  // None if the plan takes this operand in streaks.
+    Streaks streaks;
   };
 
   int64_t images;

@@ -1,7 +1,5 @@
 #include "cpu/pixel_list.h"
 
-#include <tuple>
-
 namespace jaxconv::cpu {
 namespace {
 
@@ -20,77 +18,105 @@ int64_t end_of_taps(const Axis& axis, int64_t output, Range taps) {
   return std::min(leaves, ceil_div(-earlier, axis.stride));
 }
 
+// The least block of an image that holds some pixels, which are counted in row-major order.
+Ranges block_around(const Point& sizes, Range pixels) {
+  Ranges block = all_of(sizes);
+  for (int64_t i = 0, whole = volume(sizes); i < kMaxRank; whole /= sizes[i++]) {
+    const int64_t first = pixels.begin, last = pixels.end - 1, part = whole / sizes[i];
+    if (first / whole == last / whole) block[i] = {first % whole / part, last % whole / part + 1};
+  }
+  return block;
+}
+
 }  // namespace
 
 void PixelList::clear() {
   runs_.clear();
+  taps_ = {};
   size_ = 0;
 }
 
 void PixelList::add(const Phase& phase, int64_t images, Range pixels) {
-  pixels.end =
-      std::clamp(images * volume(sizes(phase.axes, &Axis::output)), pixels.begin, pixels.end);
-  const int64_t width = phase.axes[2].output;
-  rows_.clear();
-  for (int64_t row = pixels.begin / width; !pixels.empty() && row * width < pixels.end; ++row) {
-    add_row(phase, row, intersect({0, width}, pixels + -row * width));
-  }
-  const auto taps_of = [](const Row& row) { return std::tie(row.depth_taps, row.height_taps); };
-  std::ranges::sort(rows_, {}, [](const Row& row) {
-    return std::tie(row.depth_taps, row.height_taps, row.result);
-  });
-
-  size_ += pixels.size();
-  run_of_pixel_.resize(std::max<size_t>(size_, run_of_pixel_.size()));
+  const Point image = sizes(phase.axes, &Axis::output);
+  pixels = intersect(pixels, {0, images * volume(image)});
+  if (pixels.empty()) return;
+  run_of_pixel_.resize(std::max<size_t>(size_ + pixels.size(), run_of_pixel_.size()));
   sources_.resize(run_of_pixel_.size());
   results_.resize(run_of_pixel_.size());
-  for (auto first = rows_.begin(), end = first; first != rows_.end(); first = end) {
-    while (end != rows_.end() && taps_of(*end) == taps_of(*first)) ++end;
-    add_runs(phase, {first, end});
+
+  // Fewer pixels than an image has may still be the end of one and the start of the next.
+  const int64_t seam = round_up(pixels.begin + 1, volume(image));
+  if (pixels.size() < volume(image) && seam < pixels.end) {
+    add(phase, images, {pixels.begin, seam});
+    return add(phase, images, {seam, pixels.end});
+  }
+  const Ranges block = block_around(image, pixels);
+  for (int i = 0; i < kMaxRank; ++i) list_bands(phase.axes[i], block[i], bands_[i]);
+  for (const Band& depth : bands_[0]) {
+    for (const Band& height : bands_[1]) {
+      for (const Band& width : bands_[2]) add_run(phase, {depth, height, width}, pixels);
+    }
   }
 }
 
-void PixelList::add_row(const Phase& phase, int64_t row, Range columns) {
-  const auto& [depth, height, width] = phase.axes;
-  BlockIndex index(row);
-  const int64_t h = index.take(height.output), d = index.take(depth.output);
-  const int64_t image = row / (height.output * depth.output);
-  const Range depth_taps = taps_inside(depth, d), height_taps = taps_inside(height, h);
-  const Point first{first_input(depth, d, depth_taps), first_input(height, h, height_taps), 0};
-  rows_.push_back({depth_taps, height_taps, phase.result.at({d, h, 0}, image),
-                   phase.source.at(first, image), columns});
+void PixelList::list_bands(const Axis& axis, Range outputs, std::vector<Band>& bands) {
+  bands.clear();
+  while (!outputs.empty()) {
+    const Range taps = taps_inside(axis, outputs.begin);
+    const int64_t end = std::min(end_of_taps(axis, outputs.begin, taps), outputs.end);
+    if (bands.empty() || bands.back().taps != taps) bands.push_back({outputs, taps});
+    bands.back().outputs.end = outputs.begin = end;
+  }
 }
 
-// The rows have the same taps in depth and height, so each stretch of columns is one run.
-void PixelList::add_runs(const Phase& phase, std::span<const Row> rows) {
-  const Axis& width = phase.axes[2];
-  Range all = rows[0].columns;
-  for (const Row& row : rows) all = hull(all, row.columns);
-
-  for (Range same{0, all.begin}; same.end < all.end;) {
-    const Range taps = taps_inside(width, same.end);
-    same = {same.end, end_of_taps(width, same.end, taps)};
-    const int64_t source_step = std::min(width.stride, width.input) * phase.source.step[2];
-    const int64_t result_step = phase.result.step[2];
-    const int64_t begin = runs_.empty() ? 0 : runs_.back().end;
-    int64_t end = begin;
-    for (const Row& row : rows) {
-      const Range columns = intersect(row.columns, same);
-      if (columns.empty()) continue;
-      int64_t source = row.source + first_input(width, columns.begin, taps) * phase.source.step[2];
-      int64_t result = row.result + columns.begin * result_step;
-      for (int64_t i = 0; i < columns.size(); ++i, source += source_step, result += result_step) {
-        sources_[end] = source;
-        results_[end++] = result;
+void PixelList::add_run(const Phase& phase, const std::array<Band, kMaxRank>& bands, Range pixels) {
+  const auto& [depth, height, width] = phase.axes;
+  const int64_t image_size = depth.output * height.output * width.output;
+  const Range images{pixels.begin / image_size, ceil_div(pixels.end, image_size)};
+  const int64_t source_step = std::min(width.stride, width.input) * phase.source.step[2];
+  const int64_t result_step = phase.result.step[2];
+  int64_t end = size_;
+  for (int64_t image = images.begin; image < images.end; ++image) {
+    for (int64_t d = bands[0].outputs.begin; d < bands[0].outputs.end; ++d) {
+      for (int64_t h = bands[1].outputs.begin; h < bands[1].outputs.end; ++h) {
+        const int64_t row = image * image_size + (d * height.output + h) * width.output;
+        const Range columns = intersect(bands[2].outputs, pixels + -row);
+        if (columns.empty()) continue;
+        const Point first{first_input(depth, d, bands[0].taps),
+                          first_input(height, h, bands[1].taps),
+                          first_input(width, columns.begin, bands[2].taps)};
+        const int64_t source = phase.source.at(first, image);
+        const int64_t result = phase.result.at({d, h, columns.begin}, image);
+        for (int64_t i = 0; i < columns.size(); ++i, ++end) {
+          sources_[end] = source + (bands[2].taps.empty() ? 0 : i * source_step);
+          results_[end] = result + i * result_step;
+        }
       }
     }
-    if (end == begin) continue;
-    Ranges valid_taps{rows[0].depth_taps, rows[0].height_taps, taps};
-    if (empty(valid_taps)) valid_taps = {};
-    if (runs_.empty() || runs_.back().valid_taps != valid_taps) runs_.push_back({valid_taps});
-    runs_.back().end = end;
-    std::fill(&run_of_pixel_[begin], run_of_pixel_.data() + end, runs_.size() - 1);
   }
+  if (end == size_) return;
+
+  Run run{.valid_taps{bands[0].taps, bands[1].taps, bands[2].taps}};
+  if (empty(run.valid_taps)) {
+    run.valid_taps = {};
+  } else {
+    const Strides numbers = Strides::dense(sizes(phase.axes, &Axis::kernel), 1);
+    const auto& [d, h, w] = run.valid_taps;
+    run.taps = {numbers.at(corner(run.valid_taps)), numbers.at({d.end - 1, h.end - 1, w.end})};
+    taps_ = taps_.empty() ? run.taps : hull(taps_, run.taps);
+  }
+  if (runs_.empty() || runs_.back().valid_taps != run.valid_taps) runs_.push_back(run);
+  std::fill(&run_of_pixel_[size_], run_of_pixel_.data() + end, runs_.size() - 1);
+  runs_.back().end = size_ = end;
+}
+
+Range PixelList::tiles_under(Range taps) const {
+  if (intersect(taps, taps_).empty()) return {};
+  const auto misses = [=](const Run& run) { return intersect(taps, run.taps).empty(); };
+  const auto first = std::find_if_not(runs_.begin(), runs_.end(), misses);
+  if (first == runs_.end()) return {};
+  const int64_t begin = first == runs_.begin() ? 0 : first[-1].end;
+  return {begin - begin % kTileRows, std::find_if_not(runs_.rbegin(), runs_.rend(), misses)->end};
 }
 
 void list_steps(const Phase& phase, const Chunk& chunk, const Ranges& valid_taps, Steps& steps) {

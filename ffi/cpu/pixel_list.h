@@ -21,6 +21,8 @@ class PixelList {
   bool same_taps(int64_t a, int64_t b) const { return run_of(a) == run_of(b); }
   int64_t end_of_run(int64_t pixel) const { return runs_[run_of(pixel)].end; }
   Range tile_after(Range tile) const { return {tile.end, std::min(tile.end + kTileRows, size())}; }
+  // From the start of the first tile that has any of these taps, to the last pixel that has.
+  Range tiles_under(Range taps) const;
 
   // Where each pixel's first valid tap reads, and where the result goes.
   int64_t source(int64_t pixel) const { return sources_[pixel]; }
@@ -32,22 +34,23 @@ class PixelList {
   }
 
  private:
-  // Some neighbours along the width. The offsets are those of column zero.
-  struct Row {
-    Range depth_taps, height_taps;
-    int64_t result, source;
-    Range columns;
+  // Neighbours along one axis that have the same valid taps.
+  struct Band {
+    Range outputs, taps;
   };
 
   struct Run {
     Ranges valid_taps;
+    Range taps;  // From the first of them to the last, in row-major order.
     int64_t end;
   };
 
-  void add_row(const Phase& phase, int64_t row, Range columns);
-  void add_runs(const Phase& phase, std::span<const Row> rows);
+  static void list_bands(const Axis& axis, Range outputs, std::vector<Band>& bands);
+  // Adds those of the pixels that lie where the bands cross.
+  void add_run(const Phase& phase, const std::array<Band, kMaxRank>& bands, Range pixels);
 
-  std::vector<Row> rows_;
+  std::array<std::vector<Band>, kMaxRank> bands_;
+  Range taps_;  // Of all the runs.
   std::vector<Run> runs_;
   std::vector<int> run_of_pixel_;
   Offsets sources_, results_;

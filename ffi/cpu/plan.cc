@@ -115,6 +115,13 @@ bool loads_by_tile(const Plan& plan) {
          std::ranges::all_of(plan.problem.axes, is_pointwise);
 }
 
+// A halo has the images innermost, and wider pixels need their offsets for prefetching.
+bool has_streaks(const Plan& plan, const Block& block, int64_t channels) {
+  constexpr int64_t kMostChannels = 8;
+  return !plan.pairs && block.images == 1 && block.pixels[2] >= plan.isa.variant->lanes &&
+         channels <= kMostChannels;
+}
+
 double choose_blocks(Plan& plan, const Request& request) {
   switch (plan.kernel.macrokernel) {
     case Macrokernel::kDirect:
@@ -169,6 +176,7 @@ Plan make_plan(const Request& request) {
     const double cycles = choose_blocks(plan, request);
     if (cycles < best_cycles) best = plan, best_cycles = cycles;
   }
+  best.cycles = best_cycles;
   best.threads = request.machine.threads_worth_waking(best_cycles, request.threads);
   return best;
 }
@@ -196,6 +204,14 @@ PixelCount Plan::pixels() const {
   PixelCount count{problem.batch - partner.images, sizes(largest_phase(problem), &Axis::output)};
   for (int i = 0; i < kMaxRank; ++i) count.pixels[i] -= partner.pixels[i];
   return count;
+}
+
+bool Plan::x_in_streaks(const Block& block) const {
+  return by_group() && has_streaks(*this, block, block.inputs);
+}
+
+bool Plan::dy_in_streaks(const Block& block) const {
+  return kernel.lanes == Lanes::kSum && has_streaks(*this, block, block.outputs);
 }
 
 int64_t Plan::phases_apart() const {
@@ -237,6 +253,26 @@ int64_t Plan::count_tasks() const {
            count_blocks(sizes(problem.axes, &Axis::kernel), block.taps) * splits;
   }
   return output_blocks * boxes().count() * phases_apart();
+}
+
+double Plan::evenness() const {
+  const Channels channels(problem);
+  const PixelCount all = pixels();
+  // The longest task, as a share of all the work.
+  double longest = double(block.images) / all.images * block.outputs / channels.all_outputs();
+  for (int i = 0; i < kMaxRank; ++i)
+    longest *= std::min(1.0, 1.0 * block.pixels[i] / all.pixels[i]);
+  if (problem.operation == Operation::kBackwardWeight) {
+    longest = std::min(longest * ceil_div(boxes().count(), splits),
+                       double(block.outputs) / channels.all_outputs());
+    longest *= double(block.inputs) / channels.inputs * volume(block.taps) / problem.taps();
+  } else if (phases_apart() > 1) {
+    longest /= phases_apart() * mean_phase(problem);
+  }
+  // A thread that finds no task left waits for one task at most.
+  const double rounds =
+      std::min<double>(ceil_div(count_tasks(), threads), (1 - longest) / threads / longest + 1);
+  return 1 / (threads * rounds * longest);
 }
 
 int64_t Plan::workspace_bytes() const {

@@ -117,6 +117,7 @@ struct Plan {
   int stencil_width = 0;  // In vectors.
   int64_t splits = 1;     // Parts of the sum over pixels, in a weight gradient.
   int64_t threads = 1;    // How many are worth waking.
+  double cycles = 0;      // The estimate for one core.
 
   // Whether a task takes channels of one group only.
   bool by_group() const { return kernel.lanes == Lanes::kOutputs || kernel.lanes == Lanes::kSum; }
@@ -127,12 +128,18 @@ struct Plan {
   PixelCount pixels() const;  // What the blocks of pixels cover.
   Boxes boxes() const { return {pixels(), block}; }
 
+  // Whether a weight gradient with this block lists an operand's pixels as Streaks.
+  bool x_in_streaks(const Block& block) const;
+  bool dy_in_streaks(const Block& block) const;
+
   // The slots for the statistics or the gate's sums, and for the bias gradient.
   SumsLayout result_sums() const;
   SumsLayout cotangent_sums() const;
 
   int64_t phases_apart() const;  // That have tasks of their own.
   int64_t count_tasks() const;
+  // At least this share of the threads' time is work, if tasks take as long as they multiply.
+  double evenness() const;
   int64_t workspace_bytes() const;
 
   std::string describe_blocking() const;

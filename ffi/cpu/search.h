@@ -17,11 +17,13 @@ struct Estimate {
   double tasks;
   double task_cycles;
   double cache_share = 0;  // A block fits if this is at most one.
+  double mean_task = 1;    // As a share of the longest, whose cycles those are.
 
   double cycles() const { return tasks * task_cycles; }
   // Threads never start and run in step, so a fraction of a task is lost even in full rounds.
   double cycles_on(int64_t threads) const {
-    return (std::ceil(tasks / threads) + (threads > 1 ? 0.25 : 0)) * task_cycles;
+    const double rounds = std::ceil(tasks / threads);
+    return (1 + (rounds - 1) * mean_task + (threads > 1 ? 0.25 : 0)) * task_cycles;
   }
 };
 
@@ -30,7 +32,7 @@ inline std::array<int64_t*, 9> axes_of(Block& block) {
           &block.taps[1], &block.taps[2],   &block.inputs,    &block.outputs};
 }
 
-// A greedy search that cuts one axis at a time, to two thirds or to a half.
+// A greedy search that cuts one axis at a time.
 class Search {
  public:
   // Blocks are multiples of the granule, or whole axes.
@@ -41,7 +43,7 @@ class Search {
   // Takes the cuts that free the most cache for the least time, until the block fits.
   void fit(auto estimate) {
     for (Estimate now = estimate(block_); now.cache_share > 1; now = estimate(block_)) {
-      const bool found = cut(INFINITY, [&](const Block& block) -> double {
+      const bool found = cut(kCoarse, INFINITY, [&](const Block& block) -> double {
         const Estimate next = estimate(block);
         const double freed = 1 - next.cache_share / now.cache_share;
         // Among cuts that cost nothing, the one that frees the most wins.
@@ -54,7 +56,10 @@ class Search {
 
   // Goes on cutting for as long as that saves time, by giving more threads a task.
   void spread(auto cycles) {
-    while (cut(0.995 * cycles(block_), cycles)) {
+    while (cut(kCoarse, 0.995 * cycles(block_), cycles)) {
+    }
+    // Coarse cuts pass over the sizes whose tasks just fill the last round of many threads.
+    while (cut(kFine, 0.97 * cycles(block_), cycles)) {
     }
   }
 
@@ -71,18 +76,23 @@ class Search {
   const Block& block() const { return block_; }
 
  private:
+  // What a cut may leave of a block, in 24ths.
+  static constexpr int kCoarse[] = {16, 12};
+  static constexpr int kFine[] = {23, 22, 21, 20, 19, 18, 17, 16, 15, 14, 13, 12, 11, 10, 9, 8, 6};
+
   // Makes the cut with the lowest score, if that is below `best`.
-  bool cut(double best, auto score) {
+  bool cut(std::span<const int> shares, double best, auto score) {
     const Block start = block_;
     bool found = false;
     for (size_t axis = 0; axis < axes_of(block_).size(); ++axis) {
-      for (int sixths : {4, 3}) {
+      int64_t tried = *axes_of(whole_)[axis];
+      for (int share : shares) {
         Block trial = start;
         int64_t& size = *axes_of(trial)[axis];
-        const int64_t smaller = even_block(*axes_of(whole_)[axis], ceil_div(size * sixths, 6),
+        const int64_t smaller = even_block(*axes_of(whole_)[axis], ceil_div(size * share, 24),
                                            *axes_of(granule_)[axis]);
-        if (smaller >= size) continue;
-        size = smaller;
+        if (smaller >= std::min(size, tried)) continue;
+        size = tried = smaller;
         if (const double value = score(trial); value < best) {
           best = value, block_ = trial, found = true;
         }

@@ -105,6 +105,12 @@ using Chains = std::array<std::vector<int32_t>, kMaxChain>;
 // in 16 registers.
 inline constexpr int kMaxStencilWidth = 10;
 
+// Pixels that start at most so many elements apart are cut into planes by a few shuffles.
+inline constexpr int kMostUnzipped = 4;
+
+// With fewer columns than this, a transposition costs more than to copy them one by one.
+inline constexpr int kLeastTransposed = 4;
+
 // Rows that lie an odd number of cache lines apart spread over all the sets of a cache.
 constexpr int64_t spread_pitch(int64_t floats) { return (floats + 15) / 16 * 16 | 16; }
 

@@ -78,8 +78,13 @@ class Direct {
     float* const sums = scratch(Buffer::kSums, kTileRows * pitch + pixels_.size() * pixel_pitch);
 
     for (int64_t i = 0; i < chunks; ++i) {
+      // Under a long kernel, a chunk reaches few of the pixels. All start and finish their sums.
+      const Range reached =
+          i == 0 || i == chunks - 1 ? Range{0, pixels_.size()} : pixels_.tiles_under(chunk(i).taps);
+      if (reached.empty()) continue;
       select(patch, chunk(i));
-      for (Range tile = pixels_.tile_after({}); !tile.empty(); tile = pixels_.tile_after(tile)) {
+      for (Range tile = pixels_.tile_after({0, reached.begin}); tile.begin < reached.end;
+           tile = pixels_.tile_after(tile)) {
         convolve(tile, {sums + tile.begin * pixel_pitch, pitch, /*add=*/i > 0},
                  /*last=*/i == chunks - 1);
       }
@@ -96,7 +101,7 @@ class Direct {
     if (outputs != outputs_ || group != group_ || phase != phase_index_) {
       outputs_ = outputs, group_ = group, phase_index_ = phase;
       chunk_.reset();
-      phase_ = make_phase(plan_.problem, phase);
+      phase_ = under_live_taps(make_phase(plan_.problem, phase));
       taps_ = volume(sizes(phase_.axes, &Axis::kernel));
       epilogue_.select(outputs + group * channels_.outputs);
       in_place_ = epilogue_.fits_microkernel(dot_ ? 1 : kLanes);

@@ -114,29 +114,31 @@ JAXCONV_INLINE void store_transposed(Vector (&square)[kLanes], int64_t count, fl
   }
 }
 
-// One column of the rows, element by element, with zeros up to a whole vector.
+// element(row) for each of so many rows, with zeros up to a whole vector.
 template <class T>
-void pack_column(const T* column, std::span<const int64_t> rows, float* to) {
+void pack_column(int64_t rows, float* to, auto element) {
   // Long enough for the first stores to have landed when they are loaded as a vector.
-  constexpr size_t kBatch = 128;
+  constexpr int64_t kBatch = 128;
   T elements[kBatch + kLanes];
-  for (size_t first = 0; first < rows.size(); first += kBatch) {
-    const auto batch = rows.subspan(first, std::min(kBatch, rows.size() - first));
-    for (size_t i = 0; i < batch.size(); ++i) {
-      elements[i] = batch[i] < 0 ? T{} : load_as<T>(column + batch[i]);
-    }
-    std::fill_n(elements + batch.size(), kLanes, T{});
-    for (size_t i = 0; i < batch.size(); i += kLanes) store(to + first + i, load(elements + i));
+  for (int64_t first = 0; first < rows; first += kBatch) {
+    const int64_t count = std::min(kBatch, rows - first);
+    for (int64_t i = 0; i < count; ++i) elements[i] = element(first + i);
+    std::fill_n(elements + count, kLanes, T{});
+    for (int64_t i = 0; i < count; i += kLanes) store(to + first + i, load(elements + i));
   }
 }
 
 // Rows side by side: to[column * pitch + row], with zeros up to a whole vector of rows.
 [[gnu::noinline]] inline void pack_transposed(const Rows rows, int64_t columns, float* to,
                                               int64_t pitch) {
-  if (columns < 4 && rows.partners.empty()) {
+  if (columns < kLeastTransposed && rows.partners.empty()) {
     return with_type(rows.source.dtype, [&]<class T>() {
       const T* first = static_cast<const T*>(rows.source.data) + rows.first_column;
-      for (int64_t i = 0; i < columns; ++i) pack_column(first + i, rows.offsets, to + i * pitch);
+      for (int64_t i = 0; i < columns; ++i) {
+        pack_column<T>(rows.size(), to + i * pitch, [=](int64_t row) {
+          return rows.offsets[row] < 0 ? T{} : load_as<T>(first + i + rows.offsets[row]);
+        });
+      }
     });
   }
   with_reader(rows, [=]<class Read>(const Read reader) {

@@ -13,7 +13,7 @@
 #include "cpu/kernels/groups.h"
 #include "cpu/kernels/loader.h"
 #include "cpu/kernels/microkernels.h"
-#include "cpu/kernels/pack.h"
+#include "cpu/kernels/planes.h"
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 
@@ -68,7 +68,7 @@ class Stencil {
     if (outputs != outputs_ || phase != phase_index_) {
       outputs_ = outputs, phase_index_ = phase;
       taps_.reset();
-      phase_ = make_phase(plan_.problem, phase);
+      phase_ = under_live_taps(make_phase(plan_.problem, phase));
       epilogue_.select(outputs);
       if (!by_pixel_) groups_.select(channels_, {0, channels_.inputs}, outputs);
     }
@@ -106,41 +106,46 @@ class Stencil {
   // Weights that fit in one block stay packed from task to task.
   void select(const Axes& axes, const Ranges& taps) {
     if (taps_ == taps) return;
+    if (!taps_ || sizes(*taps_) != sizes(taps)) {
+      halo_.shape(axes, plan_.block.pixels, sizes(taps));
+      plane_pitch_ = spread_pitch(halo_.size() * unit_ + (by_pixel_ ? kLanes : 0));
+      link_chains(sizes(taps));
+    }
     taps_ = taps;
-    halo_.shape(axes, plan_.block.pixels, sizes(taps));
-    plane_pitch_ = spread_pitch(halo_.size() * unit_);
-    link_chains(taps);
 
-    weights_pitch_ = offsets_.size() * kLanes;
+    weights_pitch_ = terms_.size() * kLanes;
     weights_ = scratch(Buffer::kPacked, count_units() * weights_pitch_);
     for (int64_t unit = 0; unit < count_units(); ++unit) {
       const auto column_of = [&](int lane) {
         const int64_t output =
             std::min(outputs_.begin + unit * unit_ + lane % unit_, outputs_.end - 1);
-        return channels_.weight(output / channels_.outputs, 0, output % channels_.outputs);
+        return phase_.weights.at(corner(taps)) + least_term_ +
+               channels_.weight(output / channels_.outputs, 0, output % channels_.outputs);
       };
-      LanePicker(column_of).pack(w_, offsets_, weights_ + unit * weights_pitch_);
+      LanePicker(column_of).pack(w_, terms_, weights_ + unit * weights_pitch_);
     }
   }
 
-  // Fills chains_, and lists in offsets_ where the weights of their taps lie in w.
-  void link_chains(const Ranges& taps) {
+  // Fills chains_, and lists in terms_ where their weights lie in w, for any block of these sizes.
+  void link_chains(const Point& taps) {
     for (auto& starts : chains_) starts.clear();
-    offsets_.clear();
-    for (const Chain& chain : halo_.chains(taps[2].size(), kLanes / unit_)) {
+    terms_.clear();
+    for (const Chain& chain : halo_.row().chains(taps[2], kLanes / unit_)) {
       for (int64_t input = 0; input < channels_.inputs; ++input) {
-        for (int64_t d = 0; d < taps[0].size(); ++d) {
-          for (int64_t h = 0; h < taps[1].size(); ++h) {
+        for (int64_t d = 0; d < taps[0]; ++d) {
+          for (int64_t h = 0; h < taps[1]; ++h) {
             chains_[chain.length - 1].push_back(input * plane_pitch_ +
                                                 halo_.tap_slot({d, h, chain.taps[0]}) * unit_);
             for (int64_t w : std::span(chain.taps).first(chain.length)) {
-              const Point tap{taps[0].begin + d, taps[1].begin + h, taps[2].begin + w};
-              offsets_.push_back(phase_.weights.at(tap) + channels_.weight(0, input, 0));
+              terms_.push_back(phase_.weights.across({d, h, w}) + channels_.weight(0, input, 0));
             }
           }
         }
       }
     }
+    // Backward-data's taps run in reverse, and a negative offset would stand for zeros.
+    least_term_ = std::ranges::min(terms_);
+    for (int64_t& term : terms_) term -= least_term_;
   }
 
   // Channels of one group share their planes if each is a unit; vectors of channels never do.
@@ -153,13 +158,15 @@ class Stencil {
 
   void pack_halo(const Phase& local) {
     const Loaded loaded = loader_.load(patch_, source_channels());
-    halo_.list(local, offsets_, patch_.is_staged() ? PadModes{} : loader_.operand().modes);
+    const PadModes modes = patch_.is_staged() ? PadModes{} : loader_.operand().modes;
     const int64_t planes = first_plane(count_units() - 1) + channels_.inputs;
     planes_ = scratch(Buffer::kSource, planes * plane_pitch_);
     if (by_pixel_) {
-      const int64_t first_input = source_channels().begin - loaded.first_channel;
-      pack_transposed({loaded.source, offsets_, first_input}, planes, planes_, plane_pitch_);
+      halo_.list(local, streaks_, modes);
+      pack_planes(loaded.source, streaks_, source_channels() + -loaded.first_channel, planes_,
+                  plane_pitch_);
     } else {
+      halo_.list(local, offsets_, modes);
       groups_.pack(loaded, offsets_, planes_, plane_pitch_);
     }
   }
@@ -238,8 +245,9 @@ class Stencil {
   Halo halo_;
   GroupPacker groups_;
   float *weights_, *planes_;
-  int64_t weights_pitch_, plane_pitch_;
-  Offsets offsets_, results_;
+  int64_t weights_pitch_, plane_pitch_, least_term_;
+  Offsets terms_, offsets_, results_;
+  Streaks streaks_;
 };
 
 }  // namespace jaxconv::cpu::JAXCONV_ISA

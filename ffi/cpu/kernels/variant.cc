@@ -56,6 +56,17 @@ void sweep(const Plan& plan, Loader::Side side, const Buffers& buffers, const Ca
   });
 }
 
+void clear_result(const Plan& plan, const Buffers& buffers, const Pool& pool) {
+  constexpr int64_t kBlockBytes = 256 << 10;
+  const int64_t bytes = plan.problem.result_bytes();
+  pool.share(ceil_div(bytes, kBlockBytes), [&](Tasks& tasks) {
+    while (const auto task = tasks.next()) {
+      const Range block = BlockIndex(*task).take(bytes, kBlockBytes);
+      std::memset(static_cast<char*>(buffers.result) + block.begin, 0, block.size());
+    }
+  });
+}
+
 void multiply(const Plan& plan, const Buffers& buffers, const CallSums& sums, const Pool& pool) {
   switch (plan.kernel.macrokernel) {
     case Macrokernel::kDirect:
@@ -79,6 +90,7 @@ void convolve(const Plan& plan, const Buffers& given, const Pool& pool) {
   Buffers buffers = given;
   const CallSums sums{{plan.cotangent_sums(), buffers}, {plan.result_sums(), buffers}};
   for (Loader::Side side : {Loader::kLhs, Loader::kRhs}) sweep(plan, side, buffers, sums, pool);
+  if (skips_phases(plan.problem)) clear_result(plan, buffers, pool);
   multiply(plan, buffers, sums, pool);
   sums.write(buffers, pool);
 }

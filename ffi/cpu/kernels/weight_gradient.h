@@ -12,7 +12,7 @@
 #include "cpu/kernels/groups.h"
 #include "cpu/kernels/loader.h"
 #include "cpu/kernels/microkernels.h"
-#include "cpu/kernels/pack.h"
+#include "cpu/kernels/planes.h"
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 
@@ -33,6 +33,12 @@ class WeightGradient {
     const int64_t split = start(task);
     const int64_t pitch = round_up(outputs_.size(), kLanes);
     Sums sums{scratch(Buffer::kSums, round_up(count_rows(), kTileRows) * pitch), pitch, false};
+    if (const Ranges live = intersect(taps_, live_taps(phase_.axes)); live != taps_) {
+      std::fill_n(sums.data, pitch, 0.0f);
+      write({sums.data, /*pitch=*/0, false}, split);
+      if (empty(live)) return;
+      taps_ = live;
+    }
 
     blocks_.start(split, taps_, x_channels().size(), outputs_.size());
     for (const PixelBlock* next = blocks_.next(); next;) {
@@ -86,14 +92,21 @@ class WeightGradient {
     return loader.load(pair[0].patch, channels, plan_.pairs ? &pair[1].patch : nullptr);
   }
 
+  static void transpose(const Loaded& loaded, std::span<const PixelBlock::Located, 2> pair,
+                        Range channels, float* to, int64_t pitch) {
+    const Range columns = channels + -loaded.first_channel;
+    if (pair[0].rows.empty())
+      return pack_planes(loaded.source, pair[0].streaks, columns, to, pitch);
+    pack_transposed({loaded.source, pair[0].rows, columns.begin, pair[1].rows}, columns.size(), to,
+                    pitch);
+  }
+
   void pack_x() {
     const Loaded x = load(x_, block_->x, x_channels());
-    plane_pitch_ = spread_pitch(block_->halo.size() * slot_);
+    plane_pitch_ = spread_pitch(block_->halo.size() * slot_ + (plan_.by_group() ? kLanes : 0));
     if (plan_.by_group()) {
       planes_ = scratch(Buffer::kSource, inputs_.size() * plane_pitch_);
-      pack_transposed(
-          {x.source, block_->x[0].rows, x_channels().begin - x.first_channel, block_->x[1].rows},
-          inputs_.size(), planes_, plane_pitch_);
+      transpose(x, block_->x, x_channels(), planes_, plane_pitch_);
     } else {
       planes_ = scratch(Buffer::kSource, count_vectors() * inputs_.size() * plane_pitch_);
       groups_.pack(x, block_->x[0].rows, planes_, plane_pitch_);
@@ -105,10 +118,11 @@ class WeightGradient {
     const Rows rows{dy.source, block_->dy[0].rows, outputs_.begin - dy.first_channel,
                     block_->dy[1].rows};
     const int width = plan_.kernel.lanes == Lanes::kOutputs ? kPanelWidth : slot_;
-    const int64_t pitch = spread_pitch(rows.size() * width);
+    const int64_t pixels = block_->images * volume(sizes(block_->axes, &Axis::output));
+    const int64_t pitch = spread_pitch(pixels * width + (width == 1 ? kLanes : 0));
     float* panels = scratch(Buffer::kPacked, ceil_div(outputs_.size(), width) * pitch);
     if (plan_.kernel.lanes == Lanes::kSum) {
-      pack_transposed(rows, outputs_.size(), panels, pitch);
+      transpose(dy, block_->dy, outputs_, panels, pitch);
     } else if (plan_.kernel.lanes == Lanes::kOutputs) {
       pack_panels<kPanelWidth>(rows, outputs_.size(), panels, pitch);
     } else {
