@@ -58,8 +58,8 @@ def choice(convolution, device="cpu"):
     return row
 
 
-def rig_the_clock(monkeypatch, *seconds):
-    """XLA runs first, so it gets the first time."""
+def rig_the_clock(monkeypatch, theirs, ours, in_a_loop=None):
+    seconds = (theirs, in_a_loop or theirs, ours)
     monkeypatch.setattr(
         benchmark,
         "time_interleaved",
@@ -216,6 +216,24 @@ def test_the_winner_is_used_at_once_and_by_later_processes(monkeypatch):
     rig_the_clock(monkeypatch, 2.0, 1.0)
     assert jaxconv.autotune(f, X, W)[0].winner == "cpu"
     assert custom_calls(f.lower(X, W)) == ["cpu"]
+
+
+@on_a_cpu_machine
+def test_ours_must_beat_xla_in_a_loop_too(monkeypatch):
+    rig_the_clock(monkeypatch, 30.0, 2.0, in_a_loop=1.0)
+    [row] = jaxconv.autotune(jaxconv.conv, X, W)
+    assert (row.winner, row.xla_microseconds) == ("xla", 1e6)
+
+
+@on_a_cpu_machine
+def test_xla_is_timed_inside_a_loop_that_it_cannot_remove():
+    image_filter = layer((1, 32, 32, 1), 3, 1, padding=1)
+    runners = candidates.benchmark_of(run, "", image_filter, [candidates.Candidate("cpu")]).runners
+    lowered = jax.jit(runners[candidates.XLA_IN_A_LOOP].function).lower(*image_filter.operands)
+    assert "[b, f, 0, 1]" in lowered.as_text()  # The layout in which XLA's loop is fast.
+    program = lowered.compile().as_text()
+    assert " while(" in program
+    assert " convolution(" not in program[program.index("ENTRY") :]
 
 
 @on_a_cpu_machine

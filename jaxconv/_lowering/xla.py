@@ -1,5 +1,6 @@
 """The three operations in lax, for what our kernels do not run."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from jaxconv._lowering.replaced import unseen_convolution
 # While this holds a Dispatch, patch() sends lax's convolutions to us. It is part of jit's cache
 # key, so nothing that was traced with one value is reused with another.
 redirection = jax.make_user_context(None)
+
+_MOST_FILTER_TAPS = 64
 
 
 def convolve(
@@ -45,13 +48,21 @@ def _multiply(
     pads = jax.tree.leaves(arguments["padding"])
     if is_symbolic(pads) or (platform == "cpu" and min(pads) < 0):
         lhs, arguments = _padded_beforehand(lhs, arguments)
-    return unseen_convolution(
-        lhs,
-        rhs,
-        **arguments,
-        precision=convolution.precision,
-        preferred_element_type=dtype,
-    )
+    arguments |= {"precision": convolution.precision, "preferred_element_type": dtype}
+    if platform == "cpu" and _is_small_filter(convolution):
+        first = tuple(range(lhs.ndim))
+        arguments["dimension_numbers"] = lax.ConvDimensionNumbers(first, first, first)
+        x, w = lhs.squeeze(-1)[:, None], rhs.squeeze((-2, -1))[None, None]
+        return unseen_convolution(x, w, **arguments).squeeze(1)[..., None]
+    return unseen_convolution(lhs, rhs, **arguments)
+
+
+def _is_small_filter(convolution: Convolution) -> bool:
+    """Inside a loop, XLA compiles this to vector code, but only if the one channel comes first."""
+    *kernel, inputs, outputs = convolution.w_shape
+    is_plain = {inputs, outputs, *convolution.params.stride} == {1} and not is_symbolic(kernel)
+    to_weights = convolution.operation == Operation.BACKWARD_WEIGHT
+    return is_plain and not to_weights and math.prod(kernel) <= _MOST_FILTER_TAPS
 
 
 def _dtype_of_sums(convolution: Convolution) -> np.dtype:

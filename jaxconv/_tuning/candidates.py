@@ -5,6 +5,10 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+from jax import lax
+
 from jaxconv import _native
 from jaxconv._core.convolution import Convolution
 from jaxconv._core.schemes import TilingScheme
@@ -16,6 +20,8 @@ from jaxconv._selection.target import Target
 from jaxconv._tuning.benchmark import Benchmark, Random, Runner, tolerance_for
 
 XLA = "xla"
+# On a CPU, XLA has other code for a convolution inside a loop, which can be many times faster.
+XLA_IN_A_LOOP = "xla in a loop"
 
 # The primitive's `run`. Its lowering calls the tuner, which therefore cannot import it.
 Run = Callable[..., Any]
@@ -94,10 +100,19 @@ def benchmark_of(
 ) -> Benchmark:
     is_for_gpu = any(candidate.implementation == "cuda" for candidate in ours)
     fallback = at_needed_precision(convolution) if is_for_gpu else convolution
-    return Benchmark(
-        name,
-        tuple(Random(operand.shape, operand.dtype) for operand in convolution.operands),
-        {XLA: Runner(Candidate(XLA).function(run, fallback))}
-        | {c.name: Runner(c.function(run, convolution)) for c in ours},
-        tolerance_for(convolution.lhs_dtype),
-    )
+    runners = {XLA: Runner(Candidate(XLA).function(run, fallback))}
+    if Candidate("cpu") in ours:
+        runners[XLA_IN_A_LOOP] = Runner(functools.partial(_in_a_loop, runners[XLA].function))
+    runners |= {c.name: Runner(c.function(run, convolution)) for c in ours}
+    inputs = tuple(Random(operand.shape, operand.dtype) for operand in convolution.operands)
+    return Benchmark(name, inputs, runners, tolerance_for(convolution.lhs_dtype))
+
+
+def _in_a_loop(function: Callable[..., jax.Array], *operands: jax.Array) -> jax.Array:
+    """One trip, which XLA can neither count nor move out of the loop."""
+
+    def trip(number: jax.Array, _: jax.Array) -> jax.Array:
+        return function(*lax.optimization_barrier((number, operands))[1])
+
+    trips = 1 + jnp.isnan(operands[0].ravel()[0]).astype(int)  # The random data has no NaN.
+    return lax.fori_loop(0, trips, trip, jnp.zeros_like(jax.eval_shape(function, *operands)))

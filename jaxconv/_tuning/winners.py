@@ -9,7 +9,7 @@ from jaxconv._selection import cache
 from jaxconv._selection.cache import Tuned
 from jaxconv._system.devices import kind_of
 from jaxconv._tuning.benchmark import Measurement, is_fault
-from jaxconv._tuning.candidates import XLA, Candidate
+from jaxconv._tuning.candidates import XLA, XLA_IN_A_LOOP, Candidate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +32,7 @@ def save_winner(
         kind = kind_of(ours[0].implementation)
         cache.store(cache.user_file(kind), kind, {cache.key_of(convolution): tuned})
     winner = "" if not tuned else best.name if best and not tuned.use_xla else XLA
-    seconds = (results[best.name].seconds if best else None, results[XLA].seconds)
+    seconds = (results[best.name].seconds if best else None, _xla_seconds(results))
     return Row(str(convolution), winner, *(s and round(s * 1e6, 1) for s in seconds))
 
 
@@ -42,6 +42,12 @@ def _warn_of_failures(convolution: object, results: Mapping[str, Measurement]) -
         warnings.warn("\n  ".join([message, *failures]), stacklevel=3)
 
 
+def _xla_seconds(results: Mapping[str, Measurement]) -> float | None:
+    """An entry serves the convolution wherever it stands, so ours must beat XLA at its best."""
+    times = (results[name].seconds for name in (XLA, XLA_IN_A_LOOP) if name in results)
+    return min(filter(None, times), default=None)
+
+
 def fastest(ours: Sequence[Candidate], results: Mapping[str, Measurement]) -> Candidate | None:
     timed = [(s, index) for index, c in enumerate(ours) if (s := results[c.name].seconds)]
     return ours[min(timed)[1]] if timed else None
@@ -49,7 +55,7 @@ def fastest(ours: Sequence[Candidate], results: Mapping[str, Measurement]) -> Ca
 
 def cache_entry(ours: Sequence[Candidate], results: Mapping[str, Measurement]) -> Tuned | None:
     """What to remember. Nothing, if XLA failed: then no result could be checked."""
-    if not (theirs := results[XLA].seconds):
+    if not (theirs := _xla_seconds(results)):
         return None
     if not (best := fastest(ours, results)):
         return Tuned(use_xla=True) if any(is_fault(results[c.name].failure) for c in ours) else None
