@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,13 +13,15 @@ from jax import lax
 from jax.extend.core.primitives import conv_general_dilated_p as lax_conv_p
 
 from jaxconv._core.convolution import Convolution
-from jaxconv._core.params import MAX_RANK, ConvolutionParams, Operation, is_symbolic
+from jaxconv._core.params import MAX_RANK, ConvolutionParams, Operation, Sizes, is_symbolic
 from jaxconv._frontend import api, arguments, explicit_axes
 from jaxconv._lowering import xla
 from jaxconv._lowering.resampling.phases import Resampling
 from jaxconv._primitives import primitive
 from jaxconv._selection.dispatch import Dispatch
 from jaxconv._selection.support import refused
+
+_FEW_PIXELS, _MANY_WEIGHTS = 64, 2**13
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
@@ -76,7 +79,7 @@ def read(params: dict[str, Any], lhs: Any, rhs: Any) -> Convolution:
     forward = ConvolutionParams(
         w_shape[:-2], strides, params["rhs_dilation"], params["padding"], groups
     )
-    if set(upsampling) == {1}:
+    if set(upsampling) == {1} and not _lies_transposed(forward, rhs_spec, x_shape, w_shape):
         convolution = Convolution.of(forward, x_shape, w_shape, lhs.dtype)
     elif set(strides) == {1}:
         spans = zip(forward._window, forward.padding, strict=True)
@@ -91,6 +94,17 @@ def read(params: dict[str, Any], lhs: Any, rhs: Any) -> Convolution:
         result_dtype=lhs.dtype if asked is None else np.dtype(asked),
         precision=arguments.as_precision(params["precision"] or lax.Precision.DEFAULT),
     )
+
+
+def _lies_transposed(
+    forward: ConvolutionParams, rhs_spec: Sequence[int], x_shape: Sizes, w_shape: Sequence[int]
+) -> bool:
+    """Whether a 1x1 layer should run as backward-data, which takes outputs-first weights as they
+    lie. For a few pixels, to transpose them would take far longer than to multiply."""
+    if is_symbolic((x_shape, w_shape)) or forward != ConvolutionParams((1,) * len(w_shape[:-2])):
+        return False
+    is_lopsided = math.prod(x_shape[:-1]) <= _FEW_PIXELS and math.prod(w_shape) >= _MANY_WEIGHTS
+    return is_lopsided and rhs_spec[0] < rhs_spec[1]
 
 
 def run(params: dict[str, Any], dispatch: Dispatch, lhs: Any, rhs: Any) -> jax.Array:

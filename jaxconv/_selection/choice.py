@@ -20,6 +20,7 @@ from jaxconv._selection.planning import (
 )
 from jaxconv._selection.support import Declined, refusal, refused
 from jaxconv._selection.target import Target, gpu_of, has_driver, require_working_gpu
+from jaxconv._selection.thin import thinness
 from jaxconv._system import devices
 from jaxconv._system.cards import ASSUMED
 
@@ -86,7 +87,10 @@ def _choose_freely(convolution: Convolution, dispatch: Dispatch, target: Target)
     if measured.winner == "xla":
         raise Declined(f"XLA was measured to be faster on {measured.kind}")
     if device is None:
-        return stages.best(convolution, lambda call: plan_cpu(call, target))
+        choice = stages.best(convolution, lambda call: plan_cpu(call, target))
+        if not measured.winner and (reason := thinness(convolution)):
+            raise Declined(reason)
+        return choice
     plan = functools.partial(plan_measured, name="cuda", device=device, measured=measured)
     choice = stages.best(convolution, plan, device.memory_bytes_per_second)
     has_won = measured.winner == "jaxconv" and measured.scheme in ("", choice.scheme)
