@@ -107,3 +107,12 @@ def test_outputs_first_weights_of_a_small_1x1_layer_are_not_transposed(way):
         return lax.conv(x, w, (1,), "SAME") ** 2
 
     jax.tree.map(assert_same, gradients(way()(one_step)), gradients(one_step))
+
+
+@pytest.mark.parametrize(
+    "convolution", [layer((4, 32, 32, 3), 3, 1), layer((4, 64, 3, 3), 3, 16)], ids=str
+)
+def test_a_result_with_an_axis_of_size_one_is_not_copied(convolution):
+    lowered = jax.jit(functools.partial(run, convolution)).lower(*convolution.operands)
+    assert custom_calls(lowered) == ["cpu"]
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < convolution.output.bytes / 4

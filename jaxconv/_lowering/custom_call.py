@@ -1,10 +1,12 @@
 """Registers the handlers, and emits the custom call in one of its versions."""
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.interpreters import mlir
 
 from jaxconv import _native
@@ -57,6 +59,19 @@ def emit(
         **version.attributes(instance, choice.scheme, choice.split_k),
     )
     return results, avals_out[:-1]
+
+
+def in_own_layouts(*results: jax.Array) -> list[jax.Array]:
+    """When XLA reshapes an array, it moves the axes of size one to the front of the layout. To
+    return such a result, it would then copy it, though no element has moved."""
+
+    def pinned(array: jax.Array) -> jax.Array:
+        would_move = 1 in itertools.dropwhile(lambda size: size == 1, array.shape)
+        if not would_move or array.dtype != np.float32:  # XLA may widen others to constrain them.
+            return array
+        return with_layout_constraint(array, Layout(tuple(range(array.ndim))))
+
+    return list(map(pinned, results))
 
 
 def _partitioning(

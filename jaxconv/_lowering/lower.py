@@ -64,7 +64,10 @@ def lower(
         return inline(ctx, around, ctx.avals_in, operands)
     stacked = inline(ctx, instances.split, ctx.avals_in, operands)
     results, avals = custom_call.emit(ctx, instances.one, instances.count, choice, stacked)
-    return inline(ctx, instances.merge, avals, results)
+    merged = inline(ctx, instances.merge, avals, results)
+    if choice.implementation == "cpu" and len(_teams(ctx)[0]) == 1 and not target.for_export:
+        return inline(ctx, custom_call.in_own_layouts, ctx.avals_out, merged)
+    return merged
 
 
 def sharded(
