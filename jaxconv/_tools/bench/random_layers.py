@@ -12,6 +12,8 @@ T = TypeVar("T")
 _COUNT = 300
 # Less would time JAX's dispatch, and more would keep lax busy for seconds.
 _PRODUCTS = range(20_000, 200_000_000)
+# lax multiplies the zeros of a stride too, and for the weight gradient all groups by each other.
+_MOST_PRODUCTS_IN_LAX = 1_000_000_000
 _MOST_ELEMENTS = 4_000_000
 
 _CHANNELS = (1, 1, 1, 2, 3, 3, 4, 5, 8, 8, 13, 16, 24, 32, 48, 64, 100, 128, 256, 512, 1000)
@@ -82,6 +84,8 @@ def _attempt(dice: _Dice, name: str, rank: int) -> Layer | None:
     pixels = batch * math.prod(result)
     elements = math.prod(x) + math.prod(w) + pixels * w[-1]
     if min(result) < 1 or pixels * math.prod(w) not in _PRODUCTS or elements > _MOST_ELEMENTS:
+        return None
+    if max(pixels * groups, math.prod(x[:-1])) * math.prod(w) > _MOST_PRODUCTS_IN_LAX:
         return None
     return Layer(
         name=name,
