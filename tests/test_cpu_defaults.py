@@ -39,6 +39,8 @@ THIN = [
     (layer((4, 32, 32, 1), 1, 1), "1x1"),
     (to_data(layer((1, 4096, 16), 1, 16)), "1x1"),
     (with_bias(layer((1, 4096, 8), 1, 8)), "1x1"),
+    (layer((1, 9000, 1), 1, 2, stride=4), "1x1"),
+    (layer((500, 2, 2, 1), 3, 8, padding=1), "tiny images"),
     (layer((1, 5000, 1), 5000, 1), "dot products"),
     (to_weights(layer((2, 1000, 3), 998, 2)), "dot products"),
     (with_bias(to_data(layer((1, 64, 64, 1), 3, 1, stride=8))), "stride"),

@@ -21,7 +21,7 @@ from jaxconv._primitives import primitive
 from jaxconv._selection.dispatch import Dispatch
 from jaxconv._selection.support import refused
 
-_FEW_PIXELS, _MANY_WEIGHTS = 64, 2**13
+_FEW_PIXELS, _MANY_WEIGHTS = 64, 2**12
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)

@@ -10,7 +10,7 @@ from jaxconv._core.convolution import Convolution
 from jaxconv._core.params import Operation
 
 # With fewer pixels or rows of weights than this, either side's time is that of making a call.
-_MANY = 2048
+_MANY = 2000
 
 
 def thinness(convolution: Convolution) -> str | None:
@@ -20,15 +20,20 @@ def thinness(convolution: Convolution) -> str | None:
 
 
 def _few_channels(convolution: Convolution) -> str | None:
+    """Other layers of few channels run along the rows of their images, which hides that cost."""
     params, (*kernel, inputs, outputs) = convolution.params, convolution.w_shape
-    is_pointwise = {*kernel, *params.stride, params.groups} == {1} and set(params.padding) == {
-        (0, 0)
-    }
-    # XLA makes another pass over memory for the steps that we fuse.
-    most = 16 if convolution.fusion.words() else 32
-    if convolution.operation == Operation.BACKWARD_WEIGHT or _pixels(convolution) < _MANY:
+    is_forward = convolution.operation == Operation.FORWARD
+    if convolution.operation == Operation.BACKWARD_WEIGHT or params.groups > 1:
         return None
-    return "a 1x1 layer of so few channels" if is_pointwise and inputs + outputs <= most else None
+    if _pixels(convolution) < _MANY:
+        return None
+    is_pointwise = set(kernel) == {1} and set(params.padding) == {(0, 0)}
+    if is_pointwise and (set(params.stride) == {1} or (is_forward and inputs == 1)):
+        # XLA makes another pass over memory for the steps that we fuse.
+        most = 16 if convolution.fusion.words() else 32
+        return "a 1x1 layer of so few channels" if inputs + outputs <= most else None
+    is_tiny = math.prod(convolution.y_shape[1:-1]) <= 4 and math.prod(kernel) > 1
+    return "tiny images of so few channels" if is_tiny and inputs + outputs <= 16 else None
 
 
 def _few_sums(convolution: Convolution) -> str | None:
