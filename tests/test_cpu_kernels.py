@@ -35,6 +35,7 @@ CRAMPED = {"l1_bytes": 1024, "l2_bytes": 8192, "cores": 8, "wake_cycles": 1}
 LAYERS = {
     "wide": layer((2, 7, 8, 36), (3, 3), 70, padding=1),
     "whole_vectors": layer((1, 6, 20, 32), (3, 3), 64, padding=1),
+    "late_layer": layer((1, 3, 4, 320), (3, 3), 144, padding=1),
     "pointwise": layer((3, 5, 3, 50), (1, 1), 18),
     "strided_3d": layer((1, 5, 6, 9, 6), (2, 3, 3), 10, stride=(1, 2, 3), padding=1),
     "stem": layer((2, 15, 17, 3), (7, 7), 20, stride=2, padding=3),

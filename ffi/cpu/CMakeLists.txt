@@ -7,7 +7,9 @@ target_sources(
                   patch.cc pixel_blocks.cc pixel_list.cc plan.cc quads.cc threads.cc)
 
 set(variants baseline)
-set(variant_options ${gcc_style}-ffp-contract=fast -Wno-psabi)
+# Two integers that were stored apart and are loaded as one vector must wait until every earlier
+# store has reached the cache, and those of the last tile may be waiting for memory.
+set(variant_options ${gcc_style}-ffp-contract=fast ${gcc_style}-fno-tree-slp-vectorize -Wno-psabi)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES MATCHES "arm64")
   list(APPEND variants avx2 avx512)
   set_property(SOURCE machine.cc TARGET_DIRECTORY _native APPEND PROPERTY COMPILE_DEFINITIONS

@@ -21,6 +21,12 @@ int stencil_width(int64_t vectors) {
   return best;
 }
 
+// A task that writes part of each pixel jumps through memory, and the next layer will fetch that
+// part from another core.
+double part_of_pixel_cycles(const Block& block, const Block& whole, int64_t vectors) {
+  return block.outputs < whole.outputs ? vectors * 2 * kCopy + kNewRow : 0;
+}
+
 }  // namespace
 
 double block_direct(Plan& plan, const Machine& machine, int64_t threads) {
@@ -82,8 +88,8 @@ double block_direct(Plan& plan, const Machine& machine, int64_t threads) {
     // A thread packs again only when it moves to other weights.
     const double repeats = chunks * copies > 1 || block.outputs < channels.outputs
                                ? 1
-                               : std::min(1.0, double(threads) * rows / pixels);
-    const double pack = repeats * (packed / lanes * kTranspose + depth * kNewRow) + kNewBlock;
+                               : std::min(1.0, double(machine.cores) * rows / pixels);
+    const double pack = repeats * (packed / lanes * kStream + depth * kNewRow) + kNewBlock;
     const Staging staging(plan, plan.operands.lhs, axes, block,
                           whole.inputs * plan.terms_per_lane());
     const double waiting = chunks > 1 ? vectors * lanes : 0;
@@ -92,6 +98,7 @@ double block_direct(Plan& plan, const Machine& machine, int64_t threads) {
     return {copies * count_boxes(whole, block) * ceil_div(channels.outputs, block.outputs),
             chunks * (round_up(rows, kTileRows) * (multiply + read) + pack +
                       box_row_cycles(plan, block)) +
+                2 * kNewBlock + rows * part_of_pixel_cycles(block, whole, vectors) +
                 ceil_div(inputs, whole.inputs) * staging.cycles,
             plan.takes_boxes() ? floats / l2_floats : 0, mean};
   };
@@ -122,14 +129,66 @@ double block_direct(Plan& plan, const Machine& machine, int64_t threads) {
   return cycles;
 }
 
+// With few pixels, the weights' way from memory matters as much as the arithmetic. Wide chunks read
+// it in long stretches, and shallow ones leave little to wait for before the first.
+double block_unpacked(Plan& plan, const Machine& machine) {
+  const Channels channels(plan.problem);
+  const Axes axes = largest_live_phase(plan.problem);
+  const int lanes = plan.isa.variant->lanes;
+  const int64_t l2_floats = machine.l2_bytes / sizeof(float);
+  const double taps = volume(sizes(axes, &Axis::kernel));
+  const bool stays = plan.stays_cached(plan.problem.rhs_bytes());
+
+  // Rows that lie far apart fall into few sets of a cache, so a chunk counts with its gaps.
+  const int64_t depth = std::clamp<int64_t>(l2_floats / 4 / channels.input_step, 64, 256);
+  const Block whole{.images = plan.pixels().images,
+                    .pixels = plan.pixels().pixels,
+                    .inputs = even_block(channels.inputs, depth, 16),
+                    .outputs = channels.outputs};
+  const double loads = ceil_div(channels.inputs, whole.inputs), chunks = loads * taps;
+
+  const auto estimate = [&](const Block& block) -> Estimate {
+    const int64_t vectors = ceil_div(block.outputs, lanes), rows = count_pixels(block);
+    const double boxes = count_boxes(whole, block);
+    const double tasks = channels.groups * boxes * ceil_div(whole.outputs, block.outputs);
+    const double multiply =
+        round_up(rows, kRowsAtOnce) *
+        (vectors * (whole.inputs * multiply_add_cycles(Lanes::kOutputs, vectors) + 2) +
+         whole.inputs / lanes + 2 * kNewRow);
+    const double fetch = fetch_cycles(whole.inputs, block.outputs);
+    const double fetches = stays ? std::min(1.0, machine.cores / boxes) : 1;
+    const double chunk = multiply + fetches * (std::max(fetch - multiply, 0.0) + fetch / 8);
+    const double first = fetch * std::min(1.0, machine.cores / tasks);
+    const Staging staging(plan, plan.operands.lhs, axes, block, whole.inputs);
+    const double floats = std::max<double>({2.0 * rows * (chunks > 1 ? block.outputs : 0),
+                                            rows * double(kListedPixel), staging.floats,
+                                            2 * image_sums_floats(plan, block)});
+    return {tasks,
+            chunks * (chunk + kNewBlock / 2 + box_row_cycles(plan, block)) +
+                loads * staging.cycles + first +
+                rows * part_of_pixel_cycles(block, whole, vectors) + 2 * kNewBlock,
+            floats / l2_floats};
+  };
+
+  Block granule = whole;
+  granule.images = 1;
+  granule.pixels = {1, 1, volume(whole.pixels) > whole.pixels[2] ? 1 : kTileRows};
+  granule.outputs = output_granule(plan, machine);
+  Search search(whole, granule);
+  const double cycles = search.fit_and_spread(estimate, machine, machine.cores);
+  plan.block = search.block();
+  return cycles;
+}
+
 double block_lanewise(Plan& plan, const Machine& machine) {
   const LanewiseCosts costs(plan);
   const double taps = volume(sizes(largest_phase(plan.problem), &Axis::kernel));
   const double phases = count_phases(plan.problem);
 
   const auto estimate = [&](const Block& block) -> Estimate {
-    const double vectors = costs.vectors(block), pixels = count_pixels(block);
-    const double blocks = count_boxes(costs.whole, block);
+    const double vectors = costs.vectors(block), blocks = count_boxes(costs.whole, block);
+    // A cut makes more runs of pixels with the same valid taps, and each ends in a ragged tile.
+    const double pixels = count_pixels(block) + (blocks > 1 ? 2 * kTileRows : 0);
     const double multiply = costs.width * taps * costs.multiply_add + costs.turning;
     // A thread packs again only when it moves to other channels.
     const double pack = std::min(1.0, machine.cores / blocks) * costs.copy_cycles(block);

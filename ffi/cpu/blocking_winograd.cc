@@ -37,23 +37,26 @@ double block_winograd(Plan& plan, const Machine& machine, int64_t threads) {
     const double chunks = loads * ceil_div(whole.taps[0], block.taps[0]);
     const int64_t quads = count_quads(block.images, block.pixels);
     const double each = multiply_add_cycles(Lanes::kOutputs, vectors);
-    const double multiply = round_up(quads, kRowsAtOnce) * vectors * (depth * each + kDeposit);
+    const double multiply = round_up(quads, kRowsAtOnce) * vectors * (depth * each + kDeposit) +
+                            ceil_div(quads, kTileRows) * ceil_div(block.outputs, panel) * kNewTile;
     const double transform =
         quads *
-        (block.taps[0] * (ceil_div(block.inputs, lanes) + 1) * kToPoint + vectors * kFromPoint);
+        (block.taps[0] * (ceil_div(block.inputs, lanes) + 4) * kToPoint + vectors * kFromPoint);
     // A thread packs again only when it moves to other weights.
     const double boxes = count_boxes(whole, block);
     const double repeats = chunks > 1 ? 1 : std::min(1.0, machine.cores / boxes);
     const double pack =
-        depth * (vectors * (points * kToPoint + taps * taps * (is_forward ? kCopy : kTranspose)) +
+        depth * (vectors * (points * kToPoint + taps * taps * (is_forward ? kCopy : 4 * kStream)) +
                  taps * taps * kNewRow);
+    // The next weights arrive meanwhile.
+    const double fetch = repeats * fetch_cycles(depth * taps * taps, block.outputs);
     const Staging staging(plan, plan.operands.lhs, axes, block, block.inputs);
     const double waiting = chunks > 1 ? kQuadPixels * vectors * lanes : 0;
     const double floats = quads * (waiting + sizeof(Quad) / sizeof(float)) + 2 * staging.floats +
                           2 * image_sums_floats(plan, block);
     return {copies * boxes * ceil_div(whole.outputs, block.outputs),
-            chunks * (points * (multiply + transform) + repeats * pack + kNewBlock +
-                      box_row_cycles(plan, block)) +
+            chunks * (std::max(points * (multiply + transform), fetch) + repeats * pack +
+                      kNewBlock + box_row_cycles(plan, block)) +
                 loads * staging.cycles + count_pixels(block) * vectors * kCopy,
             floats / l2_floats};
   };
@@ -61,8 +64,7 @@ double block_winograd(Plan& plan, const Machine& machine, int64_t threads) {
   // The points of a chunk's weights take about half of the second cache. A long chunk transforms
   // the outputs less often, and a wide one the windows. Only the cores decide between them, since
   // the order of the sum follows.
-  Block granule{.pixels = {1, kQuadSide, kQuadSide},
-                .outputs = plan.problem.fusion.has(kNormStep) ? whole.outputs : panel};
+  Block granule{.pixels = {1, kQuadSide, kQuadSide}, .outputs = output_granule(plan, machine)};
   const int64_t room = l2_floats * 9 / 16 / points;
   Block best;
   double best_cycles = INFINITY;
@@ -119,8 +121,8 @@ double block_winograd_gradient(Plan& plan, const Machine& machine) {
     const Staging dy(plan, plan.operands.rhs, pointwise({problem.axes}).axes, block, block.outputs);
     const double box = kPoints * (multiply + transform) + x.cycles + dy.cycles + 2 * kNewBlock +
                        box_row_cycles(plan, block);
-    const double write =
-        rows * (vectors * (kPoints * kFromPoint + kTaps * kTaps * kCopy) + kTaps * kTaps * kNewRow);
+    const double write = rows * (vectors * (kPoints * kToPoint + kTaps * kTaps * kStream / 2) +
+                                 kTaps * kTaps * kNewRow);
     const double columns = round_up(block.outputs, panel);
     const double floats =
         kPoints * (quads * (block.inputs + columns) + rows * columns) + x.floats + dy.floats;

@@ -12,6 +12,7 @@ inline constexpr double kMultiplyAdd = 0.5;  // For each vector.
 inline constexpr double kCopy = 3;           // For each vector, from outside the core's caches.
 inline constexpr double kTranspose = 6;      // Likewise.
 inline constexpr double kNewRow = 12;        // For a copy to start somewhere else in memory.
+inline constexpr double kStream = 14;        // For each cache line, at a core's share of memory.
 inline constexpr double kNewTile = 60;       // To find its rows, and those of its sums.
 inline constexpr double kNewBlock = 600;     // To work out a block's geometry.
 
@@ -70,6 +71,22 @@ inline double image_sums_floats(const Plan& plan, const Block& block) {
 // A box that is narrower than the image jumps through memory at the end of each row.
 inline double box_row_cycles(const Plan& plan, const Block& block) {
   return plan.takes_boxes() ? count_pixels(block) / block.pixels[2] * 8 * kNewRow : 0;
+}
+
+// To fetch some rows of w from memory. A short row takes longer than its share.
+inline double fetch_cycles(double rows, int64_t columns) {
+  return rows * (double(columns) / kMostLanes + 4) * kStream;
+}
+
+// What a task's outputs are a multiple of, where w's way from memory may bound it. Whole panels
+// multiply best, but narrower blocks put more cores to fetching.
+inline int64_t output_granule(const Plan& plan, const Machine& machine) {
+  const int64_t outputs = Channels(plan.problem).outputs;
+  const int64_t panel = plan.isa.variant->lanes * plan.isa.variant->panel_vectors;
+  if (plan.problem.fusion.has(kNormStep)) return outputs;
+  return ceil_div(outputs, panel) * ceil_div(most_pixels(plan.problem), 64) >= machine.cores
+             ? panel
+             : std::min<int64_t>(panel, kMostLanes);
 }
 
 // For each row of a tile and each vector of the packed operand.

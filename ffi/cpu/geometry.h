@@ -50,6 +50,10 @@ inline bool empty(const Ranges& ranges) {
 inline Ranges intersect(const Ranges& a, const Ranges& b) {
   return {intersect(a[0], b[0]), intersect(a[1], b[1]), intersect(a[2], b[2])};
 }
+inline bool contains(const Ranges& ranges, const Point& point) {
+  const auto along = [&](int i) { return ranges[i].begin <= point[i] && point[i] < ranges[i].end; };
+  return along(0) && along(1) && along(2);
+}
 inline Point sizes(const Ranges& ranges) {
   return {ranges[0].size(), ranges[1].size(), ranges[2].size()};
 }

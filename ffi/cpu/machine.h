@@ -32,7 +32,7 @@ struct Machine {
   InstructionSet isa;
   int64_t l1_bytes, l2_bytes;    // Of one core.
   int64_t cores;                 // All of them, however many this process may use.
-  int64_t wake_cycles = 50'000;  // Waking a thread pays once it gets about this much work.
+  int64_t wake_cycles = 20'000;  // Waking a thread pays once it gets about this much work.
 
   int64_t threads_worth_waking(double cycles, int64_t available) const {
     return int64_t(std::clamp(cycles / wake_cycles, 1.0, double(available)));

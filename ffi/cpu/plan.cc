@@ -42,6 +42,15 @@ void require_fusable(const Problem& problem) {
           "cannot fuse a norm over such wide groups");
 }
 
+// Packing pays for itself over more pixels than this.
+constexpr int64_t kMaxUnpackedPixels = 256;
+
+// Whether w's rows are whole vectors of floats, along the outputs.
+bool needs_no_packing(const Problem& problem, int lanes) {
+  return problem.operation == Operation::kForward && problem.lhs_dtype == Dtype::kFloat32 &&
+         problem.rhs_dtype == Dtype::kFloat32 && problem.group_outputs() % lanes == 0;
+}
+
 bool holds_whole_pixels(const Kernel& kernel, const Problem& problem) {
   if (problem.groups == 1)
     return kernel.macrokernel == Macrokernel::kDirect || kernel.reassociates();
@@ -56,7 +65,7 @@ bool can_run(const Kernel& kernel, const Problem& problem, int lanes) {
   const bool gradient = problem.operation == Operation::kBackwardWeight;
   switch (kernel.macrokernel) {
     case Macrokernel::kDirect:
-      return !gradient;
+      return kernel.packs ? !gradient : needs_no_packing(problem, lanes);
     case Macrokernel::kLanewise:
       return !gradient && has_diagonals(problem, lanes);
     case Macrokernel::kLanewiseGradient:
@@ -78,6 +87,7 @@ bool can_run(const Kernel& kernel, const Problem& problem, int lanes) {
 bool worth_trying(const Kernel& kernel, const Problem& problem, int lanes) {
   const Channels channels(problem);
   const bool narrow = channels.outputs < lanes;
+  if (!kernel.packs) return problem.output_pixels() <= kMaxUnpackedPixels;
   if (problem.fusion.has(kNormStep) && channels.groups > 1) return true;
   if (kernel.lanes == Lanes::kChannels)
     return channels.groups > 1 && (narrow || channels.inputs <= std::max(lanes, 8));
@@ -125,6 +135,7 @@ bool has_streaks(const Plan& plan, const Block& block, int64_t channels) {
 double choose_blocks(Plan& plan, const Request& request) {
   switch (plan.kernel.macrokernel) {
     case Macrokernel::kDirect:
+      if (!plan.kernel.packs) return block_unpacked(plan, request.machine);
       return block_direct(plan, request.machine, request.threads);
     case Macrokernel::kLanewise:
       return block_lanewise(plan, request.machine);
@@ -168,7 +179,8 @@ Plan make_plan(const Request& request) {
     const bool wanted =
         forced ? kernel.name == request.kernel : worth_trying(kernel, problem, lanes);
     if (!wanted || !can_run(kernel, problem, lanes)) continue;
-    Plan plan{problem, operands, request.problem.result_channels(), isa, kernel};
+    Plan plan{problem, operands, request.problem.result_channels(),
+              isa,     kernel,   request.machine.l2_bytes};
     plan.operands.lhs.by_tile = loads_by_tile(plan);
     plan.operands.lhs.is_mapped = kernel.macrokernel == Macrokernel::kStencil &&
                                   !operands.lhs.changes_in_patches() && !problem.fusion.has(kState);

@@ -32,6 +32,7 @@ struct Kernel {
   std::string_view name;
   Macrokernel macrokernel;
   Lanes lanes;
+  bool packs = true;  // If not, it reads the weights where they lie, one tap at a time.
 
   bool reassociates() const {
     return macrokernel == Macrokernel::kWinograd || macrokernel == Macrokernel::kWinogradGradient;
@@ -41,6 +42,7 @@ struct Kernel {
 // The outer products can take any problem of their operations.
 inline constexpr Kernel kKernels[] = {
     {"direct_outer", Macrokernel::kDirect, Lanes::kOutputs},
+    {"direct_unpacked", Macrokernel::kDirect, Lanes::kOutputs, /*packs=*/false},
     {"direct_dot", Macrokernel::kDirect, Lanes::kSum},
     {"lanewise", Macrokernel::kLanewise, Lanes::kChannels},
     {"stencil_channels", Macrokernel::kStencil, Lanes::kChannels},
@@ -109,6 +111,7 @@ struct Plan {
   int64_t bias_channels;  // After so many channels of the simplified result, the bias repeats.
   InstructionSet isa;
   Kernel kernel;
+  int64_t l2_bytes;
   bool pairs = false;  // Operands stay bfloat16, two terms of the sum to a lane.
   // With pairs, a weight gradient runs over half of dy, and pairs each pixel with the one this far
   // on.
@@ -122,6 +125,7 @@ struct Plan {
   // Whether a task takes channels of one group only.
   bool by_group() const { return kernel.lanes == Lanes::kOutputs || kernel.lanes == Lanes::kSum; }
   int terms_per_lane() const { return pairs ? 2 : 1; }
+  bool stays_cached(int64_t bytes) const { return bytes <= l2_bytes / 2; }
 
   // Whether the direct and lanewise macrokernels take boxes of pixels, as the others always do.
   bool takes_boxes() const;

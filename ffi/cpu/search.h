@@ -23,7 +23,7 @@ struct Estimate {
   // Threads never start and run in step, so a fraction of a task is lost even in full rounds.
   double cycles_on(int64_t threads) const {
     const double rounds = std::ceil(tasks / threads);
-    return (1 + (rounds - 1) * mean_task + (threads > 1 ? 0.25 : 0)) * task_cycles;
+    return (1 + (rounds - 1) * mean_task + (threads > 1 ? 0.5 : 0)) * task_cycles;
   }
 };
 
@@ -89,8 +89,10 @@ class Search {
       for (int share : shares) {
         Block trial = start;
         int64_t& size = *axes_of(trial)[axis];
-        const int64_t smaller = even_block(*axes_of(whole_)[axis], ceil_div(size * share, 24),
-                                           *axes_of(granule_)[axis]);
+        // Rounding down would turn one block into three, where two are wanted.
+        const int64_t granule = *axes_of(granule_)[axis];
+        const int64_t limit = std::min(round_up(ceil_div(size * share, 24), granule), size - 1);
+        const int64_t smaller = even_block(*axes_of(whole_)[axis], limit, granule);
         if (smaller >= std::min(size, tried)) continue;
         size = tried = smaller;
         if (const double value = score(trial); value < best) {

@@ -5,24 +5,45 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <span>
 
 namespace jaxconv::cpu {
 
-// The numbers below `count`. Each goes to the first thread that asks.
+// Consecutive tasks, which one thread begins on.
+struct alignas(64) Share {
+  std::atomic<int64_t> next = 0;
+  int64_t end = 0;
+
+  bool is_done() const { return next.load(std::memory_order_relaxed) >= end; }
+};
+
+// A thread's way through a call's tasks: its own share, and then what is left of the others.
+// Neighbouring tasks share data, and so do the same shares of one layer and the next.
 class Tasks {
  public:
-  explicit Tasks(int64_t count) : count_(count) {}
+  Tasks(std::span<Share> shares, size_t own) : shares_(shares), own_(own) {}
 
   std::optional<int64_t> next() {
-    const int64_t task = next_.fetch_add(1, std::memory_order_relaxed);
-    return task < count_ ? std::optional(task) : std::nullopt;
+    for (; visited_ < shares_.size(); ++visited_) {
+      if (current().is_done()) continue;
+      const int64_t task = current().next.fetch_add(1, std::memory_order_relaxed);
+      if (task < current().end) return task;
+    }
+    return std::nullopt;
   }
-  bool all_taken() const { return next_.load(std::memory_order_relaxed) >= count_; }
-  void cancel() { next_.store(count_, std::memory_order_relaxed); }
+
+  // What `next` will give, unless another thread takes it first.
+  std::optional<int64_t> upcoming() const {
+    const int64_t task = current().next.load(std::memory_order_relaxed);
+    return task < current().end ? std::optional(task) : std::nullopt;
+  }
 
  private:
-  const int64_t count_;
-  std::atomic<int64_t> next_ = 0;
+  Share& current() const { return shares_[(own_ + visited_) % shares_.size()]; }
+
+  const std::span<Share> shares_;
+  const size_t own_;
+  size_t visited_ = 0;
 };
 
 struct Pool {

@@ -2,7 +2,7 @@
 //
 //   source --six pixels, in place--> Tile   --+
 //                                             +--outer or dot product--> sums --epilogue--> result
-//   w ------one chunk, packed------> Panels --+
+//   w ------one chunk--------------> Panels --+
 //
 // A task is a block of pixels and of output channels, in one phase and one group. With steps on
 // load, the source is what the loader makes of it.
@@ -35,12 +35,17 @@ class Direct {
         weights_(plan, buffers.rhs),
         epilogue_(plan, buffers, sums) {}
 
+  // The task that will follow the next one.
+  void expect(std::optional<int64_t> task) { upcoming_ = task; }
+
   void run(int64_t task) {
     start(task);
     epilogue_.start(box_);
     if (!takes_boxes_) {
-      forget_pixels();
-      pixels_.add(in_lanes(phase_), plan_.problem.batch, box_.pixels[2]);
+      if (!repeats_box_) {
+        forget_pixels();
+        pixels_.add(in_lanes(phase_), plan_.problem.batch, box_.pixels[2]);
+      }
       multiply(patch_);
     } else if (peels_) {
       for (walker_.start(phase_, box_, inputs_ * plan_.terms_per_lane()); walker_.next();) {
@@ -83,6 +88,7 @@ class Direct {
           i == 0 || i == chunks - 1 ? Range{0, pixels_.size()} : pixels_.tiles_under(chunk(i).taps);
       if (reached.empty()) continue;
       select(patch, chunk(i));
+      list_next_weights(i + 1, chunks);
       for (Range tile = pixels_.tile_after({0, reached.begin}); tile.begin < reached.end;
            tile = pixels_.tile_after(tile)) {
         convolve(tile, {sums + tile.begin * pixel_pitch, pitch, /*add=*/i > 0},
@@ -92,12 +98,34 @@ class Direct {
     }
   }
 
-  void start(int64_t task) {
-    // Tasks that read the same pixels follow each other.
+  struct Task {
+    Range outputs;
+    int64_t group, phase;
+    Box box;
+  };
+
+  // Tasks that read the same pixels follow each other.
+  Task locate(int64_t task) const {
     BlockIndex index(task);
-    const Range outputs = index.take(channels_.outputs, plan_.block.outputs);
-    const int64_t group = index.take(channels_.groups);
-    const int64_t phase = index.take(count_phases(plan_.problem));
+    return {index.take(channels_.outputs, plan_.block.outputs), index.take(channels_.groups),
+            index.take(count_phases(plan_.problem)), boxes_.take(index)};
+  }
+
+  // Unpacked weights come from memory while the microkernels multiply the chunk before them.
+  void list_next_weights(int64_t number, int64_t chunks) {
+    next_weights_.clear();
+    if (plan_.kernel.packs || (boxes_seen_ > 1 && plan_.stays_cached(plan_.problem.rhs_bytes())))
+      return;
+    if (number < chunks) {
+      weights_.list_lines(phase_, chunk(number), group_, outputs_, next_weights_);
+    } else if (upcoming_) {
+      const Task next = locate(*upcoming_);
+      weights_.list_lines(phase_, chunk(0), next.group, next.outputs, next_weights_);
+    }
+  }
+
+  void start(int64_t task) {
+    const auto [outputs, group, phase, box] = locate(task);
     if (outputs != outputs_ || group != group_ || phase != phase_index_) {
       outputs_ = outputs, group_ = group, phase_index_ = phase;
       chunk_.reset();
@@ -106,7 +134,11 @@ class Direct {
       epilogue_.select(outputs + group * channels_.outputs);
       in_place_ = epilogue_.fits_microkernel(dot_ ? 1 : kLanes);
     }
-    box_ = boxes_.take(index);
+    // Then its pixels are still listed, and still in the cache.
+    repeats_box_ = !takes_boxes_ && boxes_seen_ > 0 && box.pixels == box_.pixels &&
+                   count_phases(plan_.problem) * channels_.groups == 1;
+    boxes_seen_ += !repeats_box_;
+    box_ = box;
     box_.place += phase * boxes_.places();
     if (takes_boxes_) box_ = within(phase_, box_);
   }
@@ -136,7 +168,7 @@ class Direct {
 
   // Weights that fit in one chunk stay packed from task to task.
   void select(const Patch& patch, const Chunk& chunk) {
-    if (chunk_ != chunk) weights_.pack(phase_, chunk_.emplace(chunk), group_, outputs_);
+    if (chunk_ != chunk) weights_.select(phase_, chunk_.emplace(chunk), group_, outputs_);
     const int terms = plan_.terms_per_lane();
     const Range lanes = chunk.inputs + group_ * inputs_;
     source_channels_ = {lanes.begin * terms, lanes.end * terms};
@@ -154,17 +186,21 @@ class Direct {
 
   // What the next tile reads and writes.
   Queue look_ahead(Range next, bool first_write) {
-    if (next.empty()) return {};
+    const Queue weights = next_weights_.take_share(ceil_div(pixels_.size(), kTileRows));
+    if (next.empty()) return weights;
     lines_.clear();
     if (by_tile_) {
       loader_.list_lines(pixels_.sources(next), source_channels_, lines_);
-    } else {
+    } else if (!repeats_box_ || plan_.kernel.packs) {
       tiles_.list_lines(next.begin, lines_);
     }
     const int64_t bytes = outputs_.size() * size_of(plan_.problem.result_dtype);
-    if (first_write && (epilogue_.has_many_streams() || !hardware_follows(bytes))) {
+    const bool is_one_stream =
+        !epilogue_.has_many_streams() && outputs_.size() == channels_.outputs;
+    if (first_write && !(is_one_stream && hardware_follows(bytes))) {
       epilogue_.list_lines(pixels_.results(next), lines_);
     }
+    lines_.add(weights, 0);
     return lines_.all();
   }
 
@@ -202,6 +238,9 @@ class Direct {
   // The task at hand.
   int64_t phase_index_ = 0, group_ = 0, taps_ = 0;
   bool in_place_ = false;  // The sums go straight to the result.
+  bool repeats_box_ = false;
+  int64_t boxes_seen_ = 0;
+  std::optional<int64_t> upcoming_;
   Range outputs_;
   Box box_;
   Phase phase_, listed_;  // The second is as the list of pixels has it.
@@ -218,9 +257,9 @@ class Direct {
   PatchWalker walker_;
   Loader loader_;
   Tiles tiles_;
-  PackedWeights weights_;
+  WeightPanels weights_;
   Epilogue epilogue_;
-  Lines lines_;
+  Lines lines_, next_weights_;
 };
 
 }  // namespace jaxconv::cpu::JAXCONV_ISA

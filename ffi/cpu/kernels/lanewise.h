@@ -89,6 +89,7 @@ class Lanewise {
   Lanewise(const Plan& plan, const Buffers& buffers, const CallSums& sums)
       : plan_(plan),
         boxes_(plan.boxes()),
+        is_cached_(plan.stays_cached(plan.problem.lhs_bytes() / plan.threads)),
         w_{buffers.rhs, plan.problem.rhs_dtype, plan.problem.rhs_elements()},
         loader_(plan, Loader::kLhs, buffers, sums),
         parts_(plan.problem, plan.operands, buffers),
@@ -140,7 +141,8 @@ class Lanewise {
   Queue look_ahead(Range next) {
     // With a stride, there are too few multiply-adds for each line to pay for asking.
     const bool strided = plan_.problem.axes[2].stride > 1;
-    if (strided || hardware_follows(channels_.size() * size_of(source_.dtype))) return {};
+    if (strided || is_cached_ || hardware_follows(channels_.size() * size_of(source_.dtype)))
+      return {};
     lines_.clear();
     taps_.list_lines(pixels_.sources(next), lines_);
     epilogue_.list_lines(pixels_.results(next), lines_);
@@ -178,6 +180,7 @@ class Lanewise {
 
   const Plan& plan_;
   const Boxes boxes_;
+  const bool is_cached_;  // The last layer has left the source there.
   const Source w_;
   Loader loader_;
   PatchWalker parts_;

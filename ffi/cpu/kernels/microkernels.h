@@ -17,9 +17,10 @@ inline constexpr int64_t kStripWidth = 64;
 // The packed operand. What a panel holds depends on the kernel.
 struct Panels {
   const float* data;
-  int64_t pitch;  // From one panel to the next.
+  int64_t pitch;                    // From one panel to the next,
+  int64_t row_pitch = kPanelWidth;  // and from one term of an outer product to the next.
 
-  Panels from(int64_t panel) const { return {data + panel * pitch, pitch}; }
+  Panels from(int64_t panel) const { return {data + panel * pitch, pitch, row_pitch}; }
 };
 
 // Calls body(sum, its row, its first column).
@@ -105,25 +106,26 @@ JAXCONV_INLINE void add_outer(const float* const* rows, int64_t i, const float* 
 
 // sums[r][c] = sum over i of tile[r][i] * panel[i][c], for kVectors vectors of each panel.
 template <int kRows, int kVectors, bool kPairs>
-[[gnu::noinline]] Queue outer_product(const Tile& given, Panels panels, Range columns,
+[[gnu::noinline]] Queue outer_product(const Tile& given, const Panels& panels, Range columns,
                                       const TileSums& sums, Queue ahead) {
   constexpr int kTerms = 8 / kPanelVectors;  // So that a round of the loop is 48 multiply-adds.
   const Tile tile = given;  // No store can change a copy, so its rows stay in registers.
+  const int64_t pitch = panels.row_pitch;
   for (int64_t column = columns.begin; column < columns.end; column += kPanelWidth) {
     const float* const panel = panels.from(size_t(column) / kPanelWidth).data;
     Vector block[kRows][kVectors] = {};
     for (const Step& step : tile.steps) {
-      const float* packed = panel + int64_t{step.packed} * kPanelWidth;
+      const float* packed = panel + step.packed * pitch;
       int64_t i = step.row;
       const int64_t end = i + step.length;
-      for (; i + kTerms <= end; i += kTerms, packed += kTerms * kPanelWidth) {
+      for (; i + kTerms <= end; i += kTerms) {
         ahead.ask();
         JAXCONV_UNROLL
-        for (int t = 0; t < kTerms; ++t) {
-          add_outer<kPairs>(tile.rows, i + t, packed + t * kPanelWidth, block);
+        for (int t = 0; t < kTerms; ++t, packed += pitch) {
+          add_outer<kPairs>(tile.rows, i + t, packed, block);
         }
       }
-      for (; i < end; ++i, packed += kPanelWidth) add_outer<kPairs>(tile.rows, i, packed, block);
+      for (; i < end; ++i, packed += pitch) add_outer<kPairs>(tile.rows, i, packed, block);
     }
     // A short sum has had too few rounds to ask for as many lines as it writes.
     ahead.ask(kRows * kVectors * sizeof(Vector) / kCacheLine);
@@ -149,7 +151,7 @@ JAXCONV_INLINE void for_each_block(int rows, Range columns, auto body) {
 }
 
 // A tile times the panels of some columns, the first of which starts a panel.
-JAXCONV_INLINE void outer_product(const Tile& tile, Panels panels, Range columns, bool pairs,
+JAXCONV_INLINE void outer_product(const Tile& tile, const Panels& panels, Range columns, bool pairs,
                                   const TileSums& sums, Queue& ahead) {
   for_each_block(tile.height, columns, [&]<int kRows, int kVectors>(Range some) {
     ahead = kHasPairs && pairs
@@ -200,7 +202,7 @@ JAXCONV_INLINE void finish_in_memory(const TileSums& sums, int64_t column) {
 
 // sums[r][c] = sum over i of tile[r][i] * panels[c][i].
 template <int kColumns>
-[[gnu::noinline]] Queue dot_product(const Tile& tile, Panels panels, int64_t column,
+[[gnu::noinline]] Queue dot_product(const Tile& tile, const Panels& panels, int64_t column,
                                     const TileSums& sums, Queue ahead) {
   // With 16 registers, several columns leave room for only half of the rows.
   constexpr int kRows = kColumns == 1 || JAXCONV_REGISTERS == 32 ? kTileRows : kTileRows / 2;
@@ -221,7 +223,7 @@ template <int kColumns>
 }
 
 // A tile times some panels, of one column each.
-JAXCONV_INLINE void dot_product(const Tile& tile, Panels panels, Range columns,
+JAXCONV_INLINE void dot_product(const Tile& tile, const Panels& panels, Range columns,
                                 const TileSums& sums, Queue& ahead) {
   for (int64_t column = columns.begin; column < columns.end; column += kDotColumns) {
     with_constant<kDotColumns>(columns.end - column, [&]<int kColumns>() {

@@ -84,6 +84,7 @@ class Lines {
 
   // Hands the lines out in equal shares.
   Queue take_share(int64_t shares) {
+    if (taken_ == size_) return {};
     const int64_t first = taken_;
     taken_ = std::min(size_, first + ceil_div(size_, shares));
     return {lines_.data() + first, lines_.data() + taken_};

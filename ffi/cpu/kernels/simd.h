@@ -47,9 +47,9 @@ JAXCONV_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
 #endif
 }
 
-// sum += a * b. With 16 registers GCC would shuffle the sums of an unrolled loop until some spill.
+// sum += a * b. GCC would shuffle the sums of an unrolled loop, and with 16 registers spill some.
 JAXCONV_INLINE void accumulate(Vector& sum, Vector a, Vector b) {
-#if defined(JAXCONV_INTRINSIC) && JAXCONV_REGISTERS == 16
+#ifdef JAXCONV_INTRINSIC
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #else
   sum = multiply_add(a, b, sum);

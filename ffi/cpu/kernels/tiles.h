@@ -14,8 +14,11 @@ class Tiles {
         pixels_(pixels),
         dot_(plan.kernel.lanes == Lanes::kSum),
         pairs_(plan.pairs),
+        by_tap_(!plan.kernel.packs && plan.problem.taps() > 1),
         pitch_(spread_pitch(plan.block.taps[2] * plan.block.inputs + kLanes)),
-        copies_(scratch(Buffer::kSource, kTileRows * pitch_)) {}
+        copies_(scratch(Buffer::kSource, kTileRows * pitch_)) {
+    if (by_tap_) std::fill_n(copies_, plan.block.inputs, 0.0f);
+  }
 
   // The chunk's inputs count from `first_input`. Must follow any change of the pixels.
   void select(const Source& source, const Chunk& chunk, int64_t first_input) {
@@ -25,10 +28,14 @@ class Tiles {
     listed_taps_.reset();
     lines_taps_.reset();
     listed_run_ = -1;
+    if (by_tap_ && !chunk.taps.empty())
+      tap_ =
+          corner(BlockIndex(chunk.taps.begin).take(sizes(phase_.axes, &Axis::kernel), {1, 1, 1}));
   }
 
   // Valid until the next one is made.
   [[gnu::always_inline]] Tile make(Range pixels) {
+    if (by_tap_) return under_one_tap(pixels);
     return can_read_in_place(pixels) ? in_place(pixels) : copy(pixels);
   }
 
@@ -93,6 +100,24 @@ class Tiles {
     return tile;
   }
 
+  // A small image has few pixels with the same valid taps. Under one tap that does not matter: each
+  // reads the source, or a row of zeros.
+  [[gnu::noinline]] Tile under_one_tap(Range pixels) {
+    only_step_ = {0, 0, int32_t(chunk_.inputs.size())};
+    Tile tile{};
+    for (int r = 0; r < kTileRows; ++r) {
+      const int64_t pixel = std::min(pixels.begin + r, pixels.end - 1);
+      const Ranges& valid_taps = pixels_.valid_taps(pixel);
+      tile.rows[r] = copies_;
+      if (!contains(valid_taps, tap_)) continue;
+      tile.rows[r] = static_cast<const float*>(source_.data) + source_of(pixel) +
+                     phase_.source.across(distance(phase_.axes, valid_taps, tap_)) +
+                     chunk_.inputs.begin;
+      tile.steps = {&only_step_, 1};
+    }
+    return tile;
+  }
+
   // As floats, with zeros for the taps that only some of the pixels have.
   [[gnu::noinline]] Tile copy(Range pixels) {
     const bool mixed = !pixels_.same_taps(pixels.begin, pixels.end - 1);
@@ -141,12 +166,13 @@ class Tiles {
 
   const Phase& phase_;
   const PixelList& pixels_;
-  const bool dot_, pairs_;
+  const bool dot_, pairs_, by_tap_;
   const int64_t pitch_;
   float* const copies_;
 
   Source source_{};
   Chunk chunk_;
+  Point tap_{};  // Its only one, if by_tap_.
   int64_t first_input_ = 0;
 
   std::optional<Ranges> listed_taps_;  // Whose steps are listed.

@@ -13,7 +13,10 @@ template <class Worker>
 void run(const Plan& plan, const Buffers& buffers, const CallSums& sums, const Pool& pool) {
   pool.share(plan.count_tasks(), [&](Tasks& tasks) {
     Worker worker(plan, buffers, sums);
-    while (const auto task = tasks.next()) worker.run(*task);
+    while (const auto task = tasks.next()) {
+      if constexpr (requires { worker.expect(task); }) worker.expect(tasks.upcoming());
+      worker.run(*task);
+    }
   });
 }
 

@@ -18,30 +18,45 @@ inline void list_weight_lines(const Source& w, const Channels& channels, const O
   }
 }
 
-class PackedWeights {
+class WeightPanels {
  public:
-  PackedWeights(const Plan& plan, const void* w)
+  WeightPanels(const Plan& plan, const void* w)
       : w_{w, plan.problem.rhs_dtype, plan.problem.w_elements()},
         channels_(plan.problem),
         forward_(plan.problem.operation == Operation::kForward),
         terms_per_lane_(plan.terms_per_lane()),
         dot_(plan.kernel.lanes == Lanes::kSum),
+        packs_(plan.kernel.packs),
         width_(dot_ ? 1 : kPanelWidth),
         pitch_(spread_pitch(plan.block.taps[2] * plan.block.inputs * width_ + kLanes)),
-        data_(scratch(Buffer::kPacked, ceil_div(plan.block.outputs, width_) * pitch_)) {}
+        data_(packs_ ? scratch(Buffer::kPacked, ceil_div(plan.block.outputs, width_) * pitch_)
+                     : nullptr),
+        panels_{data_, pitch_} {}
 
   // `outputs` counts within the group.
-  void pack(const Phase& phase, const Chunk& chunk, int64_t group, Range outputs) {
+  void select(const Phase& phase, const Chunk& chunk, int64_t group, Range outputs) {
+    if (chunk.taps.empty()) return;
     list_taps(phase, chunk, taps_);
     for (int64_t& tap : taps_) tap += channels_.weight(group, 0, outputs.begin);
-    if (forward_) {
+    if (!packs_) {
+      const int64_t first = taps_[0] + chunk.inputs.begin * channels_.input_step;
+      panels_ = {static_cast<const float*>(w_.data) + first, kPanelWidth, channels_.input_step};
+    } else if (forward_) {
       pack_forward(chunk.inputs, outputs.size());
     } else {
       pack_backward(chunk.inputs, outputs.size());
     }
   }
 
-  Panels panels() const { return {data_, pitch_}; }
+  // What that chunk will read.
+  void list_lines(const Phase& phase, const Chunk& chunk, int64_t group, Range outputs,
+                  Lines& lines) {
+    list_taps(phase, chunk, taps_);
+    const Range inputs{chunk.inputs.begin * terms_per_lane_, chunk.inputs.end * terms_per_lane_};
+    list_weight_lines(w_, channels_, taps_, group, inputs, outputs, lines);
+  }
+
+  const Panels& panels() const { return panels_; }
 
  private:
   // A row of w holds the outputs of one term of the sum.
@@ -87,10 +102,11 @@ class PackedWeights {
   const Channels channels_;
   const bool forward_;
   const int terms_per_lane_;
-  const bool dot_;
+  const bool dot_, packs_;
   const int width_;  // Of a panel.
   const int64_t pitch_;
   float* const data_;
+  Panels panels_;
   Offsets taps_, rows_, partners_;
 };
 

@@ -31,6 +31,9 @@ class Winograd {
         weights_(plan, buffers.rhs),
         epilogue_(plan, buffers, sums) {}
 
+  // The task that will follow the next one.
+  void expect(std::optional<int64_t> task) { upcoming_ = task; }
+
   void run(int64_t task) {
     start(task);
     epilogue_.start(box_);
@@ -47,13 +50,33 @@ class Winograd {
     return {scratch(buffer, quad_points(taps_) * pitch), pitch};
   }
 
-  void start(int64_t task) {
-    // Tasks with the same weights follow each other, since those may stay packed.
+  struct Task {
+    Box box;
+    Range outputs;
+    int64_t group, phase;
+  };
+
+  // Tasks with the same weights follow each other, since those may stay packed.
+  Task locate(int64_t task) const {
     BlockIndex index(task);
-    box_ = boxes_.take(index);
-    const Range outputs = index.take(channels_.outputs, plan_.block.outputs);
-    const int64_t group = index.take(channels_.groups);
-    const int64_t phase = index.take(count_phases(plan_.problem));
+    return {boxes_.take(index), index.take(channels_.outputs, plan_.block.outputs),
+            index.take(channels_.groups), index.take(count_phases(plan_.problem))};
+  }
+
+  void list_next_weights(int64_t number, int64_t chunks) {
+    next_weights_.clear();
+    if (number < chunks)
+      return weights_.list_lines(phase_, chunk(number), group_, outputs_, next_weights_);
+    if (!upcoming_) return;
+    const Task next = locate(*upcoming_);
+    if (next.phase == phase_index_ &&
+        (chunks > 1 || next.outputs != outputs_ || next.group != group_))
+      weights_.list_lines(phase_, chunk(0), next.group, next.outputs, next_weights_);
+  }
+
+  void start(int64_t task) {
+    const auto [box, outputs, group, phase] = locate(task);
+    box_ = box;
     if (outputs != outputs_ || group != group_ || phase != phase_index_) {
       outputs_ = outputs, group_ = group, phase_index_ = phase;
       packed_.reset();
@@ -95,9 +118,7 @@ class Winograd {
 
     for (int64_t i = 0; i < chunks; ++i) {
       select(chunk(i));
-      next_weights_.clear();
-      if (i + 1 < chunks)
-        weights_.list_lines(phase_, chunk(i + 1), group_, outputs_, next_weights_);
+      list_next_weights(i + 1, chunks);
       for (int64_t first = 0; first < count; first += kTileRows) {
         const Sums rows{sums + first * quad_pitch, pitch, /*add=*/i > 0};
         const bool last = i == chunks - 1;
@@ -227,6 +248,7 @@ class Winograd {
   WeightPoints weights_;
   Epilogue epilogue_;
   Lines lines_, next_weights_;
+  std::optional<int64_t> upcoming_;
 };
 
 }  // namespace jaxconv::cpu::JAXCONV_ISA

@@ -16,8 +16,8 @@ namespace jaxconv::cpu::JAXCONV_ISA {
 // The outer product for a tile whose rows lie side by side, with their terms `pitch` apart.
 template <int kRows, int kVectors>
 [[gnu::noinline]] Queue transposed_product(const float* tile, int64_t pitch, int64_t terms,
-                                           Panels panels, Range columns, const TileSums& sums,
-                                           Queue ahead) {
+                                           const Panels& panels, Range columns,
+                                           const TileSums& sums, Queue ahead) {
   for (int64_t column = columns.begin; column < columns.end; column += kPanelWidth) {
     const float *packed = panels.from(size_t(column) / kPanelWidth).data, *term = tile;
     Vector block[kRows][kVectors] = {};
