@@ -117,6 +117,27 @@ FUSED = {
 }
 
 
+@pytest.mark.parametrize(
+    ("size", "stride", "padding"),
+    [(3, 2, "SAME"), (2, 2, "VALID"), (3, 1, [(1, 1), (0, 4)]), (2, 9, [(3, 3), (0, 0)])],
+)
+def test_max_pooling_is_unrolled_on_one_cpu_and_keeps_its_ties(size, stride, padding, monkeypatch):
+    def f(w, x):
+        y = nn.relu6(conv(x, w) * 100)  # Most windows have several sixes.
+        widths = padding if isinstance(padding, str) else [(0, 0), *padding, (0, 0)]
+        pooled = lax.reduce_window(
+            y, -jnp.inf, lax.max, (1, size, size, 1), (1, stride, stride, 1), widths
+        )
+        return jnp.where(pooled == -jnp.inf, -1, pooled)
+
+    w = jnp.tile(W, 4)
+    for devices in (2, 1):
+        monkeypatch.setattr(jax, "device_count", lambda count=devices: count)
+        text = jax.jit(jaxconv.optimize(f)).lower(w, X).as_text()
+        assert ("reduce_window" in text) == (devices > 1)
+    check_same(f, w, X, orders=1)
+
+
 @pytest.mark.parametrize("name", FUSED)
 def test_a_pattern_becomes_part_of_its_call(name):
     f, steps = FUSED[name]
