@@ -33,6 +33,7 @@ class Direct {
         loader_(plan, Loader::kLhs, buffers, sums),
         tiles_(plan, listed_, pixels_),
         weights_(plan, buffers.rhs),
+        next_weights_(plan, buffers.rhs),
         epilogue_(plan, buffers, sums) {}
 
   // The task that will follow the next one.
@@ -117,10 +118,10 @@ class Direct {
     if (plan_.kernel.packs || (boxes_seen_ > 1 && plan_.stays_cached(plan_.problem.rhs_bytes())))
       return;
     if (number < chunks) {
-      weights_.list_lines(phase_, chunk(number), group_, outputs_, next_weights_);
+      next_weights_.select(phase_, chunk(number), group_, outputs_);
     } else if (upcoming_) {
       const Task next = locate(*upcoming_);
-      weights_.list_lines(phase_, chunk(0), next.group, next.outputs, next_weights_);
+      next_weights_.select(phase_, chunk(0), next.group, next.outputs);
     }
   }
 
@@ -186,9 +187,9 @@ class Direct {
 
   // What the next tile reads and writes.
   Queue look_ahead(Range next, bool first_write) {
-    const Queue weights = next_weights_.take_share(ceil_div(pixels_.size(), kTileRows));
-    if (next.empty()) return weights;
     lines_.clear();
+    next_weights_.add_share(std::max<int64_t>(pixels_.size() / kTileRows, 1), lines_);
+    if (next.empty()) return lines_.all();
     if (by_tile_) {
       loader_.list_lines(pixels_.sources(next), source_channels_, lines_);
     } else if (!repeats_box_ || plan_.kernel.packs) {
@@ -200,7 +201,6 @@ class Direct {
     if (first_write && !(is_one_stream && hardware_follows(bytes))) {
       epilogue_.list_lines(pixels_.results(next), lines_);
     }
-    lines_.add(weights, 0);
     return lines_.all();
   }
 
@@ -258,8 +258,9 @@ class Direct {
   Loader loader_;
   Tiles tiles_;
   WeightPanels weights_;
+  NextWeights next_weights_;
   Epilogue epilogue_;
-  Lines lines_, next_weights_;
+  Lines lines_;
 };
 
 }  // namespace jaxconv::cpu::JAXCONV_ISA

@@ -38,6 +38,7 @@ struct Queue {
 class Lines {
  public:
   void clear() { size_ = taken_ = 0; }
+  int64_t size() const { return size_; }
   Queue all() const { return {lines_.data(), lines_.data() + size_}; }
 
   void add(uintptr_t first, int64_t bytes) {
@@ -84,7 +85,6 @@ class Lines {
 
   // Hands the lines out in equal shares.
   Queue take_share(int64_t shares) {
-    if (taken_ == size_) return {};
     const int64_t first = taken_;
     taken_ = std::min(size_, first + ceil_div(size_, shares));
     return {lines_.data() + first, lines_.data() + taken_};

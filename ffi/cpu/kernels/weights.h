@@ -6,17 +6,54 @@
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 
-// Where w has some inputs and outputs of a group, under the taps that start at these offsets.
-inline void list_weight_lines(const Source& w, const Channels& channels, const Offsets& taps,
-                              int64_t group, Range inputs, Range outputs, Lines& lines) {
-  const int64_t first = channels.weight(group, inputs.begin, outputs.begin);
-  const bool by_input = channels.output_step == 1;
-  for (int64_t tap : taps) {
-    lines.add_rows(w.data, w.dtype, Range{0, (by_input ? outputs : inputs).size()} + (first + tap),
-                   (by_input ? inputs : outputs).size(),
-                   by_input ? channels.input_step : channels.output_step);
+// The lines of the next chunk, which the microkernels fetch while they multiply this one.
+class NextWeights {
+ public:
+  NextWeights(const Plan& plan, const void* w)
+      : w_{w, plan.problem.rhs_dtype, plan.problem.w_elements()}, channels_(plan.problem) {}
+
+  void clear() { left_ = {}; }
+
+  void select(const Phase& phase, const Chunk& chunk, int64_t group, Range outputs) {
+    list_taps(phase, chunk, taps_);
+    if (taps_.empty()) return clear();
+    const int64_t first = taps_[0] + channels_.weight(group, chunk.inputs.begin, outputs.begin);
+    start_ = reinterpret_cast<uintptr_t>(w_.data) + first * size_of(w_.dtype);
+    const Point shape{chunk.taps.size(), chunk.inputs.size(), outputs.size()};
+    if (shape != shape_) list_lines(shape_ = shape);
+    left_ = lines_.all();
   }
-}
+
+  // One of so many equal shares.
+  void add_share(int64_t shares, Lines& to) {
+    if (left_.next == left_.end) return;
+    const int64_t count =
+        std::min<int64_t>(ceil_div(lines_.size(), shares), left_.end - left_.next);
+    to.add({left_.next, left_.next + count}, start_);
+    left_.next += count;
+  }
+
+ private:
+  // Counted from the chunk's start, so they serve every chunk of this shape.
+  void list_lines(const Point& shape) {
+    const auto [taps, inputs, outputs] = shape;
+    const bool by_input = channels_.output_step == 1;
+    lines_.clear();
+    for (int64_t tap : taps_) {
+      lines_.add_rows(nullptr, w_.dtype, Range{0, by_input ? outputs : inputs} + (tap - taps_[0]),
+                      by_input ? inputs : outputs,
+                      by_input ? channels_.input_step : channels_.output_step);
+    }
+  }
+
+  const Source w_;
+  const Channels channels_;
+  Offsets taps_;
+  Point shape_{};
+  Lines lines_;
+  Queue left_;
+  uintptr_t start_ = 0;
+};
 
 class WeightPanels {
  public:
@@ -46,14 +83,6 @@ class WeightPanels {
     } else {
       pack_backward(chunk.inputs, outputs.size());
     }
-  }
-
-  // What that chunk will read.
-  void list_lines(const Phase& phase, const Chunk& chunk, int64_t group, Range outputs,
-                  Lines& lines) {
-    list_taps(phase, chunk, taps_);
-    const Range inputs{chunk.inputs.begin * terms_per_lane_, chunk.inputs.end * terms_per_lane_};
-    list_weight_lines(w_, channels_, taps_, group, inputs, outputs, lines);
   }
 
   const Panels& panels() const { return panels_; }

@@ -10,6 +10,7 @@
 
 #include "cpu/kernels/epilogue.h"
 #include "cpu/kernels/loader.h"
+#include "cpu/kernels/weights.h"
 #include "cpu/kernels/winograd/weights.h"
 #include "cpu/kernels/winograd/windows.h"
 
@@ -29,6 +30,7 @@ class Winograd {
         loader_(plan, Loader::kLhs, buffers, sums),
         windows_(plan),
         weights_(plan, buffers.rhs),
+        next_weights_(plan, buffers.rhs),
         epilogue_(plan, buffers, sums) {}
 
   // The task that will follow the next one.
@@ -64,14 +66,16 @@ class Winograd {
   }
 
   void list_next_weights(int64_t number, int64_t chunks) {
+    const auto select = [&](const Chunk& chunk, int64_t group, Range outputs) {
+      const Range taps{chunk.taps.begin * taps_ * taps_, chunk.taps.end * taps_ * taps_};
+      next_weights_.select(phase_, {taps, chunk.inputs}, group, outputs);
+    };
     next_weights_.clear();
-    if (number < chunks)
-      return weights_.list_lines(phase_, chunk(number), group_, outputs_, next_weights_);
+    if (number < chunks) return select(chunk(number), group_, outputs_);
     if (!upcoming_) return;
     const Task next = locate(*upcoming_);
-    if (next.phase == phase_index_ &&
-        (chunks > 1 || next.outputs != outputs_ || next.group != group_))
-      weights_.list_lines(phase_, chunk(0), next.group, next.outputs, next_weights_);
+    const bool stays_packed = chunks == 1 && next.outputs == outputs_ && next.group == group_;
+    if (next.phase == phase_index_ && !stays_packed) select(chunk(0), next.group, next.outputs);
   }
 
   void start(int64_t task) {
@@ -109,7 +113,7 @@ class Winograd {
   void multiply() {
     const int64_t chunks = ceil_div(depth_taps(), plan_.block.taps[0]) *
                            ceil_div(channels_.inputs, plan_.block.inputs);
-    const int64_t count = quads_.size(), tiles = ceil_div(count, kTileRows);
+    const int64_t count = quads_.size();
     // If no sums wait for a later chunk, every tile uses the same rows of the buffer.
     const int64_t pitch = round_up(plan_.block.outputs, kLanes);
     const int64_t quad_pitch = chunks > 1 ? kQuadPixels * pitch : 0;
@@ -124,7 +128,7 @@ class Winograd {
         const bool last = i == chunks - 1;
         transform_windows(tile_from(first));
         list_lines(first, rows, last);
-        lines_.add(next_weights_.take_share(tiles), 0);
+        next_weights_.add_share(std::max<int64_t>(count / kTileRows, 1), lines_);
         multiply(tile_from(first), rows, lines_.all());
         if (last) write(tile_from(first), rows);
       }
@@ -231,6 +235,7 @@ class Winograd {
 
   // The task at hand.
   int64_t phase_index_ = 0, group_ = 0;
+  std::optional<int64_t> upcoming_;
   Range outputs_;
   Box box_;
   Phase phase_, listed_;  // The second is as the patch has it.
@@ -246,9 +251,9 @@ class Winograd {
   Loader loader_;
   Windows windows_;
   WeightPoints weights_;
+  NextWeights next_weights_;
   Epilogue epilogue_;
-  Lines lines_, next_weights_;
-  std::optional<int64_t> upcoming_;
+  Lines lines_;
 };
 
 }  // namespace jaxconv::cpu::JAXCONV_ISA

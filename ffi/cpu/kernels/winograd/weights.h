@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cpu/kernels/pack.h"
-#include "cpu/kernels/weights.h"
 #include "cpu/kernels/winograd/transforms.h"
 
 namespace jaxconv::cpu::JAXCONV_ISA {
@@ -32,14 +31,6 @@ class WeightPoints {
       }
       to = to + chunk.inputs.size() * kPanelWidth;
     }
-  }
-
-  // What `pack` will read.
-  void list_lines(const Phase& phase, const Chunk& chunk, int64_t group, Range outputs,
-                  Lines& lines) {
-    const int64_t each = taps_ * taps_;
-    list_taps(phase, {{chunk.taps.begin * each, chunk.taps.end * each}}, offsets_);
-    list_weight_lines(w_, channels_, offsets_, group, chunk.inputs, outputs, lines);
   }
 
   Panels panels(int point) const { return {data_ + point * point_pitch_, panel_pitch_}; }

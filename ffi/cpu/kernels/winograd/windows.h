@@ -16,6 +16,12 @@ class Windows {
     channels_ = channels + -loaded.first_channel;
     step_ = phase.source.step;
     step_[0] *= phase.axes[0].dilation;
+    const int side = quad_window(taps_);
+    unseen_.clear();
+    for (int h = 0; h < side; ++h) {
+      const int64_t first = h * step_[1] + (side - kQuadSide) * step_[2];
+      unseen_.add_rows(source_.data, source_.dtype, channels_ + first, kQuadSide, step_[2]);
+    }
   }
 
   // Under one tap in depth. It writes up to a vector past the channels.
@@ -29,12 +35,7 @@ class Windows {
 
   // What that will read, and has not read for the quad before. It need not exist.
   void list_lines(const Quad& quad, int64_t tap, Lines& lines) const {
-    const int side = quad_window(taps_);
-    const int64_t first = quad.source + tap * step_[0] + (side - kQuadSide) * step_[2];
-    for (int h = 0; h < side; ++h) {
-      lines.add_rows(source_.data, source_.dtype, channels_ + (first + h * step_[1]), kQuadSide,
-                     step_[2]);
-    }
+    lines.add(unseen_.all(), (quad.source + tap * step_[0]) * size_of(source_.dtype));
   }
 
   // A row of them, of any type.
@@ -46,6 +47,7 @@ class Windows {
   Source source_{};
   Range channels_;
   Point step_{};
+  Lines unseen_;  // Of a quad at the start of the source.
 };
 
 }  // namespace jaxconv::cpu::JAXCONV_ISA
