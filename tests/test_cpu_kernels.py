@@ -60,6 +60,7 @@ LAYERS = {
     "kernel_outgrows_input": layer((2, 2, 3, 6), (7, 9), 18, dilation=(1, 2), padding=(3, 8)),
     "long_rows_of_2": layer((2, 5, 70, 2), (2, 3), 3, stride=(1, 2), padding=1),
     "long_rows_of_5": layer((1, 330, 5), 3, 6, padding=((2, 0),)),
+    "two_pixels": layer((1, 2, 70), 3, 96, padding=1),
     "filter_as_big_as_image": layer((1, 12, 20, 1), (11, 19), 1, padding=((5, 5), (9, 9))),
 }
 

@@ -180,6 +180,41 @@ double block_unpacked(Plan& plan, const Machine& machine) {
   return cycles;
 }
 
+// A row of weights is one output's terms. Long chunks add up the lanes less often.
+double block_unpacked_dot(Plan& plan, const Machine& machine) {
+  const Channels channels(plan.problem);
+  const Axes axes = largest_live_phase(plan.problem);
+  const int lanes = plan.isa.variant->lanes;
+  const int64_t taps = volume(sizes(axes, &Axis::kernel));
+  // A staged patch holds a chunk's inputs for all the taps.
+  const int64_t depth =
+      machine.l1_bytes / (kTileRows * sizeof(float)) / (plan.operands.lhs.is_staged() ? taps : 1);
+  const Block whole{.images = plan.pixels().images,
+                    .pixels = plan.pixels().pixels,
+                    .inputs = even_block(channels.inputs, depth, 16),
+                    .outputs = channels.outputs};
+  const double chunks = ceil_div(channels.inputs, whole.inputs) * taps;
+  const double copies = count_phases(plan.problem) * channels.groups;
+  const double mean = mean_phase(plan.problem);
+  const int64_t pixels = count_pixels(whole);
+  const double rows = pixels <= kRowsAtOnce ? kRowsAtOnce : round_up(pixels, kTileRows);
+
+  const auto estimate = [&](const Block& block) -> Estimate {
+    const double multiply = rows * block.outputs * (whole.inputs / lanes * kMultiplyAdd + 4);
+    const double fetch = fetch_cycles(block.outputs, whole.inputs);
+    return {copies * ceil_div(whole.outputs, block.outputs),
+            chunks * (std::max(multiply, fetch) + kNewBlock / 2) + 2 * kNewBlock,
+            2 * rows * block.outputs * sizeof(float) / machine.l2_bytes, mean};
+  };
+
+  Block granule = whole;
+  if (!plan.problem.fusion.has(kNormStep)) granule.outputs = kMostLanes;
+  Search search(whole, granule);
+  const double cycles = search.fit_and_spread(estimate, machine, machine.cores);
+  plan.block = search.block();
+  return cycles;
+}
+
 double block_lanewise(Plan& plan, const Machine& machine) {
   const LanewiseCosts costs(plan);
   const double taps = volume(sizes(largest_phase(plan.problem), &Axis::kernel));
@@ -242,8 +277,11 @@ double block_stencil(Plan& plan, const Machine& machine) {
                                  : planes * spread_cycles(channels, lanes) + kNewRow;
     const double rows = pixels / block.pixels[2];
     const double multiply = units * (pixels / pixel_lanes * (terms * each + 1) + rows * kNewRow);
-    const double write = by_pixel ? units * (pixels * (scatters ? 5 : 0.3) + rows * 4 * kNewRow)
-                                  : pixels * (units * kCopy + kNewRow);
+    // Threads that write different channels of a narrow pixel take its line from each other.
+    const double scatter = block.outputs < std::min<int64_t>(whole.outputs, 16) ? 10 : 5;
+    const double write = by_pixel
+                             ? units * (pixels * (scatters ? scatter : 0.3) + rows * 4 * kNewRow)
+                             : pixels * (units * kCopy + kNewRow);
     // A thread packs again only when it moves to other weights.
     const double tap_blocks = count_blocks(whole.taps, block.taps);
     const double boxes = plan.problem.batch * count_blocks(whole.pixels, block.pixels);

@@ -8,6 +8,7 @@ namespace jaxconv::cpu {
 
 double block_direct(Plan& plan, const Machine& machine, int64_t threads);
 double block_unpacked(Plan& plan, const Machine& machine);
+double block_unpacked_dot(Plan& plan, const Machine& machine);
 double block_lanewise(Plan& plan, const Machine& machine);
 double block_lanewise_gradient(Plan& plan, const Machine& machine);
 double block_stencil(Plan& plan, const Machine& machine);

@@ -43,11 +43,14 @@ void require_fusable(const Problem& problem) {
 }
 
 // Packing pays for itself over more pixels than this.
-constexpr int64_t kMaxUnpackedPixels = 256;
+constexpr int64_t kMaxUnpackedPixels = 256, kMaxUnpackedDotPixels = 12;
 
-// Whether w's rows are whole vectors of floats, along the outputs.
-bool needs_no_packing(const Problem& problem, int lanes) {
-  return problem.operation == Operation::kForward && problem.lhs_dtype == Dtype::kFloat32 &&
+// Whether w's rows are whole vectors of floats, along what the lanes hold. They run along forward's
+// outputs, which are the terms of backward-data's sum.
+bool needs_no_packing(const Kernel& kernel, const Problem& problem, int lanes) {
+  const Operation suited =
+      kernel.lanes == Lanes::kSum ? Operation::kBackwardData : Operation::kForward;
+  return problem.operation == suited && problem.lhs_dtype == Dtype::kFloat32 &&
          problem.rhs_dtype == Dtype::kFloat32 && problem.group_outputs() % lanes == 0;
 }
 
@@ -65,7 +68,7 @@ bool can_run(const Kernel& kernel, const Problem& problem, int lanes) {
   const bool gradient = problem.operation == Operation::kBackwardWeight;
   switch (kernel.macrokernel) {
     case Macrokernel::kDirect:
-      return kernel.packs ? !gradient : needs_no_packing(problem, lanes);
+      return kernel.packs ? !gradient : needs_no_packing(kernel, problem, lanes);
     case Macrokernel::kLanewise:
       return !gradient && has_diagonals(problem, lanes);
     case Macrokernel::kLanewiseGradient:
@@ -87,7 +90,10 @@ bool can_run(const Kernel& kernel, const Problem& problem, int lanes) {
 bool worth_trying(const Kernel& kernel, const Problem& problem, int lanes) {
   const Channels channels(problem);
   const bool narrow = channels.outputs < lanes;
-  if (!kernel.packs) return problem.output_pixels() <= kMaxUnpackedPixels;
+  if (!kernel.packs) {
+    const bool dot = kernel.lanes == Lanes::kSum;
+    return most_pixels(problem) <= (dot ? kMaxUnpackedDotPixels : kMaxUnpackedPixels);
+  }
   if (problem.fusion.has(kNormStep) && channels.groups > 1) return true;
   if (kernel.lanes == Lanes::kChannels)
     return channels.groups > 1 && (narrow || channels.inputs <= std::max(lanes, 8));
@@ -135,8 +141,9 @@ bool has_streaks(const Plan& plan, const Block& block, int64_t channels) {
 double choose_blocks(Plan& plan, const Request& request) {
   switch (plan.kernel.macrokernel) {
     case Macrokernel::kDirect:
-      if (!plan.kernel.packs) return block_unpacked(plan, request.machine);
-      return block_direct(plan, request.machine, request.threads);
+      if (plan.kernel.packs) return block_direct(plan, request.machine, request.threads);
+      if (plan.kernel.lanes == Lanes::kSum) return block_unpacked_dot(plan, request.machine);
+      return block_unpacked(plan, request.machine);
     case Macrokernel::kLanewise:
       return block_lanewise(plan, request.machine);
     case Macrokernel::kLanewiseGradient:

@@ -44,6 +44,7 @@ inline constexpr Kernel kKernels[] = {
     {"direct_outer", Macrokernel::kDirect, Lanes::kOutputs},
     {"direct_unpacked", Macrokernel::kDirect, Lanes::kOutputs, /*packs=*/false},
     {"direct_dot", Macrokernel::kDirect, Lanes::kSum},
+    {"direct_dot_unpacked", Macrokernel::kDirect, Lanes::kSum, /*packs=*/false},
     {"lanewise", Macrokernel::kLanewise, Lanes::kChannels},
     {"stencil_channels", Macrokernel::kStencil, Lanes::kChannels},
     {"stencil_pixels", Macrokernel::kStencil, Lanes::kPixels},

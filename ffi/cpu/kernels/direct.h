@@ -115,6 +115,7 @@ class Direct {
   // Unpacked weights come from memory while the microkernels multiply the chunk before them.
   void list_next_weights(int64_t number, int64_t chunks) {
     next_weights_.clear();
+    if (dot_) return;  // It reads them in long rows, which the hardware follows.
     if (plan_.kernel.packs || (boxes_seen_ > 1 && plan_.stays_cached(plan_.problem.rhs_bytes())))
       return;
     if (number < chunks) {

@@ -200,13 +200,14 @@ JAXCONV_INLINE void finish_in_memory(const TileSums& sums, int64_t column) {
   }
 }
 
-// sums[r][c] = sum over i of tile[r][i] * panels[c][i].
-template <int kColumns>
+// sums[r][c] = sum over i of tile[r][i] * panels[c][i], for the first kHeight rows.
+template <int kHeight, int kColumns>
 [[gnu::noinline]] Queue dot_product(const Tile& tile, const Panels& panels, int64_t column,
                                     const TileSums& sums, Queue ahead) {
   // With 16 registers, several columns leave room for only half of the rows.
-  constexpr int kRows = kColumns == 1 || JAXCONV_REGISTERS == 32 ? kTileRows : kTileRows / 2;
-  for (int first = 0; first < kTileRows; first += kRows) {
+  constexpr int kRows =
+      std::min(kHeight, kColumns == 1 || JAXCONV_REGISTERS == 32 ? kTileRows : kTileRows / 2);
+  for (int first = 0; first < kHeight; first += kRows) {
     Vector block[kRows][kColumns] = {};
     multiply_lanes(tile.rows + first, tile.steps, panels.from(column), block, ahead);
     JAXCONV_UNROLL
@@ -227,7 +228,9 @@ JAXCONV_INLINE void dot_product(const Tile& tile, const Panels& panels, Range co
                                 const TileSums& sums, Queue& ahead) {
   for (int64_t column = columns.begin; column < columns.end; column += kDotColumns) {
     with_constant<kDotColumns>(columns.end - column, [&]<int kColumns>() {
-      ahead = dot_product<kColumns>(tile, panels, column, sums, ahead);
+      ahead = tile.height <= kRowsAtOnce
+                  ? dot_product<kRowsAtOnce, kColumns>(tile, panels, column, sums, ahead)
+                  : dot_product<kTileRows, kColumns>(tile, panels, column, sums, ahead);
     });
   }
 }

@@ -77,7 +77,8 @@ class WeightPanels {
     for (int64_t& tap : taps_) tap += channels_.weight(group, 0, outputs.begin);
     if (!packs_) {
       const int64_t first = taps_[0] + chunk.inputs.begin * channels_.input_step;
-      panels_ = {static_cast<const float*>(w_.data) + first, kPanelWidth, channels_.input_step};
+      panels_ = {static_cast<const float*>(w_.data) + first,
+                 dot_ ? channels_.output_step : kPanelWidth, channels_.input_step};
     } else if (forward_) {
       pack_forward(chunk.inputs, outputs.size());
     } else {
