@@ -39,11 +39,14 @@ THIN = [
     (layer((4, 32, 32, 1), 1, 1), "1x1"),
     (to_data(layer((1, 4096, 16), 1, 16)), "1x1"),
     (with_bias(layer((1, 4096, 8), 1, 8)), "1x1"),
+    (layer((1, 4096, 3), 1, 3, groups=3), "1x1"),
+    (layer((1, 4096, 48), 1, 1), "1x1"),
     (layer((1, 9000, 1), 1, 2, stride=4), "1x1"),
     (layer((500, 2, 2, 1), 3, 8, padding=1), "tiny images"),
     (layer((1, 5000, 1), 5000, 1), "dot products"),
     (to_weights(layer((2, 1000, 3), 998, 2)), "dot products"),
-    (with_bias(to_data(layer((1, 64, 64, 1), 3, 1, stride=8))), "stride"),
+    (to_data(layer((1, 64, 64, 1), 3, 1, stride=8)), "stride"),
+    (with_bias(to_data(layer((1, 64, 64, 1), 3, 16, stride=8))), "stride"),
 ]
 
 
@@ -63,13 +66,15 @@ def test_xla_runs_a_thin_convolution_unless_ours_are_named(convolution, reason):
         layer((1, 8, 8, 3), 1, 3),
         layer((4, 32, 32, 3), 3, 3),
         layer((4, 32, 32, 32), 1, 16),
-        layer((4, 32, 32, 8), 1, 8, groups=8),
+        layer((4, 32, 32, 8), 1, 8, groups=2),
+        with_bias(layer((1, 4096, 48), 1, 1)),
         to_weights(layer((4, 32, 32, 3), 1, 3)),
         with_bias(layer((1, 4096, 16), 1, 16)),
         layer((1, 5000, 1), 4900, 1),
         layer((1, 7, 512), 7, 512),
         to_data(layer((1, 5000, 1), 5000, 1)),
-        to_data(layer((1, 64, 64, 1), 3, 1, stride=8)),
+        to_data(layer((1, 64, 64, 1), 3, 16, stride=8)),
+        to_data(layer((1, 64, 64, 1), 3, 1, stride=2)),
     ],
     ids=str,
 )

@@ -11,6 +11,7 @@ from jaxconv._core.params import Operation
 
 # With fewer pixels or rows of weights than this, either side's time is that of making a call.
 _MANY = 2000
+_FEW = 16  # Channels, which is one vector of AVX-512.
 
 
 def thinness(convolution: Convolution) -> str | None:
@@ -21,19 +22,27 @@ def thinness(convolution: Convolution) -> str | None:
 
 def _few_channels(convolution: Convolution) -> str | None:
     """Other layers of few channels run along the rows of their images, which hides that cost."""
-    params, (*kernel, inputs, outputs) = convolution.params, convolution.w_shape
-    is_forward = convolution.operation == Operation.FORWARD
-    if convolution.operation == Operation.BACKWARD_WEIGHT or params.groups > 1:
+    params, inputs, outputs = convolution.params, convolution.x_shape[-1], convolution.y_shape[-1]
+    if convolution.operation == Operation.BACKWARD_WEIGHT or _pixels(convolution) < _MANY:
         return None
-    if _pixels(convolution) < _MANY:
-        return None
-    is_pointwise = set(kernel) == {1} and set(params.padding) == {(0, 0)}
-    if is_pointwise and (set(params.stride) == {1} or (is_forward and inputs == 1)):
-        # XLA makes another pass over memory for the steps that we fuse.
-        most = 16 if convolution.fusion.words() else 32
-        return "a 1x1 layer of so few channels" if inputs + outputs <= most else None
-    is_tiny = math.prod(convolution.y_shape[1:-1]) <= 4 and math.prod(kernel) > 1
-    return "tiny images of so few channels" if is_tiny and inputs + outputs <= 16 else None
+    is_dense, is_very_narrow = params.groups == 1, inputs + outputs <= _FEW
+    if set(params.kernel_size) != {1}:
+        is_tiny = is_dense and math.prod(convolution.y_shape[1:-1]) <= 4
+        return "tiny images of so few channels" if is_tiny and is_very_narrow else None
+    # XLA makes another pass over memory for the steps that we fuse.
+    is_narrow = inputs + outputs <= 2 * _FEW or min(inputs, outputs) == 1
+    is_thin = is_very_narrow or (is_narrow and not convolution.fusion.words())
+    return "a 1x1 layer of so few channels" if is_thin and _is_product(convolution) else None
+
+
+def _is_product(convolution: Convolution) -> bool:
+    """Whether XLA makes a matrix product or an elementwise one of a 1x1 layer."""
+    params, inputs, outputs = convolution.params, convolution.x_shape[-1], convolution.y_shape[-1]
+    if set(params.padding) != {(0, 0)}:
+        return False
+    if set(params.stride) != {1}:
+        return convolution.operation == Operation.FORWARD and inputs == 1
+    return params.groups == 1 or params.groups == inputs == outputs
 
 
 def _few_sums(convolution: Convolution) -> str | None:
@@ -49,15 +58,19 @@ def _few_sums(convolution: Convolution) -> str | None:
 
 
 def _few_taps(convolution: Convolution) -> str | None:
-    """Without steps, the kernels clear the pixels that no tap reaches, and need not find them."""
-    params, fusion = convolution.params, convolution.fusion
-    if convolution.operation != Operation.BACKWARD_DATA or convolution.x_shape[-1] >= 16:
+    """Each phase of a stride is a small call of its own. With steps, even one without taps is."""
+    params, inputs, outputs = convolution.params, convolution.x_shape[-1], convolution.y_shape[-1]
+    if convolution.operation != Operation.BACKWARD_DATA:
         return None
-    reached = math.prod(map(min, params.kernel_size, params.stride)) / math.prod(params.stride)
-    has_steps = fusion.replace(cotangent=None).words()
-    if has_steps and reached < 1 / 2 and math.prod(convolution.x_shape[:-1]) >= _MANY:
-        return "steps on few channels of pixels that a stride mostly skips"
-    return None
+    reached = tuple(map(min, params.kernel_size, params.stride))
+    if 2 * math.prod(reached) >= math.prod(params.stride):
+        return None
+    if convolution.fusion.replace(cotangent=None).words():
+        is_thin = inputs < _FEW
+    else:
+        is_thin = params.groups == 1 and inputs + outputs <= _FEW and reached == params.kernel_size
+    is_large = math.prod(convolution.x_shape[:-1]) >= _MANY
+    return "a stride that skips most pixels of so few channels" if is_thin and is_large else None
 
 
 def _pixels(convolution: Convolution) -> int:
