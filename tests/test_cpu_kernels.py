@@ -189,12 +189,14 @@ def test_results_round_to_the_nearest_and_ties_to_even(dtype):
         assert_same(program(x, w, bias)[0, 0], bias, isa)
 
 
-@every_operation
-def test_bfloat16_is_multiplied_in_pairs_where_the_processor_can(operation):
-    problem = variant(LAYERS["wide"], operation, "bfloat16").problem()
+@pytest.mark.parametrize(
+    ("name", "operation"), [*(("wide", one) for one in Operation), ("stem", Operation.FORWARD)]
+)
+def test_bfloat16_is_multiplied_in_pairs_where_the_processor_can(name, operation):
+    problem = variant(LAYERS[name], operation, "bfloat16").problem()
     for isa in _native.cpu.instruction_sets():
         _native.cpu.configure(isa=isa)
-        assert ("pairs" in _native.cpu.plan(problem)["blocking"]) == (isa == "avx512_bf16")
+        assert ("pairs" in _native.cpu.plan(problem)["blocking"]) == (isa in ("amx", "avx512_bf16"))
 
 
 @every_dtype

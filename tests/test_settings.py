@@ -47,13 +47,13 @@ def test_a_switch_means_what_it_says(monkeypatch, caplog, value, is_on):
 
 
 def test_the_environment_caps_the_instruction_set(monkeypatch):
-    widest_first = ["avx512_bf16", "avx512", "avx2", "baseline"]
+    widest_first = ["amx", "avx512_bf16", "avx512", "avx2", "baseline"]
     for i, cap in enumerate(widest_first):
         monkeypatch.setenv("JAXCONV_CPU_ISA", f" {cap.upper()} ")
         allowed = [isa for isa in widest_first[i:] if isa in _native.cpu.instruction_sets()]
         [row] = jaxconv.explain(jaxconv.conv, X, W)
         assert row.tiling.endswith(f"({allowed[0]})")
-        assert devices.processor().endswith(allowed[0])
+        assert devices.processor().endswith("avx512" if allowed[0] == "amx" else allowed[0])
 
 
 def test_the_cap_holds_for_a_process_that_only_loads_programs():

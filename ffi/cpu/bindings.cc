@@ -59,11 +59,11 @@ void configure_for_tests(std::string_view isa, std::string_view kernel, int64_t 
 double fma_peak(std::string_view dtype) {
   using Clock = std::chrono::steady_clock;
   const InstructionSet isa = this_machine().isa;
-  const bool pairs = isa.pairs && dtype == name_of(Dtype::kBfloat16);
+  const bool pairs = dtype == name_of(Dtype::kBfloat16) && isa.may_use_pairs();
   double best = 0;
   for (int run = 0; run < 50; ++run) {
     const auto start = Clock::now();
-    const double operations = isa.variant->spin(500'000, pairs);
+    const double operations = isa.variant->spin(500'000, pairs, pairs && isa.amx);
     best = std::max(best, operations / std::chrono::duration<double>(Clock::now() - start).count());
   }
   return best;

@@ -47,11 +47,15 @@ double block_direct(Plan& plan, const Machine& machine, int64_t threads) {
   // The rows of a tile take about half of the first cache. One tap's channels may take more, since
   // they prefetch better whole.
   int64_t max_depth = machine.l1_bytes / 2 / (kTileRows * sizeof(float));
+  if (plan.by_amx()) max_depth = most_stacked(machine) * (plan.pairs_in_copy ? 2 : 1);
   // With a norm, the weights of all the outputs must fit their share of the second cache.
   if (has_norm) max_depth = std::min(max_depth, l2_floats / 3 / round_up(channels.outputs, lanes));
   Block whole{
       .images = plan.pixels().images, .pixels = plan.pixels().pixels, .outputs = channels.outputs};
-  if (staged) {
+  if (plan.by_amx()) {
+    whole.inputs = even_block(inputs, staged ? max_depth / taps : max_depth, kStackTerms);
+    whole.taps[2] = even_block(taps, max_depth / whole.inputs);
+  } else if (staged) {
     // A chunk takes all the taps of fewer channels, so that each pixel is staged once.
     whole.inputs = even_block(inputs, 3 * max_depth / 2 / taps + lanes / 2, 16);
     whole.taps[2] = even_block(taps, 2 * max_depth / whole.inputs);
@@ -64,9 +68,10 @@ double block_direct(Plan& plan, const Machine& machine, int64_t threads) {
     whole.inputs = even_block(inputs, 3 * max_depth / 2 + lanes, lanes);
     whole.taps[2] = even_block(taps, max_depth / whole.inputs);
   }
-  const double depth = whole.taps[2] * whole.inputs;
+  const double depth = ceil_div(whole.taps[2] * whole.inputs, plan.pairs_in_copy ? 2 : 1);
   const double chunks = ceil_div(taps, whole.taps[2]) * ceil_div(inputs, whole.inputs);
   const bool adjacent = (channels.groups == 1 || staged) && axes[2].dilation == 1;
+  const bool is_widened = plan.problem.lhs_dtype != Dtype::kFloat32 && !plan.pairs;
   const double steps = ceil_div(whole.taps[2], adjacent ? axes[2].kernel : 1);
   const double copies = count_phases(plan.problem) * channels.groups;
   const double mean = mean_phase(plan.problem);
@@ -80,10 +85,11 @@ double block_direct(Plan& plan, const Machine& machine, int64_t threads) {
                         (is_cut_short ? 1.2 : 1);
     const double multiply =
         dot ? block.outputs * (steps * (std::ceil(depth / steps / lanes) * each + 0.5) + 4)
-            : vectors * (depth * each + steps * 0.3 + 2);
+        : plan.by_amx() ? vectors * stack_cycles(depth) + stacking_cycles(depth, steps)
+                        : vectors * (depth * each + steps * 0.3 + 2);
     // A narrow group takes a few lines from each pixel, which are seldom in the first cache.
-    const double read =
-        depth / lanes + (channels.groups > 1 ? steps : 1) * kNewRow + kNewTile / kTileRows;
+    const double read = depth / lanes * (is_widened ? kCopy : 1) +
+                        (channels.groups > 1 ? steps : 1) * kNewRow + kNewTile / kTileRows;
     const double packed = depth * (dot ? block.outputs : vectors * lanes);
     // A thread packs again only when it moves to other weights.
     const double repeats = chunks * copies > 1 || block.outputs < channels.outputs
@@ -96,8 +102,8 @@ double block_direct(Plan& plan, const Machine& machine, int64_t threads) {
     const double floats = std::max({rows * waiting, rows * double(kListedPixel), staging.floats,
                                     2 * image_sums_floats(plan, block)});
     return {copies * count_boxes(whole, block) * ceil_div(channels.outputs, block.outputs),
-            chunks * (round_up(rows, kTileRows) * (multiply + read) + pack +
-                      box_row_cycles(plan, block)) +
+            chunks * (round_up(rows, plan.by_amx() ? kStackRows : kTileRows) * (multiply + read) +
+                      pack + box_row_cycles(plan, block)) +
                 2 * kNewBlock + rows * part_of_pixel_cycles(block, whole, vectors) +
                 ceil_div(inputs, whole.inputs) * staging.cycles,
             plan.takes_boxes() ? floats / l2_floats : 0, mean};

@@ -47,12 +47,14 @@ double block_weight_gradient(Plan& plan, const Machine& machine) {
     const double slots = halo_slots(problem.axes, block);
     const double pixels = block.images * volume(block.pixels);
     const double steps = block.pixels[0] * block.pixels[1];
-    const double rows = round_up(volume(block.taps) * block.inputs, kTileRows);
+    const double rows =
+        round_up(volume(block.taps) * block.inputs, plan.by_amx() ? kStackRows : kTileRows);
     const int64_t vectors = ceil_div(block.outputs, lanes);
     const double each = multiply_add_cycles(plan.kernel.lanes, dot ? block.outputs : vectors);
     const double multiply =
         dot ? block.outputs * (steps * (std::ceil(pixels / steps / lanes) * each + 0.5) + 4)
-            : vectors * (pixels * each + steps * (by_group ? 0.3 : 1) + 4);
+        : plan.by_amx() ? vectors * (stack_cycles(pixels) + 3) + stacking_cycles(pixels, steps)
+                        : vectors * (pixels * each + steps * (by_group ? 0.3 : 1) + 4);
     const double copy_x = plan.x_in_streaks(block) ? plane_cycles(x_step, block.inputs, lanes)
                           : by_group
                               ? ceil_div(block.inputs, lanes) * kTranspose + kNewRow
@@ -77,7 +79,7 @@ double block_weight_gradient(Plan& plan, const Machine& machine) {
     return {double(by_group ? channels.groups : 1) * count_blocks(whole.taps, block.taps) *
                 ceil_div(whole.inputs, block.inputs) * ceil_div(whole.outputs, block.outputs),
             pixel_blocks(block) * pixel_block + rows * (vectors * kCopy + kNewRow),
-            share * sizeof(float)};
+            std::max(share * sizeof(float), plan.by_amx() ? pixels / most_stacked(machine) : 0)};
   };
 
   const Block granule{.inputs = by_group ? lanes : 1,

@@ -95,6 +95,19 @@ inline double multiply_add_cycles(Lanes lanes, int64_t vectors) {
   return (lanes == Lanes::kChannels || vectors == 1 ? 1.4 : 1) * kMultiplyAdd;
 }
 
+// For each row and each vector, by AMX, in pairs. It is bound by its loads from the second cache.
+inline double stack_cycles(double terms) { return std::ceil(terms / kStackTerms) * 1.5 + 3; }
+
+// For each row: its copy to a stack.
+inline double stacking_cycles(double terms, double steps) {
+  return 2 * (terms / kMostLanes + steps);
+}
+
+// The most terms of a stack that fits the first cache.
+inline int64_t most_stacked(const Machine& machine) {
+  return std::max<int64_t>(machine.l1_bytes * 3 / 4 / (kStackRows * sizeof(float)), kStackTerms);
+}
+
 // For one pixel of one plane, when the lanes hold channels of several groups.
 inline double spread_cycles(const Channels& channels, int lanes) {
   const int64_t groups = std::min(channels.groups, ceil_div(lanes, channels.outputs));

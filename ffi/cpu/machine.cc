@@ -13,6 +13,11 @@
 #ifdef __APPLE__
 #include <sys/sysctl.h>
 #endif
+#if defined(__linux__) && defined(JAXCONV_X86_VARIANTS) && !defined(JAXCONV_EMULATE_AVX512)
+#define JAXCONV_DETECTS_AMX
+#include <cpuid.h>
+#include <sys/syscall.h>
+#endif
 
 namespace jaxconv::cpu {
 
@@ -21,7 +26,26 @@ extern const Variant baseline_variant, avx2_variant, avx512_variant;
 
 namespace {
 
-constexpr std::array<std::string_view, 4> kWidestFirst{"avx512_bf16", "avx512", "avx2", "baseline"};
+constexpr std::array<std::string_view, 5> kWidestFirst{"amx", "avx512_bf16", "avx512", "avx2",
+                                                       "baseline"};
+
+#ifdef JAXCONV_DETECTS_AMX
+// From Linux's asm/prctl.h, which has them only since 5.16.
+constexpr int kGetSupportedState = 0x1021, kRequestState = 0x1023, kAmxState = 18;
+
+bool has_amx() {
+  unsigned eax, ebx, ecx, edx;
+  uint64_t supported = 0;
+  constexpr unsigned kAmxBfloat16 = 1 << 22;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kAmxBfloat16) &&
+         syscall(SYS_arch_prctl, kGetSupportedState, &supported) == 0 && supported >> kAmxState & 1;
+}
+
+bool request_amx() { return syscall(SYS_arch_prctl, kRequestState, kAmxState) == 0; }
+#else
+[[maybe_unused]] bool has_amx() { return false; }
+bool request_amx() { return false; }
+#endif
 
 std::vector<InstructionSet> detect_instruction_sets() {
   std::vector<InstructionSet> sets;
@@ -36,6 +60,7 @@ std::vector<InstructionSet> detect_instruction_sets() {
                       __builtin_cpu_supports("avx512vl");
   const bool bf16 = avx512 && __builtin_cpu_supports("avx512bf16");
 #endif
+  if (bf16 && has_amx()) sets.push_back({"amx", &avx512_variant, true, true});
   if (bf16) sets.push_back({"avx512_bf16", &avx512_variant, true});
   if (avx512) sets.push_back({"avx512", &avx512_variant, false});
   if (avx2) sets.push_back({"avx2", &avx2_variant, false});
@@ -88,16 +113,23 @@ int64_t count_cores() {
 
 }  // namespace
 
+bool InstructionSet::may_use_pairs() const {
+  if (!amx) return pairs;
+  static const bool is_granted = request_amx();
+  return is_granted;
+}
+
 const std::vector<InstructionSet>& instruction_sets() {
   static const auto sets = detect_instruction_sets();
   return sets;
 }
 
 InstructionSet choose_instruction_set(std::string_view cap) {
+  if (cap.empty() && instruction_sets()[0].amx) cap = "amx";
   if (cap.empty()) cap = pairs_are_faster() ? "avx512_bf16" : "avx512";
   const auto rank = [](std::string_view name) { return std::ranges::find(kWidestFirst, name); };
   require(rank(cap) != kWidestFirst.end(), "JAXCONV_CPU_ISA is '", cap,
-          "'; set it to avx512_bf16, avx512, avx2 or baseline, or unset it");
+          "'; set it to amx, avx512_bf16, avx512, avx2 or baseline, or unset it");
   return *std::ranges::find_if(
       instruction_sets(), [&](const InstructionSet& set) { return rank(set.name) >= rank(cap); });
 }

@@ -19,13 +19,18 @@ struct Variant {
   int panel_vectors;  // The width of the outer-product kernel.
   void (*convolve)(const Plan&, const Buffers&, const Pool&);
   // Does nothing but multiply and add, and returns how many operations that were.
-  double (*spin)(int64_t rounds, bool pairs);
+  double (*spin)(int64_t rounds, bool pairs, bool amx);
 };
 
 struct InstructionSet {
   std::string_view name;
   const Variant* variant;
-  bool pairs;  // Multiplies bfloat16 two to a lane.
+  bool pairs;        // Multiplies bfloat16 two to a lane,
+  bool amx = false;  // and does so in matrices.
+
+  // Linux lets a process use AMX once it has asked, and then needs larger stacks for its signals.
+  // So this asks only when there is bfloat16 to multiply.
+  bool may_use_pairs() const;
 };
 
 struct Machine {

@@ -100,14 +100,18 @@ bool worth_trying(const Kernel& kernel, const Problem& problem, int lanes) {
   return kernel.lanes == Lanes::kOutputs || narrow;
 }
 
-// Pairs need an even number of terms: padding one operand with a zero would let a NaN through.
+// Pairs need an even number of terms, or a zero in both operands: one alone lets a NaN through.
 bool make_pairs(Plan& plan) {
   const Problem& problem = plan.problem;
-  if (!plan.isa.pairs || problem.lhs_dtype != Dtype::kBfloat16 ||
-      problem.rhs_dtype != Dtype::kBfloat16 || plan.kernel.lanes != Lanes::kOutputs ||
-      plan.kernel.reassociates())
+  if (problem.lhs_dtype != Dtype::kBfloat16 || problem.rhs_dtype != Dtype::kBfloat16 ||
+      plan.kernel.lanes != Lanes::kOutputs || plan.kernel.reassociates() ||
+      !plan.isa.may_use_pairs())
     return false;
-  if (plan.kernel.macrokernel == Macrokernel::kDirect) return Channels(problem).inputs % 2 == 0;
+  if (plan.kernel.macrokernel == Macrokernel::kDirect) {
+    if (Channels(problem).inputs % 2 == 0) return true;
+    return plan.pairs_in_copy =
+               problem.operation == Operation::kForward && !plan.operands.lhs.by_tile;
+  }
 
   // A pixel's segment may end where its partner's does not.
   if (problem.fusion.has(kSegments)) return false;
@@ -301,7 +305,7 @@ int64_t Plan::workspace_bytes() const {
 
 std::string Plan::describe_blocking() const {
   const int64_t inputs =
-      block.inputs * (pairs && kernel.macrokernel == Macrokernel::kDirect ? 2 : 1);
+      block.inputs * (kernel.macrokernel == Macrokernel::kDirect ? terms_per_lane() : 1);
   return concat(block.images > 1 ? concat(block.images, " images, ") : "", describe(block.pixels),
                 " pixels, ", describe(block.taps), " taps, ", inputs, " to ", block.outputs,
                 " channels", pairs ? ", in pairs" : "",

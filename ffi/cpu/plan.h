@@ -114,6 +114,8 @@ struct Plan {
   Kernel kernel;
   int64_t l2_bytes;
   bool pairs = false;  // Operands stay bfloat16, two terms of the sum to a lane.
+  // With an odd number of inputs, forward pairs the terms of a chunk across its taps, in a copy.
+  bool pairs_in_copy = false;
   // With pairs, a weight gradient runs over half of dy, and pairs each pixel with the one this far
   // on.
   PixelCount partner;
@@ -125,7 +127,8 @@ struct Plan {
 
   // Whether a task takes channels of one group only.
   bool by_group() const { return kernel.lanes == Lanes::kOutputs || kernel.lanes == Lanes::kSum; }
-  int terms_per_lane() const { return pairs ? 2 : 1; }
+  int terms_per_lane() const { return pairs && !pairs_in_copy ? 2 : 1; }  // In the tensors.
+  bool by_amx() const { return pairs && isa.amx; }
   bool stays_cached(int64_t bytes) const { return bytes <= l2_bytes / 2; }
 
   // Whether the direct and lanewise macrokernels take boxes of pixels, as the others always do.

@@ -63,6 +63,7 @@ enum class Buffer {
   kPacked,
   kSums,
   kPoints,
+  kStack,
   kAffines,
   kLhsPatch,
   kRhsPatch,

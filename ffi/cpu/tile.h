@@ -18,6 +18,9 @@ inline constexpr int kTileRows = 6;
 // The outer product of a ragged tile leaves out its spare rows, so many at a time.
 inline constexpr int kRowsAtOnce = 2;
 
+// AMX multiplies a stack of five tiles, by so many terms at a time.
+inline constexpr int kStackRows = 5 * kTileRows, kStackTerms = 16;
+
 // The most columns that one dot product takes.
 inline constexpr int kDotColumns = 4;
 

@@ -58,7 +58,8 @@ def _processor_name() -> str:
 
 def processor() -> str:
     """All that a timing on this CPU depends on."""
-    return f"{_processor_name()}, {cores()} cores, {instruction_set()}"
+    # Tuning caches name a processor that has AMX by its vectors.
+    return f"{_processor_name()}, {cores()} cores, {instruction_set().replace('amx', 'avx512')}"
 
 
 @functools.cache

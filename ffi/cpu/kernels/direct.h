@@ -34,7 +34,9 @@ class Direct {
         tiles_(plan, listed_, pixels_),
         weights_(plan, buffers.rhs),
         next_weights_(plan, buffers.rhs),
-        epilogue_(plan, buffers, sums) {}
+        epilogue_(plan, buffers, sums) {
+    if (amx::kIsBuilt && plan.by_amx()) stack_.emplace();
+  }
 
   // The task that will follow the next one.
   void expect(std::optional<int64_t> task) { upcoming_ = task; }
@@ -79,9 +81,11 @@ class Direct {
     const int64_t chunks = std::max<int64_t>(
         ceil_div(taps_, plan_.block.taps[2]) * ceil_div(inputs_, plan_.block.inputs), 1);
     // If no sums wait for a later chunk in the buffer, every tile uses the same rows of it.
-    const int64_t pitch = round_up(plan_.block.outputs, kLanes);
+    const int64_t pitch =
+        stack_ ? spread_pitch(plan_.block.outputs) : round_up(plan_.block.outputs, kLanes);
     const int64_t pixel_pitch = chunks > 1 && !in_place_ ? pitch : 0;
-    float* const sums = scratch(Buffer::kSums, kTileRows * pitch + pixels_.size() * pixel_pitch);
+    const int64_t height = stack_ ? kStackRows : kTileRows;
+    float* const sums = scratch(Buffer::kSums, height * pitch + pixels_.size() * pixel_pitch);
 
     for (int64_t i = 0; i < chunks; ++i) {
       // Under a long kernel, a chunk reaches few of the pixels. All start and finish their sums.
@@ -90,10 +94,11 @@ class Direct {
       if (reached.empty()) continue;
       select(patch, chunk(i));
       list_next_weights(i + 1, chunks);
-      for (Range tile = pixels_.tile_after({0, reached.begin}); tile.begin < reached.end;
-           tile = pixels_.tile_after(tile)) {
-        convolve(tile, {sums + tile.begin * pixel_pitch, pitch, /*add=*/i > 0},
-                 /*last=*/i == chunks - 1);
+      for (int64_t first = reached.begin; first < reached.end; first += height) {
+        const Range some{first, std::min(first + height, pixels_.size())};
+        const Sums rows{sums + first * pixel_pitch, pitch, /*add=*/i > 0};
+        const bool last = i == chunks - 1;
+        amx::kIsBuilt&& stack_ ? convolve_stack(some, rows, last) : convolve(some, rows, last);
       }
       loader_.release();
     }
@@ -134,7 +139,7 @@ class Direct {
       phase_ = under_live_taps(make_phase(plan_.problem, phase));
       taps_ = volume(sizes(phase_.axes, &Axis::kernel));
       epilogue_.select(outputs + group * channels_.outputs);
-      in_place_ = epilogue_.fits_microkernel(dot_ ? 1 : kLanes);
+      in_place_ = !stack_ && epilogue_.fits_microkernel(dot_ ? 1 : kLanes);
     }
     // Then its pixels are still listed, and still in the cache.
     repeats_box_ = !takes_boxes_ && boxes_seen_ > 0 && box.pixels == box_.pixels &&
@@ -149,7 +154,7 @@ class Direct {
   // them.
   const Phase& in_lanes(const Phase& phase) {
     listed_ = phase;
-    if (plan_.pairs && !by_tile_) {
+    if (plan_.terms_per_lane() == 2 && !by_tile_) {
       auto& [origin, image_step, step] = listed_.source;
       for (int64_t* distance : {&origin, &image_step, &step[0], &step[1], &step[2]}) *distance /= 2;
     }
@@ -186,11 +191,9 @@ class Direct {
     return tiles_.make(source, {rows, size_t(pixels.size())});
   }
 
-  // What the next tile reads and writes.
-  Queue look_ahead(Range next, bool first_write) {
-    lines_.clear();
-    next_weights_.add_share(std::max<int64_t>(pixels_.size() / kTileRows, 1), lines_);
-    if (next.empty()) return lines_.all();
+  // Lists what a later tile reads and writes.
+  [[gnu::always_inline]] void look_ahead(Range next, bool first_write) {
+    if (next.empty()) return;
     if (by_tile_) {
       loader_.list_lines(pixels_.sources(next), source_channels_, lines_);
     } else if (!repeats_box_ || plan_.kernel.packs) {
@@ -202,7 +205,6 @@ class Direct {
     if (first_write && !(is_one_stream && hardware_follows(bytes))) {
       epilogue_.list_lines(pixels_.results(next), lines_);
     }
-    return lines_.all();
   }
 
   void convolve(Range pixels, Sums buffer, bool last) {
@@ -213,8 +215,10 @@ class Direct {
     const auto results = pixels_.results(pixels);
     TileSums sums = buffer.tile();
     if (in_place_) epilogue_.aim(sums, results, last);
-    Queue ahead =
-        look_ahead(pixels_.tile_after(pixels), /*first_write=*/in_place_ ? !buffer.add : last);
+    lines_.clear();
+    next_weights_.add_share(std::max<int64_t>(pixels_.size() / kTileRows, 1), lines_);
+    look_ahead(pixels_.tile_after(pixels), /*first_write=*/in_place_ ? !buffer.add : last);
+    Queue ahead = lines_.all();
 
     const int64_t width = write ? epilogue_.strip_width() : outputs_.size();
     for (int64_t first = 0; first < outputs_.size(); first += width) {
@@ -227,6 +231,23 @@ class Direct {
       if (write) epilogue_.write_pixels(buffer.at(0, first), results, strip);
     }
     if (last && in_place_) epilogue_.observe(results, {0, outputs_.size()});
+  }
+
+  void convolve_stack(Range pixels, Sums buffer, bool last) {
+    stack_->clear(weights_.depth(*chunk_));
+    lines_.clear();
+    for (int64_t first = pixels.begin; first < pixels.end; first += kTileRows) {
+      stack_->push(make_tile(pixels_.tile_after({0, first})));
+      look_ahead(pixels_.tile_after({0, first + kStackRows}), /*first_write=*/last);
+    }
+    if (!stack_->has_terms() && buffer.add && !last) return;
+    Queue ahead = lines_.all();
+
+    for (int64_t first = 0; first < outputs_.size(); first += epilogue_.strip_width()) {
+      const Range strip{first, std::min(first + epilogue_.strip_width(), outputs_.size())};
+      stack_->multiply(weights_.panels(), strip, buffer, ahead);
+      if (last) epilogue_.write_pixels(buffer.at(0, first), pixels_.results(pixels), strip);
+    }
   }
 
   const Plan& plan_;
@@ -258,6 +279,7 @@ class Direct {
   PatchWalker walker_;
   Loader loader_;
   Tiles tiles_;
+  std::optional<Stack> stack_;
   WeightPanels weights_;
   NextWeights next_weights_;
   Epilogue epilogue_;

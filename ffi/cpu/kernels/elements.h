@@ -25,6 +25,18 @@ JAXCONV_INLINE void store_halves(void* to, Bits bits) {
   std::memcpy(to, &halves, sizeof halves);
 }
 
+// For rows too short to be worth a call of memcpy.
+JAXCONV_INLINE void copy_halves(uint16_t* to, const uint16_t* from, int64_t count) {
+#if defined(JAXCONV_INTRINSIC) && JAXCONV_LANES == 16
+  for (int64_t i = 0; i < count; i += 2 * kLanes) {
+    const __mmask32 some = (uint64_t{1} << std::min<int64_t>(count - i, 2 * kLanes)) - 1;
+    _mm512_mask_storeu_epi16(to + i, some, _mm512_maskz_loadu_epi16(some, from + i));
+  }
+#else
+  std::memcpy(to, from, count * sizeof *to);
+#endif
+}
+
 JAXCONV_INLINE Vector load(const Bfloat16* from) { return Vector(load_halves(from) << 16); }
 
 // Rounds to the nearest, and ties to even.

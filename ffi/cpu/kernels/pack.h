@@ -185,4 +185,13 @@ inline void pack_steps(const Source& from, int64_t offset, std::span<const Step>
   });
 }
 
+// The same for 16-bit elements, which stay as they are. It writes nothing but the steps.
+JAXCONV_INLINE void pack_halves(const Source& from, int64_t offset, std::span<const Step> steps,
+                                void* to) {
+  for (const Step step : steps) {
+    copy_halves(static_cast<uint16_t*>(to) + step.packed,
+                static_cast<const uint16_t*>(from.data) + (offset + step.row), step.length);
+  }
+}
+
 }  // namespace jaxconv::cpu::JAXCONV_ISA

@@ -13,7 +13,8 @@ class Tiles {
       : phase_(phase),
         pixels_(pixels),
         dot_(plan.kernel.lanes == Lanes::kSum),
-        pairs_(plan.pairs),
+        pairs_(plan.terms_per_lane() == 2),
+        pairs_in_copy_(plan.pairs_in_copy),
         by_tap_(!plan.kernel.packs && plan.problem.taps() > 1),
         pitch_(spread_pitch(plan.block.taps[2] * plan.block.inputs + kLanes)),
         copies_(scratch(Buffer::kSource, kTileRows * pitch_)) {
@@ -36,7 +37,8 @@ class Tiles {
   // Valid until the next one is made.
   [[gnu::always_inline]] Tile make(Range pixels) {
     if (by_tap_) return under_one_tap(pixels);
-    return can_read_in_place(pixels) ? in_place(pixels) : copy(pixels);
+    if (can_read_in_place(pixels)) return in_place(pixels);
+    return kHasPairs && pairs_in_copy_ ? copy_as_pairs(pixels) : copy(pixels);
   }
 
   // Of a 1x1 layer, whose rows start with the chunk's inputs wherever the caller has put them.
@@ -143,6 +145,24 @@ class Tiles {
     return tile;
   }
 
+  // The whole chunk, with zeros for padding and for the second half of an odd last pair.
+  [[gnu::noinline]] Tile copy_as_pairs(Range pixels) {
+    const bool mixed = !pixels_.same_taps(pixels.begin, pixels.end - 1);
+    if (mixed) listed_run_ = -1;
+    const int64_t terms = chunk_.taps.size() * chunk_.inputs.size();
+    only_step_ = {0, 0, int32_t(ceil_div(terms, 2))};
+    Tile tile{.steps = {&only_step_, terms > 0}};
+    for (int r = 0; r < kTileRows; ++r) {
+      float* row = copies_ + std::min<int64_t>(r, pixels.size() - 1) * pitch_;
+      tile.rows[r] = row;
+      if (r >= pixels.size()) continue;
+      for (int64_t i = 0; i < only_step_.length; i += kLanes) store(row + i, Vector{});
+      pack_halves(source_, source_of(pixels.begin + r),
+                  mixed ? steps_of(pixels_.valid_taps(pixels.begin + r)) : steps_.list(), row);
+    }
+    return tile;
+  }
+
   // The last steps come first: they reach rows of the source that are not yet in the cache.
   void plan_lines() {
     lines_taps_ = listed_taps_;
@@ -166,7 +186,7 @@ class Tiles {
 
   const Phase& phase_;
   const PixelList& pixels_;
-  const bool dot_, pairs_, by_tap_;
+  const bool dot_, pairs_, pairs_in_copy_, by_tap_;
   const int64_t pitch_;
   float* const copies_;
 

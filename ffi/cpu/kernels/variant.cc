@@ -118,7 +118,10 @@ double spin(int64_t rounds) {
   return (kPairs ? 4.0 : 2.0) * rounds * kChains * kLanes;
 }
 
-double spin(int64_t rounds, bool pairs) { return pairs ? spin<true>(rounds) : spin<false>(rounds); }
+double spin(int64_t rounds, bool pairs, bool amx) {
+  if (amx::kIsBuilt && amx) return Stack().spin(rounds / 4);
+  return pairs ? spin<true>(rounds) : spin<false>(rounds);
+}
 
 }  // namespace
 }  // namespace jaxconv::cpu::JAXCONV_ISA

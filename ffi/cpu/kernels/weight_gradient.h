@@ -13,6 +13,7 @@
 #include "cpu/kernels/loader.h"
 #include "cpu/kernels/microkernels.h"
 #include "cpu/kernels/planes.h"
+#include "cpu/kernels/stack.h"
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 
@@ -27,12 +28,15 @@ class WeightGradient {
         blocks_(plan, buffers),
         x_(plan, Loader::kLhs, buffers, sums),
         dy_(plan, Loader::kRhs, buffers, sums),
-        epilogue_(plan, buffers, sums) {}
+        epilogue_(plan, buffers, sums) {
+    if (amx::kIsBuilt && plan.by_amx()) stack_.emplace();
+  }
 
   void run(int64_t task) {
     const int64_t split = start(task);
-    const int64_t pitch = round_up(outputs_.size(), kLanes);
-    Sums sums{scratch(Buffer::kSums, round_up(count_rows(), kTileRows) * pitch), pitch, false};
+    const int64_t pitch =
+        stack_ ? spread_pitch(outputs_.size()) : round_up(outputs_.size(), kLanes);
+    Sums sums{scratch(Buffer::kSums, (count_rows() + height()) * pitch), pitch, false};
     if (const Ranges live = intersect(taps_, live_taps(phase_.axes)); live != taps_) {
       std::fill_n(sums.data, pitch, 0.0f);
       write({sums.data, /*pitch=*/0, false}, split);
@@ -72,6 +76,10 @@ class WeightGradient {
   }
 
   int64_t count_rows() const { return volume(sizes(taps_)) * inputs_.size(); }
+  int64_t count_pixels() const {
+    return block_->images * volume(sizes(block_->axes, &Axis::output));
+  }
+  int64_t height() const { return stack_ ? kStackRows : kTileRows; }
   int64_t count_vectors() const { return ceil_div(outputs_.size(), kLanes); }
 
   Range x_channels() const {
@@ -118,7 +126,7 @@ class WeightGradient {
     const Rows rows{dy.source, block_->dy[0].rows, outputs_.begin - dy.first_channel,
                     block_->dy[1].rows};
     const int width = plan_.kernel.lanes == Lanes::kOutputs ? kPanelWidth : slot_;
-    const int64_t pixels = block_->images * volume(sizes(block_->axes, &Axis::output));
+    const int64_t pixels = round_up(count_pixels(), stack_ ? kStackTerms : 1);
     const int64_t pitch = spread_pitch(pixels * width + (width == 1 ? kLanes : 0));
     float* panels = scratch(Buffer::kPacked, ceil_div(outputs_.size(), width) * pitch);
     if (plan_.kernel.lanes == Lanes::kSum) {
@@ -128,6 +136,7 @@ class WeightGradient {
     } else {
       pack_panels<kLanes>(rows, outputs_.size(), panels, pitch);
     }
+    if (stack_) zero_spare_terms(panels, pitch, count_pixels(), outputs_.size());
     panels_ = {panels, pitch};
   }
 
@@ -165,7 +174,7 @@ class WeightGradient {
   void multiply(Sums sums) {
     locate_taps();
     std::optional<Ranges> listed;
-    const int64_t tiles = ceil_div(count_rows(), kTileRows);
+    const int64_t rounds = ceil_div(count_rows(), height());
     int64_t tap = 0, input = 0;
     for (int64_t first = 0; first < count_rows(); first += kTileRows) {
       Tile tile;
@@ -177,8 +186,22 @@ class WeightGradient {
       }
       if (listed != reach) list_steps(listed.emplace(reach));
       tile.steps = steps_.list();
-      multiply(tile, sums.at(first, 0).tile(), next_lines_.take_share(tiles));
+      if (amx::kIsBuilt && stack_) {
+        push(tile, first, sums, rounds);
+      } else {
+        multiply(tile, sums.at(first, 0).tile(), next_lines_.take_share(rounds));
+      }
     }
+  }
+
+  // The stack is multiplied when it is full, and after the last tile.
+  void push(const Tile& tile, int64_t row, Sums sums, int64_t rounds) {
+    const int64_t place = row % kStackRows;
+    if (place == 0) stack_->clear(count_pixels());
+    stack_->push(tile);
+    if (place + kTileRows < kStackRows && row + kTileRows < count_rows()) return;
+    Queue ahead = next_lines_.take_share(rounds);
+    stack_->multiply(panels_, {0, outputs_.size()}, sums.at(row - place, 0), ahead);
   }
 
   void multiply(Tile tile, const TileSums& sums, Queue ahead) const {
@@ -220,6 +243,7 @@ class WeightGradient {
   PixelBlocks blocks_;
   Loader x_, dy_;
   Epilogue epilogue_;
+  std::optional<Stack> stack_;
 
   // The task at hand.
   int64_t group_ = 0;

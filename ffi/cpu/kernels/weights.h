@@ -3,6 +3,7 @@
 
 #include "cpu/kernels/microkernels.h"
 #include "cpu/kernels/pack.h"
+#include "cpu/kernels/stack.h"
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 
@@ -62,10 +63,14 @@ class WeightPanels {
         channels_(plan.problem),
         forward_(plan.problem.operation == Operation::kForward),
         terms_per_lane_(plan.terms_per_lane()),
+        pairs_(plan.pairs),
+        by_amx_(plan.by_amx()),
         dot_(plan.kernel.lanes == Lanes::kSum),
         packs_(plan.kernel.packs),
         width_(dot_ ? 1 : kPanelWidth),
-        pitch_(spread_pitch(plan.block.taps[2] * plan.block.inputs * width_ + kLanes)),
+        pitch_(spread_pitch(
+            round_up(plan.block.taps[2] * plan.block.inputs, by_amx_ ? kStackTerms : 1) * width_ +
+            kLanes)),
         data_(packs_ ? scratch(Buffer::kPacked, ceil_div(plan.block.outputs, width_) * pitch_)
                      : nullptr),
         panels_{data_, pitch_} {}
@@ -84,6 +89,12 @@ class WeightPanels {
     } else {
       pack_backward(chunk.inputs, outputs.size());
     }
+    if (by_amx_) zero_spare_terms(data_, pitch_, depth(chunk), outputs.size());
+  }
+
+  // The rows of a chunk's panels.
+  int64_t depth(const Chunk& chunk) const {
+    return ceil_div(chunk.taps.size() * chunk.inputs.size() * terms_per_lane_, pairs_ ? 2 : 1);
   }
 
   const Panels& panels() const { return panels_; }
@@ -91,16 +102,14 @@ class WeightPanels {
  private:
   // A row of w holds the outputs of one term of the sum.
   void pack_forward(Range inputs, int64_t outputs) {
-    rows_.clear();
+    rows_.clear(), partners_.clear();
     for (int64_t tap : taps_) {
-      for (int64_t input = inputs.begin; input < inputs.end; ++input) {
-        rows_.push_back(tap + input * terms_per_lane_ * channels_.input_step);
+      for (int64_t i = inputs.begin * terms_per_lane_; i < inputs.end * terms_per_lane_; ++i) {
+        const bool is_second = pairs_ && partners_.size() < rows_.size();
+        (is_second ? partners_ : rows_).push_back(tap + i * channels_.input_step);
       }
     }
-    if (terms_per_lane_ == 2) {
-      partners_ = rows_;
-      for (int64_t& partner : partners_) partner += channels_.input_step;
-    }
+    if (pairs_) partners_.resize(rows_.size(), -1);
     const Rows rows{w_, rows_, 0, partners_};
     if (dot_) return pack_transposed(rows, outputs, data_, pitch_);
     pack_panels<kPanelWidth>(rows, outputs, data_, pitch_);
@@ -132,7 +141,7 @@ class WeightPanels {
   const Channels channels_;
   const bool forward_;
   const int terms_per_lane_;
-  const bool dot_, packs_;
+  const bool pairs_, by_amx_, dot_, packs_;
   const int width_;  // Of a panel.
   const int64_t pitch_;
   float* const data_;
