@@ -90,11 +90,13 @@ def timed(f: Callable[..., Any], *args: Any) -> tuple[np.ndarray, float]:
     return np.asarray(compiled(*args)), (time.perf_counter() - start) * 1e3
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def read_arguments(
+    parser: argparse.ArgumentParser, size: int
+) -> tuple[argparse.Namespace, np.ndarray]:
+    """The options, and the photograph as the model takes it."""
     parser.add_argument("image", nargs="?", type=Path, default=PHOTOGRAPH)
     parser.add_argument("--output", type=Path, default=Path("decoded.png"))
-    parser.add_argument("--size", type=int, default=256, help="in pixels; a multiple of 8")
+    parser.add_argument("--size", type=int, default=size, help="in pixels; a multiple of 8")
     options = parser.parse_args()
     if options.size < 8 or options.size % 8:
         parser.error(f"--size is {options.size}, but must be a positive multiple of 8")
@@ -107,20 +109,29 @@ def main() -> None:
     if options.output.exists() and options.output.samefile(options.image):
         parser.error(f"--output {options.output} would overwrite the image; name another file")
     pixels = np.asarray(ImageOps.fit(photograph, (options.size,) * 2), np.float32) / 127.5 - 1
-    image = pixels.transpose(2, 0, 1)[None]
+    return options, pixels.transpose(2, 0, 1)[None]
 
+
+def load_weights() -> dict[str, np.ndarray]:
     print(f"Loading {MODEL} (335 MB, downloaded once)", flush=True)
-    weights = jax.device_put(
-        load_file(hf_hub_download(MODEL, "diffusion_pytorch_model.safetensors"))
-    )
+    return load_file(hf_hub_download(MODEL, "diffusion_pytorch_model.safetensors"))
+
+
+def save(decoded: np.ndarray, image: np.ndarray, path: Path) -> None:
+    picture = np.clip((decoded[0].transpose(1, 2, 0) + 1) * 127.5, 0, 255).round()
+    Image.fromarray(picture.astype(np.uint8)).save(path)
+    likeness = 10 * np.log10(4 / np.square(decoded - image).mean())
+    print(f"Saved {path}, with a PSNR of {likeness:.1f} dB against the photograph")
+
+
+def main() -> None:
+    options, image = read_arguments(argparse.ArgumentParser(description=__doc__), size=256)
+    weights = jax.device_put(load_weights())
     latent = jax.jit(jaxconv.optimize(encode))(weights, image)
     decoded, our_time = timed(jaxconv.optimize(decode), weights, latent)
     want, lax_time = timed(decode, weights, latent)
 
-    picture = np.clip((decoded[0].transpose(1, 2, 0) + 1) * 127.5, 0, 255).round()
-    Image.fromarray(picture.astype(np.uint8)).save(options.output)
-    likeness = 10 * np.log10(4 / np.square(decoded - image).mean())
-    print(f"Saved {options.output}, with a PSNR of {likeness:.1f} dB against the photograph")
+    save(decoded, image, options.output)
     print(f"Largest difference from lax: {np.abs(decoded - want).max():.1e}")
     print(f"Decoding: jaxconv {our_time:.0f} ms, lax {lax_time:.0f} ms")
 

@@ -70,6 +70,21 @@ def test_decode_saves_a_likeness_of_the_photograph(tmp_path):
 
 
 @pytest.mark.slow
+def test_decoding_across_devices_gives_the_same_picture_in_less_memory(tmp_path, monkeypatch):
+    require("stabilityai/sd-vae-ft-mse", "diffusion_pytorch_model.safetensors")
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    output_of("decode.py", "--size", "384", "--output", tmp_path / "one.png")
+    output = output_of(
+        "decode_across_devices.py", "--size", "384", "--output", tmp_path / "four.png"
+    )
+    one, four = (np.asarray(Image.open(tmp_path / f"{n}.png"), int) for n in ("one", "four"))
+    assert np.abs(one - four).max() <= 1
+    assert re.search(r"Convolutions: \{'cpu': \d+\}", output)
+    each, alone = map(int, re.search(r"Temporaries: (\d+) MB each, or (\d+)", output).groups())
+    assert each < alone
+
+
+@pytest.mark.slow
 def test_train_reaches_the_accuracy_of_lax():
     accuracy = re.search(r"accuracy: jaxconv (\S+)%", output_of("train.py"))
     assert float(accuracy[1]) > 96

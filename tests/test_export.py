@@ -109,11 +109,11 @@ def test_the_persistent_cache_hits_in_another_process(tmp_path):
     program = """if True:
         import jax, numpy as np, jaxconv
         jax.monitoring.register_event_listener(lambda event, **_: print(event))
-        sharding = jax.NamedSharding(jax.make_mesh((2,), ("data",)), jax.P("data"))
-        x, w = np.ones((4, 9, 8), "float32"), np.ones((3, 8, 8), "float32")
+        sharding = jax.NamedSharding(jax.make_mesh((2,), ("data",)), jax.P(None, "data"))
+        x, w = np.ones((4, 10, 8), "float32"), np.ones((3, 8, 8), "float32")
         step = jax.jit(jax.grad(lambda w, x: jaxconv.conv(x, w, implementation="cpu").sum()))
         for placed in (x, jax.device_put(x, sharding)):
-            assert np.asarray(step(w, placed))[1, 0, 0] == 36
+            assert np.asarray(step(w, placed))[1, 0, 0] == 40
     """
     environment = {
         **os.environ,

@@ -15,7 +15,7 @@ from jaxconv._selection import hosts
 from jaxconv._system import cards
 
 
-def run_together(script, *settings):
+def run_together(script, *settings, arguments=()):
     """What each process prints, given its own environment variables."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -23,11 +23,11 @@ def run_together(script, *settings):
     command = [sys.executable, pathlib.Path(__file__).with_name("programs") / script, address]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     workers = [
-        subprocess.Popen([*command, str(rank)], env=os.environ | own, **pipes)
+        subprocess.Popen([*command, str(rank), *arguments], env=os.environ | own, **pipes)
         for rank, own in enumerate(settings)
     ]
     try:
-        outputs = [worker.communicate(timeout=240) for worker in workers]
+        outputs = [worker.communicate(timeout=600) for worker in workers]
         assert [worker.returncode for worker in workers] == [0, 0], [e for _, e in outputs]
         return [output for output, _ in outputs]
     finally:
@@ -35,8 +35,11 @@ def run_together(script, *settings):
             worker.kill()
 
 
-def test_two_processes_train_together():
-    run_together("two_processes.py", {}, {})
+@pytest.mark.parametrize(
+    "which", [[], pytest.param(["all"], marks=pytest.mark.slow)], ids=["two", "all"]
+)
+def test_two_processes_train_together(which):
+    run_together("two_processes.py", {}, {}, arguments=which)
 
 
 def test_unlike_hosts_lower_the_same_programs(tmp_path):

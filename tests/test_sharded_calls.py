@@ -65,7 +65,7 @@ def test_an_activation_comes_after_the_sum_over_input_channels():
 def test_a_residual_is_not_gathered_to_meet_that_sum():
     call = call_of(SAME, residual=True, activation="relu")
     program = check_sharded(call, mesh_of(), INPUTS | {"y": OUTPUTS["y"]})
-    assert set(program.collectives) == {"all-reduce"}
+    assert set(program.collectives) == {"reduce-scatter"}
 
 
 def test_a_prologue_runs_before_its_input_is_gathered():

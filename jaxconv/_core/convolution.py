@@ -45,6 +45,8 @@ class Convolution:
     rounded_later: bool = False
     # Values may be added before they are multiplied, as in Winograd's algorithm.
     reassociates: bool = False
+    # The sizes of the axes that vmap has folded into the batch. Any of them may be sharded.
+    batch_axes: Sizes = ()
 
     @staticmethod
     def of(
@@ -170,6 +172,7 @@ class Convolution:
         groups = shapes["x"][-1] // shapes["w"][-2] if shapes["w"][-2] != 0 else self.params.groups
         return self.replace(
             params=dataclasses.replace(self.params, groups=groups),
+            batch_axes=self.batch_axes if shapes["x"][0] == self.x_shape[0] else (),
             **{f"{tensor}_shape": tuple(shape) for tensor, shape in shapes.items()},
         )
 

@@ -4,11 +4,15 @@ The primitive knows only auto and manual mesh axes, so a call turns explicit one
 duration and states the sharding of its result.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+import jax.numpy as jnp
+from jax import lax
+
+Spec = tuple[Any, ...]  # The mesh axes over which each axis of an array is sharded.
 
 
 def explicit_mesh(arrays: Sequence[Any]) -> Any:
@@ -23,16 +27,25 @@ def on_auto_axes(function: Callable[..., Any], arrays: Sequence[Any], shardings:
     if mesh.manual_axes:
         # shard_map forgets that a residual was on auto axes, so only the inputs may be saved.
         function = jax.checkpoint(function, prevent_cse=False)
-    return function(*arrays)
+    return function(*jax.tree.map(functools.partial(_on_mesh, mesh), arrays))
 
 
-def spec_of(array: Any) -> tuple[Any, ...]:
-    """The mesh axes over which each axis of an array is sharded."""
-    partitions = tuple(jax.typeof(array).sharding.spec.partitions)
+def _on_mesh(mesh: Any, array: jax.Array) -> jax.Array:
+    """`reshard` would send a plain array's gradient off the mesh, which fails if `vmap` has given
+    that a sharded axis. A product leaves it there, and XLA drops the factor."""
+    if not jax.typeof(array).sharding.mesh.empty or not jnp.issubdtype(array.dtype, jnp.inexact):
+        return array
+    return array * lax.full_like(array, 1, shape=(), sharding=jax.NamedSharding(mesh, jax.P()))
+
+
+def spec_of(array: Any) -> Spec:
+    """Of an array, or of its type."""
+    aval = array if isinstance(array, jax.core.ShapedArray) else jax.typeof(array)
+    partitions = tuple(aval.sharding.spec.partitions)
     return partitions + (None,) * (array.ndim - len(partitions))
 
 
-def result_sharding(mesh: Any, x: jax.Array, w: jax.Array, shape: Sequence[int]) -> NamedSharding:
+def result_spec(mesh: Any, x: jax.Array, w: jax.Array, shape: Sequence[int]) -> Spec:
     """The batch and image as in x, and the channels as in w, where that is possible."""
     spec: list[Any] = []
     taken: set[Any] = set()
@@ -44,4 +57,4 @@ def result_sharding(mesh: Any, x: jax.Array, w: jax.Array, shape: Sequence[int])
         fits = not axes & taken and size % devices == 0
         spec.append(entry if fits else None)
         taken |= axes if fits else set()
-    return NamedSharding(mesh, PartitionSpec(*spec))
+    return tuple(spec)

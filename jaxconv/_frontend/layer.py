@@ -17,30 +17,34 @@ from jaxconv._primitives import primitive
 from jaxconv._selection.dispatch import Dispatch
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
-def run(layer: Convolution, upsample: Sizes, dispatch: Dispatch, arrays: Arrays) -> Arrays:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 4), inline=True)
+def run(
+    layer: Convolution,
+    upsample: Sizes,
+    dispatch: Dispatch,
+    arrays: Arrays,
+    spec: explicit_axes.Spec | None = None,
+) -> Arrays:
     """The layer's results by name, with the next "state" if there is a state.
 
     Args:
         layer: It has the shapes of the upsampled input.
         arrays: Its operands by name, before upsampling, with "segment_ids" for its "segments".
             It takes "w" in Flax's layout, or else "rhs" as `weights` has made it.
+        spec: How the result is sharded on explicit axes. Without it, that follows from x and "w".
     """
     # Unlike the drop-in's, these results are never weakly typed.
     arrays = {**arrays, "lhs": arrays["lhs"].astype(layer.lhs_dtype)}
     mesh = explicit_axes.explicit_mesh(list(arrays.values()))
     if mesh is None:
         return _compute(layer, upsample, dispatch, arrays)
-    x, w = arrays["lhs"], arrays["w" if "w" in arrays else "rhs"]
-    sharding = explicit_axes.result_sharding(mesh, x, w, layer.result.shape)
-    specs = {
-        layer.input.like: explicit_axes.spec_of(x),
-        layer.output.like: sharding.spec.partitions,
-    }
+    x = arrays["lhs"]
+    spec = spec or explicit_axes.result_spec(mesh, x, arrays["w"], layer.result.shape)
+    specs = {layer.input.like: explicit_axes.spec_of(x), layer.output.like: spec}
     wanted = {t.name: [specs[t.like][axis] for axis in t.axes] for t in layer.result_tensors}
     if "state" in arrays:
         wanted["state"] = list(explicit_axes.spec_of(arrays["state"]))
-    shardings = {name: jax.NamedSharding(mesh, jax.P(*spec)) for name, spec in wanted.items()}
+    shardings = {name: jax.NamedSharding(mesh, jax.P(*own)) for name, own in wanted.items()}
     compute = functools.partial(_compute, layer, upsample, dispatch)
     return explicit_axes.on_auto_axes(compute, [arrays], shardings)
 

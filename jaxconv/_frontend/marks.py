@@ -13,13 +13,15 @@ from typing import Any
 import jax
 from jax import lax
 from jax.extend.core.primitives import conv_general_dilated_p as lax_conv_p
+from jax.extend.mlir import lower_with_sharding_in_types
 from jax.interpreters import ad, batching, mlir
 
 from jaxconv._core import steps
 from jaxconv._frontend import from_lax
 from jaxconv._frontend.explicit_axes import explicit_mesh
 from jaxconv._frontend.interception import laxs_bind, next_convolution
-from jaxconv._lowering import lower, xla
+from jaxconv._lowering import xla
+from jaxconv._lowering.context import inline
 from jaxconv._selection.dispatch import Dispatch
 
 
@@ -96,7 +98,8 @@ def _lower(laxs: Callable[..., Any], ctx: Any, *operands: Any, **params: Any) ->
     if not mark_of(params):
         with xla.redirection(None):  # Its rule for complex numbers convolves again.
             return laxs(ctx, *operands, **params)
-    return lower.inline(ctx, lambda *both: [meaning(params, *both)], ctx.avals_in, operands)
+    [result] = inline(ctx, lambda *both: [meaning(params, *both)], ctx.avals_in, operands)
+    return [lower_with_sharding_in_types(ctx, result, ctx.avals_out[0])]
 
 
 def _transpose(

@@ -103,10 +103,9 @@ def _bind(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
     swap = functools.partial(from_lax.in_place_of, laxs_bind, tuple(params.items()), dispatch)
     asked = params["out_sharding"]
     if explicit_axes.explicit_mesh([lhs, rhs]) or (asked is not None and asked.mesh.explicit_axes):
-        # Lowering could not say how the result is sharded, but XLA carries the batch's along.
-        others = [*explicit_axes.spec_of(lhs), *explicit_axes.spec_of(rhs)]
-        del others[params["dimension_numbers"].lhs_spec[0]]
-        if not dispatch.always_marks or asked is not None or any(others):
+        # To regroup sharded weights, `optimize` would have to reshape them.
+        regroups = params["feature_group_count"] > 1 and any(explicit_axes.spec_of(rhs))
+        if not dispatch.always_marks or regroups:
             return swap(lhs, rhs)
     if dispatch.implementation not in (None, "xla"):
         jax.eval_shape(swap, lhs, rhs)  # What it cannot run, it refuses while tracing.

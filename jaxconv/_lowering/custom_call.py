@@ -79,7 +79,7 @@ def _partitioning(
 ) -> dict[str, mlir.ir.Attribute]:
     """Tells both of XLA's partitioners that the instance axis, and no other, may be sharded."""
     operands, results = (
-        [[("instance", a.shape[0]), *((None, size) for size in a.shape[1:])] for a in avals]
+        [[("instance", a.shape[0]), *(("", size) for size in a.shape[1:])] for a in avals]
         for avals in (avals_in, avals_out)
     )
     return {

@@ -13,6 +13,7 @@ from jaxconv._core.convolution import Convolution
 from jaxconv._core.params import Operation, Sizes
 from jaxconv._core.tensors import widened
 from jaxconv._frontend import from_lax, layer, marks
+from jaxconv._frontend.explicit_axes import Spec, spec_of
 from jaxconv._lowering import xla
 from jaxconv._lowering.resampling.phases import Resampling
 from jaxconv._optimizer.affine import Affine, Step
@@ -67,8 +68,8 @@ class Draft:
 class Call:
     """The graph always holds its latest draft, so that the rules see who uses what."""
 
-    def __init__(self, graph: Graph, draft: Draft, dispatch: Dispatch) -> None:
-        self.graph, self.draft, self.dispatch = graph, draft, dispatch
+    def __init__(self, graph: Graph, draft: Draft, dispatch: Dispatch, spec: Spec) -> None:
+        self.graph, self.draft, self.dispatch, self.spec = graph, draft, dispatch, spec
         self.node = graph.add("layer", draft.inputs, list(draft.results.values()), list)
 
     def become(self, draft: Draft) -> bool:
@@ -98,7 +99,7 @@ class Call:
 
         def run(*arrays: jax.Array) -> list[jax.Array]:
             given = dict(zip(operands, arrays, strict=True))
-            results = layer.run(call, draft.upsample, dispatch, given)
+            results = layer.run(call, draft.upsample, dispatch, given, self.spec)
             return [results[name] for name in draft.results]
 
         graph.rewire(self.node, list(operands.values()), self.node.outputs)
@@ -139,6 +140,15 @@ def find(node: Node) -> Found | None:
     return Found(call, dispatch, views)
 
 
+def _spec(node: Node) -> Spec:
+    """How explicit axes shard the equation's result, channels last."""
+    assert node.equation
+    spec = spec_of(node.equation.outvars[0].aval)
+    if numbers := node.params.get("dimension_numbers"):
+        return tuple(spec[axis] for axis in from_lax.channels_last(numbers.out_spec))
+    return spec
+
+
 def add(graph: Graph, layout: Layout, node: Node, found: Found) -> Call:
     """In place of that equation."""
     call, (lhs, rhs, *fused) = found.call, node.inputs
@@ -158,6 +168,6 @@ def add(graph: Graph, layout: Layout, node: Node, found: Found) -> Call:
         draft = draft.replace(after=Affine.of(Step("add", fused[0], 1, result.shape[-1])))
     if call.fusion.residual:
         draft = draft.taking(residual=fused[-1])
-    added = Call(graph, draft, found.dispatch)
+    added = Call(graph, draft, found.dispatch, _spec(node))
     layout.replace(node.output, result, found.views[1])
     return added

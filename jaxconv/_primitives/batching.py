@@ -57,7 +57,7 @@ class _Fold:
 def _folds(convolution: Convolution, mapped: set[str], lhs_axis: int | None) -> dict[str, _Fold]:
     channels, groups = convolution.params.dimensionality + 1, convolution.params.groups
     if "w" not in mapped:
-        # An axis that follows the batch stays there, which needs no copy and keeps its sharding.
+        # An axis that follows the batch stays there, which needs no copy.
         follows = lhs_axis == 1 and not convolution.is_empty
         return dict.fromkeys("xy", _Fold(0, convolution.x_shape[0] if follows else 1))
     if "x" not in mapped:
@@ -110,7 +110,11 @@ def batch(
     ]
     shapes = convolution.shapes
     shapes |= {name: fold.shape(shapes[name], size) for name, fold in folds.items()}
-    together = bind(convolution.with_shapes(shapes), *folded)
+    call = convolution.with_shapes(shapes)
+    if "w" not in folds and 1 not in (size, convolution.x_shape[0]):
+        own = convolution.batch_axes or convolution.x_shape[:1]
+        call = call.replace(batch_axes=(size, *own) if folds["x"].outer == 1 else (*own, size))
+    together = bind(call, *folded)
     undone = [
         fold.undo(array, tensor.shape, size)
         for tensor, array in zip(results, together, strict=True)

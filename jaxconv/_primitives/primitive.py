@@ -16,8 +16,10 @@ from jaxconv._core.convolution import Convolution
 from jaxconv._core.schemes import TilingScheme
 from jaxconv._core.steps import Arrays
 from jaxconv._lowering import lower
+from jaxconv._lowering.context import inline
 from jaxconv._lowering.resampling import operations as resampling
 from jaxconv._lowering.resampling.phases import Resampling
+from jaxconv._lowering.sharding import deferral
 from jaxconv._primitives import rules, training
 from jaxconv._primitives.batching import batch
 from jaxconv._selection.dispatch import Dispatch
@@ -186,10 +188,10 @@ def _lower_resampling(
     convolution: Resampling,
     dispatch: Dispatch,
 ) -> Sequence[Any]:
-    if results := lower.sharded(run, platform, ctx, operands, convolution, dispatch):
+    if results := deferral.placeholder(run, platform, ctx, operands, convolution, dispatch):
         return results
     compute = functools.partial(_resample, functools.partial(_bind, dispatch), convolution)
-    return lower.inline(ctx, compute, ctx.avals_in, operands)
+    return inline(ctx, compute, ctx.avals_in, operands)
 
 
 # The params of tangent_p that name its operands: first what is known, then the tangents.
@@ -255,7 +257,7 @@ def _tangent_batch(_: Any, operands: Sequence[Any], axes: Sequence[Any], **param
 
 
 def _lower_tangent(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Sequence[Any]:
-    return lower.inline(ctx, _in_jax(**params), ctx.avals_in, operands)
+    return inline(ctx, _in_jax(**params), ctx.avals_in, operands)
 
 
 for _primitive in (conv_p, resampling_p):

@@ -13,8 +13,8 @@ from jax.extend import core
 from jaxconv._core import apart
 from jaxconv._core.convolution import Convolution
 from jaxconv._frontend import arguments, from_lax
-from jaxconv._lowering.lower import may_be_ours
-from jaxconv._lowering.sharding import program
+from jaxconv._lowering.sharding import grid, program
+from jaxconv._lowering.sharding.deferral import may_be_ours
 from jaxconv._lowering.sharding.partition import Partition
 from jaxconv._selection import hosts
 from jaxconv._selection.choice import choose
@@ -24,7 +24,12 @@ from jaxconv._system.settings import keyword
 from jaxconv._tools.table import Table
 from jaxconv._tools.tracing import Call, avals, trace
 
-_COLLECTIVES = {"ppermute": "permute", "psum": "all-reduce", "all_gather": "all-gather"}
+_COLLECTIVES = {
+    "ppermute": "permute",
+    "psum": "all-reduce",
+    "all_gather": "all-gather",
+    "reduce_scatter": "reduce-scatter",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +118,9 @@ def _collectives(partition: Partition) -> str:
     def skip(call: Convolution, *_: jax.Array) -> list[jax.Array]:
         return [jnp.zeros_like(tensor.struct) for tensor in call.result_tensors]
 
-    jaxpr = program.trace(functools.partial(program.compute, skip), partition)
+    compute = functools.partial(program.compute, skip, partition)
+    shards = map(partition.shard, whole.operand_tensors)
+    jaxpr = grid.trace(compute, len(partition.teams.shards), *shards)
     found += [
         f"{_COLLECTIVES[equation.primitive.name]} {arguments.shown(equation.outvars[0].aval)}"
         for equation in jaxpr.eqns

@@ -15,8 +15,8 @@ from jax.extend.core.primitives import conv_general_dilated_p as lax_conv_p
 from jaxconv._core import apart
 from jaxconv._core.convolution import Convolution
 from jaxconv._frontend import marks
-from jaxconv._lowering.lower import may_be_ours
 from jaxconv._lowering.sharding import survey
+from jaxconv._lowering.sharding.deferral import may_be_ours
 from jaxconv._lowering.sharding.partition import Partition
 from jaxconv._primitives.primitive import calls_in, conv_p, plain_calls, resampling_p, tangent_p
 from jaxconv._selection.dispatch import Dispatch
@@ -95,7 +95,7 @@ def trace(f: Callable[..., Any], args: Sequence[Any]) -> Program:
     placed += [value for equation in equations for value in equation.params.values()]
     placed += [variable.aval for equation in equations for variable in equation.outvars]
     devices = max(1, *map(_device_count, placed))
-    notes = survey.take(call, arrays) if devices > 1 else {}
+    notes = survey.take(closed, list(arrays.values())) if devices > 1 else {}
     calls = [found for equation in equations for found in _calls(equation, devices, notes)]
     return Program(calls, list(arrays.values()), devices)
 

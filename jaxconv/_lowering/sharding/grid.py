@@ -7,14 +7,22 @@ every collective lists who takes part.
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import ClosedJaxpr
 
 AXIS = "jaxconv_devices"
+
+
+def trace(function: Callable[..., Any], devices: int, *arrays: Any) -> ClosedJaxpr:
+    """A program that each of these devices runs."""
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return jax.make_jaxpr(function, axis_env=[(AXIS, devices)])(*arrays)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,17 +68,24 @@ class Grid:
 
     def lines(self, along: Sequence[Cut]) -> list[list[int]]:
         """The devices of each such collective, in the order of their shards."""
-        lines: dict[object, dict[object, int]] = collections.defaultdict(dict)
+        lines: dict[object, dict[tuple[int, ...], int]] = collections.defaultdict(dict)
         replicas: collections.Counter[object] = collections.Counter()
         for device in range(len(self.cuts[0].shards)):
             place = tuple(cut.shards[device] for cut in along)
             others = tuple(cut.shards[device] for cut in self.cuts if cut not in along)
             lines[others, replicas[others, place]][place] = device
             replicas[others, place] += 1
-        return [[line[place] for place in sorted(line)] for line in lines.values()]  # type: ignore[type-var]
+        return [[line[place] for place in sorted(line)] for line in lines.values()]
 
     def sum(self, array: jax.Array, along: Sequence[Cut]) -> jax.Array:
         return lax.psum(array, AXIS, axis_index_groups=self.lines(along)) if along else array
+
+    def sum_shard(self, array: jax.Array, cut: Cut, axis: int) -> jax.Array:
+        """This device's shard of the sum."""
+        lines = self.lines([cut])
+        return lax.psum_scatter(
+            array, AXIS, scatter_dimension=axis, axis_index_groups=lines, tiled=True
+        )
 
     def gather(self, array: jax.Array, cut: Cut, axis: int) -> jax.Array:
         lines = self.lines([cut])

@@ -1,4 +1,7 @@
-"""Cuts a convolution into independent instances, which XLA can then place on different devices."""
+"""The leading axis of the custom call, whose entries XLA can place on different devices.
+
+Only a program that cannot wait for the partitioner has more than one.
+"""
 
 import dataclasses
 import math

@@ -12,6 +12,8 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import jax
+
 from jaxconv._core import apart, boundary
 from jaxconv._core.convolution import Convolution
 from jaxconv._core.tensors import Tensor, widened
@@ -22,14 +24,14 @@ from jaxconv._lowering.sharding.windows import Window
 Layout = Mapping[int, Cut]  # Of those axes that are cut.
 
 
-def roles(convolution: Convolution) -> dict[str, list[str | None]]:
-    """What each axis of x, w and y runs over. Axes with one role are cut alike, and None is not."""
+def roles(convolution: Convolution) -> dict[str, list[str]]:
+    """What each axis of x, w and y runs over. Axes with one role are cut alike, and "" is not."""
     image = [f"image {axis}" for axis in range(convolution.params.dimensionality)]
     is_grouped = convolution.params.groups > 1
     inputs, outputs = ("groups", "groups") if is_grouped else ("inputs", "outputs")
     return {
         "x": ["batch", *image, inputs],
-        "w": [*(None for _ in image), None if is_grouped else inputs, outputs],
+        "w": [*("" for _ in image), "" if is_grouped else inputs, outputs],
         "y": ["batch", *image, outputs],
     }
 
@@ -66,7 +68,23 @@ class Partition:
         for role, cut in sorted(backers, key=lambda b: (-len(backers[b]), -sum(backers[b]))):
             if role and role not in chosen and are_independent([*chosen.values(), cut]):
                 chosen[role] = cut
+        if self._sums_rather_than_gathers(chosen):
+            lhs, _, result = (roles(self.whole)[t.like][-1] for t in self.whole.main_tensors)
+            chosen = {lhs if role == result else role: cut for role, cut in chosen.items()}
         return chosen
+
+    def _sums_rather_than_gathers(self, work: Mapping[str, Cut]) -> bool:
+        """Where the same devices cut the channels of lhs and of the result, one of the two is whole
+        for a moment. A gathered lhs is so twice, if it then gets a halo."""
+        lhs, rhs, result = self.whole.main_tensors
+        own, cut = roles(self.whole)[result.like], self.given[lhs.like].get(lhs.axes[-1])
+        if rhs.like != "w" or not cut or cut != work.get(own[-1]) or own[-1] == "groups":
+            return False
+        taps = zip(own[1:-1], self.whole.params.kernel_size, strict=True)
+        has_halo = any(role in work and size > 1 for role, size in taps)
+        sums = math.prod(result.shape) * widened(result.dtype).itemsize
+        is_even = cut.divides(lhs.shape[-1]) and cut.divides(result.shape[-1])
+        return is_even and has_halo and sums < 2 * lhs.bytes
 
     @functools.cached_property
     def summed(self) -> list[Cut]:
@@ -90,14 +108,20 @@ class Partition:
             return {}  # XLA gathers it, and only once for all calls.
         cuts = self.multiplied(like)
         for axis, cut in self.given[like].items():
-            is_even = cut.divides(self.whole.shapes[like][axis])
-            if axis not in cuts and is_even and are_independent([*cuts.values(), cut]):
+            is_folded = axis == 0 and like != "w" and self.whole.batch_axes
+            is_in_order = cut.divides(self.whole.shapes[like][axis]) and not is_folded
+            if axis not in cuts and is_in_order and are_independent([*cuts.values(), cut]):
                 cuts[axis] = cut
         return {axis: cut for axis, cut in cuts.items() if axis not in self.multiplied(like)}
 
     def held(self, tensor: Tensor) -> dict[int, Cut]:
         cuts = self.multiplied(tensor.like) | self.further(tensor.like)
         return {i: cuts[axis] for i, axis in cuttable_axes(tensor).items() if axis in cuts}
+
+    def shard(self, tensor: Tensor) -> jax.ShapeDtypeStruct:
+        cuts = self.held(tensor)
+        shape = [cuts[i].length(n) if i in cuts else n for i, n in enumerate(tensor.shape)]
+        return jax.ShapeDtypeStruct(shape, tensor.dtype)
 
     def grid(self, tensor: Tensor | None = None) -> Grid:
         """Of the multiplication, or of a tensor as it is held."""

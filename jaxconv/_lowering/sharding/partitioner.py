@@ -14,20 +14,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 from jaxlib import xla_client
 
 from jaxconv._core.convolution import Convolution
 from jaxconv._core.tensors import Tensor
-from jaxconv._lowering.sharding import private, program, rule
-from jaxconv._lowering.sharding.grid import Cut
-from jaxconv._lowering.sharding.partition import Layout, Partition, cuttable_axes, roles
+from jaxconv._lowering.sharding import private
+from jaxconv._lowering.sharding.grid import trace
+from jaxconv._lowering.sharding.partition import Partition
+from jaxconv._lowering.sharding.rule import Axes, sharding_rule
+from jaxconv._lowering.sharding.translation import HloSharding, Translation, axes_of
 from jaxconv._selection.dispatch import Dispatch
 
 TARGET = "jaxconv_sharded"
-
-HloSharding = Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,30 +66,37 @@ def emit(
     name = hashlib.sha256(description.encode()).hexdigest()
     _requests[name.encode()] = request, compute
 
-    call, role = request.convolution, roles(request.convolution)
-
-    def axes(tensor: Tensor) -> rule.Axes:
-        named = {i: role[tensor.like][axis] for i, axis in cuttable_axes(tensor).items()}
-        return [(named.get(i), size) for i, size in enumerate(tensor.shape)]
-
-    inputs = list(map(axes, call.operand_tensors))
-    if len(request.teams) > 1:
-        operands = [*operands, _roll_call(ctx)]
-        inputs.append([(None, len(request.teams[0]))])
+    call = request.convolution
+    inputs = [axes_of(call, tensor) for tensor in call.operand_tensors]
+    outputs = [axes_of(call, tensor) for tensor in call.result_tensors]
+    # These reshapes cancel those of vmap's rule.
+    operands = list(map(_reshaped, operands, map(_shape, inputs)))
+    if isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext):
+        operands.append(_roll_call(ctx))
+        inputs.append([("", len(request.teams[0]))])
     types = [
-        mlir.ir.RankedTensorType.get(tensor.shape, mlir.dtype_to_ir_type(tensor.dtype))
-        for tensor in call.result_tensors
+        mlir.ir.RankedTensorType.get(_shape(axes), mlir.dtype_to_ir_type(tensor.dtype))
+        for axes, tensor in zip(outputs, call.result_tensors, strict=True)
     ]
     placeholder = stablehlo.CustomCallOp(
         types,
-        list(operands),
+        operands,
         call_target_name=mlir.ir.StringAttr.get(TARGET),
         backend_config=mlir.ir.StringAttr.get(name),
         api_version=mlir.i32_attr(2),
     )
-    outputs = list(map(axes, call.result_tensors))
-    placeholder.attributes["sdy.sharding_rule"] = rule.sharding_rule(inputs, outputs)
-    return placeholder.results
+    placeholder.attributes["sdy.sharding_rule"] = sharding_rule(inputs, outputs)
+    return list(map(_reshaped, placeholder.results, (t.shape for t in call.result_tensors)))
+
+
+def _shape(axes: Axes) -> list[int]:
+    return [size for _, size in axes]
+
+
+def _reshaped(value: mlir.ir.Value, shape: Sequence[int]) -> mlir.ir.Value:
+    own = mlir.ir.RankedTensorType(value.type)
+    wanted = mlir.ir.RankedTensorType.get(shape, own.element_type)
+    return value if own == wanted else stablehlo.reshape(wanted, value)
 
 
 def _roll_call(ctx: mlir.LoweringRuleContext) -> mlir.ir.Value:
@@ -100,7 +108,7 @@ def _roll_call(ctx: mlir.LoweringRuleContext) -> mlir.ir.Value:
 
     def make() -> list[jax.Array]:
         entries = jnp.zeros(math.prod(sizes[axis] for axis in free), np.int32)
-        return [jax.lax.with_sharding_constraint(entries, jax.P(free))]
+        return [lax.with_sharding_constraint(entries, jax.P(free))]
 
     mesh = jax.sharding.AbstractMesh(tuple(sizes.values()), tuple(sizes), types)
     with jax.sharding.use_abstract_mesh(mesh):
@@ -108,47 +116,16 @@ def _roll_call(ctx: mlir.LoweringRuleContext) -> mlir.ir.Value:
     return value
 
 
-class _Numbering:
-    """Translates XLA's shardings, which are of one team, into cuts over all devices, and back."""
-
-    def __init__(self, request: Request, operands: Sequence[HloSharding]) -> None:
-        teams = np.array(request.teams)
-        numbers = operands[-1].tile_assignment_devices() if len(teams) > 1 else teams[0]
-        self.devices = teams[:, np.argsort(numbers)]  # By team, and by XLA's number.
-        self.teams = self._cut(np.arange(len(teams))[:, None])
-
-    def _cut(self, shards: np.ndarray) -> Cut:
-        by_device = np.empty(self.devices.size, int)
-        by_device[self.devices] = shards
-        return Cut(tuple(by_device.tolist()))
-
-    def layout(self, sharding: HloSharding | None, rank: int) -> Layout:
-        if sharding is None or not sharding.is_tiled():
-            return {}
-        counts = sharding.tile_assignment_dimensions()
-        places = np.unravel_index(np.argsort(sharding.tile_assignment_devices()), counts)
-        return {axis: self._cut(places[axis]) for axis in range(rank) if counts[axis] > 1}
-
-    def sharding(self, layout: Layout, rank: int) -> HloSharding:
-        if not layout:
-            return xla_client.HloSharding.replicate()
-        places = [np.array(layout[axis].shards)[self.devices[0]] for axis in sorted(layout)]
-        counts = [layout[axis].count if axis in layout else 1 for axis in range(rank)]
-        tiles = np.lexsort(places[::-1]).astype(np.int64).reshape(*counts, -1)
-        replicas = [xla_client.OpSharding.Type.REPLICATED]
-        if tiles.shape[-1] == 1:
-            tiles, replicas = tiles[..., 0], []
-        return xla_client.HloSharding.subgroup_with_device_ordering(tiles, replicas)
-
-
 def _read(
     request: Request, operands: Sequence[HloSharding], result: HloSharding | None
-) -> tuple[Partition, Callable[[Tensor], HloSharding]]:
-    numbering, tensors = _Numbering(request, operands), request.convolution.main_tensors
-    pairs = zip(tensors, [*operands[:2], result], strict=True)
-    given = {t.like: numbering.layout(sharding, len(t.shape)) for t, sharding in pairs}
-    partition = Partition(request.convolution, given, numbering.teams)
-    return partition, lambda t: numbering.sharding(partition.held(t), len(t.shape))
+) -> tuple[Partition, Translation]:
+    call, teams = request.convolution, np.array(request.teams)
+    has_roll_call = len(operands) > len(call.operand_tensors)
+    numbers = operands[-1].tile_assignment_devices() if has_roll_call else teams[0]
+    translation = Translation(call, teams, numbers)
+    pairs = zip(call.main_tensors, [*operands[:2], result], strict=True)
+    given = {tensor.like: translation.layout(tensor, sharding) for tensor, sharding in pairs}
+    return Partition(call, given, translation.teams), translation
 
 
 def _partition(
@@ -156,25 +133,35 @@ def _partition(
 ) -> tuple[bytes, list[HloSharding], HloSharding]:
     """One device's program, and how XLA must shard its operands and results."""
     request, compute = _requests[name]
-    call, devices = request.convolution, len(request.teams) * len(request.teams[0])
     result = results.tuple_elements()[0] if shape.is_tuple() else results
-    partition, sharding_of = _read(request, operands, result)
-    roll_call = operands[len(call.operand_tensors) :]
-    jaxpr = program.trace(compute, partition, *(np.zeros(1, np.int32) for _ in roll_call))
-    module = private.module_of(jaxpr, request.platform, devices)
-    wanted = [*map(sharding_of, call.operand_tensors), *roll_call]
-    return module, wanted, _of_results(shape, call, sharding_of)
+    partition, translation = _read(request, operands, result)
+    call, tensors = request.convolution, request.convolution.operand_tensors
+
+    def unfolded(tensor: Tensor) -> jax.ShapeDtypeStruct:
+        shape = translation.shard_shape(tensor, partition.held(tensor))
+        return jax.ShapeDtypeStruct(shape, tensor.dtype)
+
+    def on_shards(*arrays: jax.Array) -> list[jax.Array]:
+        shapes = (partition.shard(tensor).shape for tensor in tensors)
+        found = compute(partition, *map(lax.reshape, arrays, shapes))
+        return list(map(lax.reshape, found, (unfolded(t).shape for t in call.result_tensors)))
+
+    roll_call = operands[len(tensors) :]
+    arrays = [*map(unfolded, tensors), *(np.zeros(1, np.int32) for _ in roll_call)]
+    devices = len(partition.teams.shards)
+    module = private.module_of(trace(on_shards, devices, *arrays), request.platform, devices)
+    wanted = [translation.sharding(tensor, partition.held(tensor)) for tensor in tensors]
+    return module, [*wanted, *roll_call], _of_results(shape, partition, translation)
 
 
-def _of_results(shape: Any, call: Convolution, sharding_of: Callable[..., Any]) -> HloSharding:
-    each = list(map(sharding_of, call.result_tensors))
+def _of_results(shape: Any, partition: Partition, translation: Translation) -> HloSharding:
+    each = [translation.sharding(t, partition.held(t)) for t in partition.whole.result_tensors]
     return xla_client.HloSharding.tuple_sharding(shape, each) if shape.is_tuple() else each[0]
 
 
 # These two replace the rule under `jax_use_shardy_partitioner=False`.
 def _infer(_: Any, operands: list[HloSharding | None], shape: Any, name: bytes) -> HloSharding:
-    request, _ = _requests[name]
-    return _of_results(shape, request.convolution, _read(request, operands, None)[1])
+    return _of_results(shape, *_read(_requests[name][0], operands, None))
 
 
 def _propagate(sharding: HloSharding, *_: Any) -> HloSharding:

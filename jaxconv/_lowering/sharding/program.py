@@ -9,30 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr
 
 from jaxconv._core import apart, steps
 from jaxconv._core.convolution import Convolution
 from jaxconv._core.steps import Arrays
 from jaxconv._core.tensors import Tensor
 from jaxconv._lowering.sharding import windows
-from jaxconv._lowering.sharding.grid import AXIS
 from jaxconv._lowering.sharding.partition import Partition, cuttable_axes
-
-
-def shard_of(partition: Partition, tensor: Tensor) -> jax.ShapeDtypeStruct:
-    cuts = partition.held(tensor)
-    shape = [cuts[i].length(size) if i in cuts else size for i, size in enumerate(tensor.shape)]
-    return jax.ShapeDtypeStruct(shape, tensor.dtype)
-
-
-def trace(function: Callable[..., Any], partition: Partition, *unused: Any) -> ClosedJaxpr:
-    """`function(partition, *shards)` on one device, which may be given further operands."""
-    shards = [shard_of(partition, tensor) for tensor in partition.whole.operand_tensors]
-    devices = [(AXIS, len(partition.teams.shards))]
-    traced = jax.make_jaxpr(lambda shards, _: function(partition, *shards), axis_env=devices)
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        return traced(shards, unused)
 
 
 def compute(bind: Callable[..., Any], partition: Partition, *shards: jax.Array) -> list[jax.Array]:
@@ -79,13 +62,19 @@ def _multiply(partition: Partition, run: apart.Run, call: Convolution, held: Arr
         arrays[tensor.name] = _fetched(partition, tensor, arrays[tensor.name], state)
     results = run(partition.local(call), arrays)
 
-    like, sums = call.main_tensors[2].like, results["result"]
+    # XLA would fuse the reshape of the call's result into its user, which then cannot be in place.
+    like, sums = call.main_tensors[2].like, lax.optimization_barrier(results["result"])
     for axis, window in partition.windows[like].items():
         sums = windows.put_back(partition.grid(), window, sums, axis)
-    sums = partition.grid().sum(sums, partition.summed)
-    for axis, cut in partition.further(like).items():
-        size = sums.shape[axis]
-        sums = lax.dynamic_slice_in_dim(sums, cut.start(size), cut.length(size), axis)
+    further = partition.further(like)
+    for axis, cut in further.items():
+        if cut in partition.summed:
+            sums = partition.grid().sum_shard(sums, cut, axis)
+    sums = partition.grid().sum(sums, [c for c in partition.summed if c not in further.values()])
+    for axis, cut in further.items():
+        if cut not in partition.summed:
+            size = sums.shape[axis]
+            sums = lax.dynamic_slice_in_dim(sums, cut.start(size), cut.length(size), axis)
     return {**results, "result": sums}
 
 

@@ -5,20 +5,20 @@ from collections.abc import Iterator, Sequence
 
 from jax.interpreters import mlir
 
-# The role and the size of each axis of an array. An axis without a role is never cut.
-Axes = Sequence[tuple[str | None, int]]
+# The role and the size of each axis of an array. An axis whose role is "" is never cut.
+Axes = Sequence[tuple[str, int]]
 
 
 def sharding_rule(operands: Sequence[Axes], results: Sequence[Axes]) -> mlir.ir.Attribute:
-    names, of_role = _factor_names(), dict[str | None, str]()
+    names, of_role = _factor_names(), dict[str, str]()
     sizes: dict[str, int] = {}
     whole: list[str] = []
 
-    def factor(role: str | None, size: int) -> str:
-        if role is None or role not in of_role:
+    def factor(role: str, size: int) -> str:
+        if not role or role not in of_role:
             of_role[role] = next(names)
             sizes[of_role[role]] = size
-        if role is None:
+        if not role:
             whole.append(of_role[role])
         return of_role[role]
 
