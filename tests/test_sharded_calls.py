@@ -74,6 +74,14 @@ def test_a_prologue_runs_before_its_input_is_gathered():
     assert program.collectives == {"all-gather": [SAME.x_shape]}
 
 
+@pytest.mark.parametrize("computes", ["value", "input_gradient"])
+def test_from_a_sharded_batch_to_a_sharded_image_nothing_is_gathered(computes):
+    steps = {"value": VALUE_STEPS["kept_sums"], "input_gradient": GATE_STEPS["gate"]}[computes]
+    call = call_of(layer((4, 8, 3, 2), 3, 2, padding=1), computes, **steps)
+    program = check_sharded(call, mesh_of(), HEIGHT | {"x": P("data")})
+    assert ("all-to-all" in program.collectives, program.gathers) == (True, 0)
+
+
 @pytest.mark.parametrize("name", NORM_STEPS)
 def test_a_norm_spans_uneven_shards_of_the_channels(name):
     call = call_of(layer((2, 4, 3, 2), 3, 7), **NORM_STEPS[name])

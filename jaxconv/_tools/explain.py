@@ -29,6 +29,7 @@ _COLLECTIVES = {
     "psum": "all-reduce",
     "all_gather": "all-gather",
     "reduce_scatter": "reduce-scatter",
+    "all_to_all": "all-to-all",
 }
 
 

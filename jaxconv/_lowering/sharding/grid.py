@@ -91,6 +91,11 @@ class Grid:
         lines = self.lines([cut])
         return lax.all_gather(array, AXIS, axis_index_groups=lines, axis=axis, tiled=True)
 
+    def trade(self, array: jax.Array, cut: Cut, axis: int, other: int) -> jax.Array:
+        """Cuts the other axis in place of this one. Some releases of XLA would gather for that."""
+        lines = self.lines([cut])
+        return lax.all_to_all(array, AXIS, other, axis, axis_index_groups=lines, tiled=True)
+
     def send(self, array: jax.Array, cut: Cut, moves: Sequence[tuple[int, int]]) -> jax.Array:
         """From the first shard of each move to the second. The others receive zeros."""
         pairs = [(line[sender], line[to]) for line in self.lines([cut]) for sender, to in moves]

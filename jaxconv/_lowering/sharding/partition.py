@@ -8,6 +8,7 @@ held shards, and XLA fuses them into the copy.
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -108,14 +109,28 @@ class Partition:
             return {}  # XLA gathers it, and only once for all calls.
         cuts = self.multiplied(like)
         for axis, cut in self.given[like].items():
-            is_folded = axis == 0 and like != "w" and self.whole.batch_axes
-            is_in_order = cut.divides(self.whole.shapes[like][axis]) and not is_folded
-            if axis not in cuts and is_in_order and are_independent([*cuts.values(), cut]):
+            is_free = axis not in cuts and are_independent([*cuts.values(), cut])
+            if is_free and self._is_regular(like, axis, cut):
                 cuts[axis] = cut
         return {axis: cut for axis, cut in cuts.items() if axis not in self.multiplied(like)}
 
+    def traded(self, like: str) -> dict[int, int]:
+        """From each axis whose cut the multiplication has on another axis, to that one."""
+        cuts, fusion = self.multiplied(like), self.whole.fusion
+        if like == self.whole.input.like and (fusion.state_frames or fusion.segments):
+            return {}
+        pairs = itertools.product(self.given[like].items(), cuts.items())
+        return {
+            axis: other
+            for (axis, cut), (other, its) in pairs
+            if cut == its and axis not in cuts
+            if self._is_regular(like, axis, cut) and self._is_regular(like, other, cut)
+        }
+
     def held(self, tensor: Tensor) -> dict[int, Cut]:
         cuts = self.multiplied(tensor.like) | self.further(tensor.like)
+        for axis, other in self.traded(tensor.like).items():
+            cuts[axis] = cuts.pop(other)
         return {i: cuts[axis] for i, axis in cuttable_axes(tensor).items() if axis in cuts}
 
     def shard(self, tensor: Tensor) -> jax.ShapeDtypeStruct:
@@ -135,7 +150,7 @@ class Partition:
         """Those that run outside the device's call."""
         whole, result, wanted = self.whole, self._result, set()
         for tensor in whole.main_tensors:
-            if self.windows[tensor.like] or self.further(tensor.like):
+            if self.windows[tensor.like] or self.held(tensor) != self.multiplied(tensor.like):
                 wanted |= self._steps_on(tensor.like)
         if self.summed:
             wanted |= self._steps_on(result.like)
@@ -206,6 +221,11 @@ class Partition:
     @property
     def _result(self) -> Tensor:
         return self.whole.main_tensors[2]
+
+    def _is_regular(self, like: str, axis: int, cut: Cut) -> bool:
+        """Whether the shards, one after the other, are just the axis."""
+        is_folded = axis == 0 and like != "w" and self.whole.batch_axes
+        return cut.divides(self.whole.shapes[like][axis]) and not is_folded
 
     def _steps_on(self, like: str) -> set[str]:
         whole = self.whole

@@ -63,19 +63,25 @@ def _multiply(partition: Partition, run: apart.Run, call: Convolution, held: Arr
     results = run(partition.local(call), arrays)
 
     # XLA would fuse the reshape of the call's result into its user, which then cannot be in place.
-    like, sums = call.main_tensors[2].like, lax.optimization_barrier(results["result"])
-    for axis, window in partition.windows[like].items():
-        sums = windows.put_back(partition.grid(), window, sums, axis)
-    further = partition.further(like)
+    sums = lax.optimization_barrier(results["result"])
+    return {**results, "result": _delivered(partition, call.main_tensors[2], sums)}
+
+
+def _delivered(partition: Partition, result: Tensor, sums: jax.Array) -> jax.Array:
+    grid, further, summed = partition.grid(), partition.further(result.like), partition.summed
+    for axis, window in partition.windows[result.like].items():
+        sums = windows.put_back(grid, window, sums, axis)
     for axis, cut in further.items():
-        if cut in partition.summed:
-            sums = partition.grid().sum_shard(sums, cut, axis)
-    sums = partition.grid().sum(sums, [c for c in partition.summed if c not in further.values()])
+        if cut in summed:
+            sums = grid.sum_shard(sums, cut, axis)
+    sums = grid.sum(sums, [cut for cut in summed if cut not in further.values()])
     for axis, cut in further.items():
-        if cut not in partition.summed:
+        if cut not in summed:
             size = sums.shape[axis]
             sums = lax.dynamic_slice_in_dim(sums, cut.start(size), cut.length(size), axis)
-    return {**results, "result": sums}
+    for axis, other in partition.traded(result.like).items():
+        sums = partition.grid(result).trade(sums, partition.held(result)[axis], other, axis)
+    return sums
 
 
 def _fetched(
@@ -86,6 +92,8 @@ def _fetched(
         # It covers the halo, whichever tensor has that. The kernels rely on its never falling.
         halo = getattr(partition.stretches[1], partition.haloed.like)
         own = own | {1: dataclasses.replace(halo, mode="edge", margins=(halo.length, halo.length))}
+    for axis, other in partition.traded(tensor.like).items():
+        array = partition.grid(tensor).trade(array, partition.held(tensor)[axis], axis, other)
     axes = cuttable_axes(tensor).items()
     for index, axis in axes:
         if axis in further:
