@@ -135,7 +135,21 @@ def test_max_pooling_is_unrolled_on_one_cpu_and_keeps_its_ties(size, stride, pad
         monkeypatch.setattr(jax, "device_count", lambda count=devices: count)
         text = jax.jit(jaxconv.optimize(f)).lower(w, X).as_text()
         assert ("reduce_window" in text) == (devices > 1)
-    check_same(f, w, X, orders=1)
+    check_same(f, w, X)
+
+
+def test_max_pooling_stays_after_what_is_slow_to_compute_again(monkeypatch):
+    def text_with(step):
+        def f(w, x):
+            return lax.reduce_window(
+                step(conv(x, w)), -jnp.inf, lax.max, (1, 3, 3, 1), [1] * 4, "SAME"
+            )
+
+        return jax.jit(jaxconv.optimize(f)).lower(jnp.tile(W, 4), X).as_text()
+
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    assert "reduce_window" not in text_with(lambda y: nn.relu(nn.standardize(y, (0, 1, 2))))
+    assert "reduce_window" in text_with(jnp.sin)
 
 
 @pytest.mark.parametrize("name", FUSED)

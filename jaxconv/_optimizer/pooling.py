@@ -1,4 +1,4 @@
-"""Max pooling of a layer's result, in a form that XLA's CPU compiler vectorises."""
+"""Max pooling, in a form that XLA's CPU compiler vectorises."""
 
 import functools
 import itertools
@@ -11,18 +11,20 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxconv._core.params import is_symbolic
-from jaxconv._optimizer.graph import Node, Value
+from jaxconv._optimizer.affine import unspread
+from jaxconv._optimizer.graph import Graph, Node, Value
 from jaxconv._system.devices import default_device
 
 _MOST_TAPS = 9
 _LEAST_CHANNELS = 16
+_CHEAP_STEPS, _MOST_STEPS = ("add", "sub", "mul", "max", "relu", "relu6"), 5
 
 
-def unroll(image: Value) -> None:
+def unroll(graph: Graph) -> None:
     """XLA takes a window one element at a time, but a maximum of slices in whole vectors."""
-    for node in image.users:
+    for node in graph.nodes:
         if node.op == "reduce_window_max" and _suits(node):
-            node.run = _with_derivative_of(node.run, _of_slices(node.params, node.output.shape))
+            node.run = _of_slices(node.params, node.output.shape)
 
 
 def _suits(node: Node) -> bool:
@@ -37,11 +39,22 @@ def _suits(node: Node) -> bool:
         and math.prod(params["window_dimensions"]) <= _MOST_TAPS
         and {*params["base_dilation"], *params["window_dilation"]} == {1}
         and 0 not in node.output.shape
+        and _is_cheap(x, _MOST_STEPS)
     )
 
 
+def _is_cheap(image: Value, steps: int) -> bool:
+    """XLA would compute it again for each tap, from the result of a layer."""
+    node = image.producer
+    if node is None or node.op == "layer":
+        return node is not None
+    name = node.params["name"] if node.op == "activation" else node.op
+    images = (value for value in node.inputs if unspread(value)[1] == image.shape)
+    return steps > 0 and name in _CHEAP_STEPS and all(_is_cheap(x, steps - 1) for x in images)
+
+
 def _of_slices(params: dict[str, Any], shape: tuple[int, ...]) -> Callable[[jax.Array], jax.Array]:
-    def under(x: jax.Array, tap: tuple[int, ...]) -> jax.Array:
+    def under(x: jax.Array, tap: tuple[int, ...], padding: float) -> jax.Array:
         """What this tap reads for each output. Padding the whole of x first would copy it."""
         pieces, widths = [], []
         axes = zip(tap, params["padding"], params["window_strides"], x.shape, shape, strict=True)
@@ -51,14 +64,23 @@ def _of_slices(params: dict[str, Any], shape: tuple[int, ...]) -> Callable[[jax.
             inside = range(positions.start + before * stride, min(positions.stop, size), stride)
             pieces.append((inside[0], inside[-1] + 1, stride) if inside else (0, 0, 1))
             widths.append((before, outputs - before - len(inside), 0))
-        return lax.pad(lax.slice(x, *zip(*pieces, strict=True)), x.dtype.type(-jnp.inf), widths)
+        return lax.pad(lax.slice(x, *zip(*pieces, strict=True)), x.dtype.type(padding), widths)
 
     taps = list(itertools.product(*map(range, params["window_dimensions"])))
-    return lambda x: functools.reduce(lax.max, (under(x, tap) for tap in taps))
 
+    @jax.custom_jvp
+    def pooled(x: jax.Array) -> jax.Array:
+        return functools.reduce(lax.max, (under(x, tap, -jnp.inf) for tap in taps))
 
-def _with_derivative_of(original: Callable[..., Any], f: Callable[..., Any]) -> Callable[..., Any]:
-    """A maximum shares its slope between equal values, and pooling gives it all to one."""
-    pooled = jax.custom_jvp(f)
-    pooled.defjvp(lambda primals, tangents: jax.jvp(original, primals, tangents))
+    @pooled.defjvp
+    def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+        """A maximum shares its slope between equal values, and pooling gives it to the first."""
+        [x], [dx] = primals, tangents
+        y = under(x, taps[0], -jnp.inf)
+        winner = lax.full_like(y, 0, jnp.int8)
+        for number, tap in enumerate(taps[1:], 1):
+            rival = under(x, tap, -jnp.inf)
+            winner, y = jnp.where(y >= rival, winner, jnp.int8(number)), lax.max(y, rival)
+        return pooled(x), lax.select_n(winner, *(under(dx, tap, 0) for tap in taps))
+
     return pooled

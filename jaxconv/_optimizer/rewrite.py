@@ -25,8 +25,7 @@ def rewrite(graph: Graph) -> list[Value]:
         norms.absorb_statistics(call)
     for call in fused:
         _take_longest(call, _prologues(call.draft, call.node))
-    for call in fused:
-        pooling.unroll(call.draft.results["result"])
+    pooling.unroll(graph)
     notes = [_what_stays_outside(call) for call in fused]
     return [value for call, note in zip(fused, notes, strict=True) for value in call.finish(note)]
 
