@@ -16,12 +16,14 @@ from gpu_run.records import MEASUREMENTS, Records, listed_rows
 from jaxconv._tools import record
 from jaxconv._tools.bench.report import (
     CLASSES,
+    ENGINES,
     ORDINARY,
     WEAK,
     Report,
     Row,
     class_of,
     escaped,
+    lead_over_engines,
     markdown_table,
     seconds,
     speedup,
@@ -31,6 +33,7 @@ from jaxconv._tools.bench.report import (
 Runs = Sequence[tuple[Path, Report]]
 
 _HEADLINE_MODELS = {
+    "resnet18": "ResNet-18",
     "resnet50": "ResNet-50",
     "mobilenet_v2": "MobileNetV2",
     "sd_vae_decoder": "Stable Diffusion's decoder",
@@ -85,18 +88,22 @@ def _peer_title(report: Report, peer: str) -> str:
 
 
 def _headline(runs: Runs) -> str:
-    models = [["Unedited model", "Machine", "Peer", "optimize", "patch"]]
+    models = [
+        ["Unedited model", "Machine", "optimize vs lax", "patch vs lax", "vs the faster engine"]
+    ]
     layers = [["Single layers on", "Peer", "Ordinary dense", "Where peers are weak"]]
     for _, report in runs:
         for row in _of_class(report, "model"):
             if name := _HEADLINE_MODELS.get(row["name"]):
                 patched = {**row, "results": {**row["results"], "jaxconv": row["results"]["patch"]}}
-                texts = [f"{name}, {row['operation']}", _title(report), _peer_title(report, "lax")]
-                models.append([*texts, _ratio(row, "lax"), _ratio(patched, "lax")])
+                machine = f"{_title(report)}, jax {report.header['environment']['jax']}"
+                lead = f"{ratio:.2f}" if (ratio := lead_over_engines(row)) else "-"
+                ratios = [_ratio(row, "lax"), _ratio(patched, "lax"), lead]
+                models.append([f"{name}, {row['operation']}", machine, *ratios])
         for peer in _peers(report) if _of_class(report, ORDINARY) else ():
             spreads = [" / ".join(spread(_of_class(report, c), peer)) for c in (ORDINARY, WEAK)]
             layers += [[_title(report), _peer_title(report, peer), *spreads]] * (peer != "serial")
-    return f"{markdown_table(models, 3)}\n\n{markdown_table(layers, 2)}"
+    return f"{markdown_table(models, 2)}\n\n{markdown_table(layers, 2)}"
 
 
 def _what_has_run(records: Records) -> str:
@@ -127,17 +134,21 @@ def _run(path: Path, report: Report) -> str:
         facts.append(f"cuDNN {cudnn}")
     if "oneDNN" in _peers(report):
         facts.append(f"oneDNN through PyTorch {environment['torch']}")
+    facts += [
+        f"{title} {environment[name]}" for name, title in ENGINES.items() if environment.get(name)
+    ]
     for field in ("driver", "commit"):
         if values := sorted({row["run"][field] for row in report.rows if "run" in row}):
             facts.append(f"{field} {', '.join(values)}")
     facts += [f"compiled in {header['jobs']} threads"] * (header["jobs"] > 1)
     facts.append(report.preamble()[-1])
     link, listed = f"{path.parent.name}/{path.stem}", escaped("; ".join(facts))
+    tables = (report.optimized(), 1), (report.models(), 2), (report.engines(), 2)
     parts = [
         f"### {escaped(_title(report))}",
         f"[{len(report.rows)} of {len(listed_rows())} rows]({link}.json); {listed}.",
         _summary(report),
-        markdown_table(report.models(), 2) if report.models()[1:] else "",
+        *(markdown_table(table, texts) for table, texts in tables if table[1:]),
         f"![Speed-up by row]({link}.png)",
     ]
     return "\n\n".join(filter(None, parts))

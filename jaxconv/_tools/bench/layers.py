@@ -108,6 +108,10 @@ class Layer:
             dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
             feature_group_count=self.groups,
         )
+        return self.derived(operation, forward)
+
+    def derived(self, operation: str, forward: Any) -> Callable[..., jax.Array]:
+        """`operation`, from a function that computes this layer."""
 
         def backward_data(dy: jax.Array, w: jax.Array) -> jax.Array:
             x = jax.ShapeDtypeStruct(self.x, w.dtype)

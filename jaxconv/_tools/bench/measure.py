@@ -14,6 +14,7 @@ from jax import lax
 
 from jaxconv import _native
 from jaxconv._frontend.drop_in import conv_general_dilated
+from jaxconv._optimizer.optimize import optimize
 from jaxconv._selection.cache import key_of
 from jaxconv._system.devices import cores, on_gpu
 from jaxconv._tools import record
@@ -37,6 +38,7 @@ HEADER = "header"
 _MODEL_SLACK = {"inference": 4, "training": 16}
 _BUDGET = TimingBudget(stream_seconds=0.1)
 _QUICK_BUDGET = TimingBudget(host_rounds=4, max_seconds=0.05, turn_seconds=0.003)
+_DENSE = ("wide", "narrow", "3d")  # Of stride 1, where `optimize` may use Winograd's algorithm.
 _FUSION = "xla_gpu_experimental_enable_conv_fusion"
 
 
@@ -147,6 +149,9 @@ def _layer_benchmark(
     if not on_gpu() and layer.overpadded:  # lax on a CPU gets this input gradient wrong.
         sound = functools.partial(conv_general_dilated, implementation="xla")
         runners = {"reference": Runner(layer.function(operation, sound), timed=False), **runners}
+    if implementation == "cpu" and layer.kind in _DENSE and layer.w[-4:-2] == (3, 3):
+        optimized = optimize(layer.function("forward", ours), implementation=implementation)
+        runners["optimize"] = Runner(layer.derived(operation, optimized))
     if implementation == "cpu" and cores() > 1:
         runners["serial"] = _Serial(runners["jaxconv"].function)
     if implementation == "cpu" and importlib.util.find_spec("torch"):

@@ -47,8 +47,8 @@ def seconds(row: Row, who: str = "jaxconv") -> float | None:
     return min(filter(None, (result.get("seconds") for result in results)), default=None)
 
 
-def speedup(row: Row, peer: str) -> float | None:
-    ours, theirs = seconds(row), seconds(row, peer)
+def speedup(row: Row, peer: str, who: str = "jaxconv") -> float | None:
+    ours, theirs = seconds(row, who), seconds(row, peer)
     return theirs / ours if ours and theirs else None
 
 
@@ -62,8 +62,8 @@ def _number(value: float | None, form: str, scale: float = 1) -> str:
     return format(value * scale, form) if value else "-"
 
 
-def spread(rows: Sequence[Row], peer: str) -> Iterator[str]:
-    return spread_of([ratio for row in rows if (ratio := speedup(row, peer))])
+def spread(rows: Sequence[Row], peer: str, who: str = "jaxconv") -> Iterator[str]:
+    return spread_of([ratio for row in rows if (ratio := speedup(row, peer, who))])
 
 
 def spread_of(ratios: Sequence[float]) -> Iterator[str]:
@@ -228,6 +228,17 @@ class Report:
             table.append(["mean / median / worst", *[""] * (1 + len(times)), *spreads])
         return table
 
+    def optimized(self) -> list[list[str]]:
+        """The dense 3x3 layers under `optimize`, which allows Winograd's algorithm."""
+        peers = {"jaxconv": "conv", **{peer: peer for peer in self.peers if peer != "serial"}}
+        table = [["3x3 layers under optimize", "rows", *(f"vs {name}" for name in peers.values())]]
+        for dtype in self.dtypes:
+            rows = [row for row in self.rows if row["dtype"] == dtype and seconds(row, "optimize")]
+            rows = [row for row in rows if class_of(row) != WEAK]
+            cells = (" / ".join(spread(rows, peer, "optimize")) for peer in peers)
+            table += [[dtype, str(len(rows)), *cells]] * bool(rows)
+        return table
+
     def random_rows(self) -> list[Row]:
         """Those that were timed, from the slowest against lax."""
         rows = [row for row in self.rows if row["kind"] == RANDOM and speedup(row, "lax")]
@@ -264,11 +275,14 @@ class Report:
 
     def ending(self) -> list[str]:
         summary = [_aligned(cells, (8, 15)) for cells in self.summary()]
-        tables = (*map(_columns, (self.models(), self.engines(), self.slowest())), summary)
+        tables = (
+            *map(_columns, (self.models(), self.engines(), self.optimized(), self.slowest())),
+            summary,
+        )
         return [*self.notes(), *(line for table in tables if table[1:] for line in table)]
 
     def markdown(self) -> str:
-        tables = (self.summary(), self.models(), self.engines())
+        tables = (self.summary(), self.optimized(), self.models(), self.engines())
         parts = [
             "\n".join(f"- {escaped(line)}" for line in self.preamble()),
             *(markdown_table(table, 2) for table in tables if table[1:]),
