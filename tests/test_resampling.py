@@ -98,8 +98,9 @@ CASES = {
     "few": Case((2, 11, 4), (5, 2, 6), (3,), (2,), [(3, -1)]),
     "few_2d": Case((1, 5, 6, 2), (3, 2, 2, 3), (2, 1), (1, 2), [(1, 2), (0, 1)], (2, 3)),
     "few_3d": Case((1, 3, 4, 3, 2), (2, 3, 2, 1, 2), (2, 1, 4), (3, 1, 2), [(1, 1)] * 3),
+    "sparse": Case((2, 20, 19, 2), (2, 1, 2, 3), (6, 7), (7, 6), [(1, 2), (0, 0)]),
     "many": Case((2, 50, 4), (75, 2, 6), (31,), (29,), [(40, 5)]),
-    "many_2d": Case((2, 9, 8, 2), (7, 4, 1, 2), (7, 8), (8, 10), [(4, -2), (1, 5)], (1, 2)),
+    "many_2d": Case((2, 9, 8, 2), (7, 4, 1, 2), (7, 8), (8, 10), [(4, -2), (2, 5)], (1, 2)),
     "many_3d": Case((1, 5, 4, 5, 2), (4, 2, 3, 2, 1), (3, 4, 3), (4, 3, 4), [(2, 1)] * 3),
 }
 few_and_many = pytest.mark.parametrize("name", ["few", "many"])
@@ -117,7 +118,9 @@ def small_tiles(monkeypatch):
 
 
 @pytest.mark.usefixtures("small_tiles")
-@pytest.mark.parametrize("name", quick_ones(CASES, "one_phase", "few_2d", "many", "many_2d"))
+@pytest.mark.parametrize(
+    "name", quick_ones(CASES, "one_phase", "few_2d", "sparse", "many", "many_2d")
+)
 def test_results_are_exact_and_nan_stays_in_its_windows(implementation, name):
     case = CASES[name]
     x, w, dy = case.integers(DTYPES[number_of(name, implementation) % 3])
