@@ -46,15 +46,20 @@ def _is_product(convolution: Convolution) -> bool:
 
 
 def _few_sums(convolution: Convolution) -> str | None:
-    *terms, outputs = convolution.w_shape
-    if convolution.params.groups > 1 or math.prod(terms) < _MANY:
+    params, (*terms, inputs, outputs) = convolution.params, convolution.w_shape
+    # Narrower groups share their vectors, and so their costs.
+    if (params.groups > 1 and inputs <= 32) or math.prod(terms) * inputs * params.groups < _MANY:
         return None
-    pixels = _pixels(convolution)
+    pixels, outputs = _pixels(convolution), outputs // params.groups
     if convolution.operation == Operation.FORWARD and pixels == 1 and outputs <= 4:
         return "a few long dot products"
-    if convolution.operation == Operation.BACKWARD_WEIGHT and pixels <= 16 and outputs <= 8:
-        return "the weight gradient of a few long dot products"
-    return None
+    # With a stride, it may be a transposed layer's, for which lax has a faster form.
+    stands_still = set(params.stride) == {1} or set(convolution.y_shape[1:-1]) == {1}
+    if convolution.operation != Operation.BACKWARD_WEIGHT or params.groups > 1 or not stands_still:
+        return None
+    return (
+        "the weight gradient of a few long dot products" if pixels <= 16 and outputs <= 8 else None
+    )
 
 
 def _few_taps(convolution: Convolution) -> str | None:
