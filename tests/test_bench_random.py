@@ -10,6 +10,7 @@ from jaxconv._tools.bench import command, measure
 from jaxconv._tools.bench.measure import Request
 from jaxconv._tools.bench.random_layers import random_layers
 from jaxconv._tools.bench.report import Report
+from jaxconv._tuning.benchmark import Measurement
 
 LAYERS = random_layers(0)
 
@@ -68,6 +69,19 @@ def test_a_run_says_what_ran_and_lists_the_slowest(monkeypatch, tmp_path, capsys
         row["results"]["lax"]["seconds"] = ratio * row["results"]["jaxconv"]["seconds"]
     assert report.cliffs() == [report.rows[1]]
     assert [cells[-1] for cells in report.slowest()[1:]] == ["0.50", "0.90", "2.00"]
+
+
+def test_a_row_that_looks_slow_is_timed_again(monkeypatch, on_cpu):
+    ours = iter([2.0, 1.5, 0.5])
+
+    def run_benchmarks(benchmarks, jobs, budget):
+        for one in benchmarks:
+            yield one.name, {"lax": Measurement(1.0), "jaxconv": Measurement(next(ours))}
+
+    monkeypatch.setattr(measure, "run_benchmarks", run_benchmarks)
+    request = Request(["random_[12]"], operations=["forward"]).resolved()
+    rows = measure.time_tasks(measure.tasks_of(request, request.workloads(gpu_sized=False)), 1)
+    assert [row["results"]["jaxconv"]["seconds"] for _, row in rows] == [1.5, 0.5]
 
 
 def test_an_operation_of_the_models_leaves_the_layers_be():
