@@ -121,7 +121,7 @@ FUSED = {
     ("size", "stride", "padding"),
     [(3, 2, "SAME"), (2, 2, "VALID"), (3, 1, [(1, 1), (0, 4)]), (2, 9, [(3, 3), (0, 0)])],
 )
-def test_max_pooling_is_unrolled_on_one_cpu_and_keeps_its_ties(size, stride, padding, monkeypatch):
+def test_max_pooling_is_unrolled_on_a_cpu_and_keeps_its_ties(size, stride, padding):
     def f(w, x):
         y = nn.relu6(conv(x, w) * 100)  # Most windows have several sixes.
         widths = padding if isinstance(padding, str) else [(0, 0), *padding, (0, 0)]
@@ -131,14 +131,28 @@ def test_max_pooling_is_unrolled_on_one_cpu_and_keeps_its_ties(size, stride, pad
         return jnp.where(pooled == -jnp.inf, -1, pooled)
 
     w = jnp.tile(W, 4)
-    for devices in (2, 1):
-        monkeypatch.setattr(jax, "device_count", lambda count=devices: count)
-        text = jax.jit(jaxconv.optimize(f)).lower(w, X).as_text()
-        assert ("reduce_window" in text) == (devices > 1)
+    traced = jax.jit(jaxconv.optimize(f, implementation="xla")).trace(w, X)
+    for platform in ("cpu", "tpu"):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert ("reduce_window" in text) == (platform != "cpu")
     check_same(f, w, X)
 
 
-def test_max_pooling_stays_after_what_is_slow_to_compute_again(monkeypatch):
+def test_unrolled_max_pooling_treats_nan_and_its_padding_as_lax_does():
+    def f(x):
+        y = conv(x, jnp.ones((1, 1, 1, 16)))
+        return lax.reduce_window(y, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME").sum()
+
+    x = jnp.arange(25.0).reshape(1, 5, 5, 1)
+    with jax.debug_infs():
+        assert jaxconv.optimize(f)(x) == f(x)
+    gradients = [jax.jit(jax.grad(one)) for one in (f, jaxconv.optimize(f))]
+    for row, column in np.ndindex(5, 5):
+        want, got = (gradient(x.at[0, row, column].set(jnp.nan)) for gradient in gradients)
+        np.testing.assert_array_equal(got, want)
+
+
+def test_max_pooling_stays_after_what_is_slow_to_compute_again():
     def text_with(step):
         def f(w, x):
             return lax.reduce_window(
@@ -147,7 +161,6 @@ def test_max_pooling_stays_after_what_is_slow_to_compute_again(monkeypatch):
 
         return jax.jit(jaxconv.optimize(f)).lower(jnp.tile(W, 4), X).as_text()
 
-    monkeypatch.setattr(jax, "device_count", lambda: 1)
     assert "reduce_window" not in text_with(lambda y: nn.relu(nn.standardize(y, (0, 1, 2))))
     assert "reduce_window" in text_with(jnp.sin)
 

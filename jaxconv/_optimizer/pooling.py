@@ -13,7 +13,6 @@ from jax import lax
 from jaxconv._core.params import is_symbolic
 from jaxconv._optimizer.affine import unspread
 from jaxconv._optimizer.graph import Graph, Node, Value
-from jaxconv._system.devices import default_device
 
 _MOST_TAPS = 9
 _LEAST_CHANNELS = 16
@@ -23,17 +22,17 @@ _CHEAP_STEPS, _MOST_STEPS = ("add", "sub", "mul", "max", "relu", "relu6"), 5
 def unroll(graph: Graph) -> None:
     """XLA takes a window one element at a time, but a maximum of slices in whole vectors."""
     for node in graph.nodes:
-        if node.op == "reduce_window_max" and _suits(node):
-            node.run = _of_slices(node.params, node.output.shape)
+        # Explicit axes refuse a slice that the devices do not divide.
+        if node.op == "reduce_window_max" and not graph.has_explicit_axes and _suits(node):
+            on_cpu = _of_slices(node.params, node.output.shape)
+            node.run = functools.partial(lax.platform_dependent, cpu=on_cpu, default=node.run)
 
 
 def _suits(node: Node) -> bool:
     params, [x] = node.params, node.inputs
-    # Sharded slices would each need an exchange of their own.
-    if jax.device_count() > 1 or default_device().platform != "cpu" or is_symbolic(x.shape):
-        return False
     return (
         x.dtype == jnp.float32
+        and not is_symbolic(x.shape)
         and x.shape[-1] >= _LEAST_CHANNELS
         and params["window_dimensions"][-1] == params["window_strides"][-1] == 1
         and math.prod(params["window_dimensions"]) <= _MOST_TAPS
@@ -80,7 +79,8 @@ def _of_slices(params: dict[str, Any], shape: tuple[int, ...]) -> Callable[[jax.
         winner = lax.full_like(y, 0, jnp.int8)
         for number, tap in enumerate(taps[1:], 1):
             rival = under(x, tap, -jnp.inf)
-            winner, y = jnp.where(y >= rival, winner, jnp.int8(number)), lax.max(y, rival)
+            stays = y >= rival
+            winner, y = jnp.where(stays, winner, jnp.int8(number)), jnp.where(stays, y, rival)
         return pooled(x), lax.select_n(winner, *(under(dx, tap, 0) for tap in taps))
 
     return pooled

@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend import core
 
 from jaxconv._optimizer import graph as graphs
+from jaxconv._optimizer import pooling
 from jaxconv._optimizer.graph import Graph, Node
 from jaxconv._optimizer.layout import ELEMENTWISE
 from jaxconv._optimizer.rewrite import rewrite
@@ -63,6 +64,8 @@ class Program:
         consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
         self._graph = graph = Graph(jaxpr, consts, functools.partial(_inlines, is_staged))
         weights = rewrite(graph)
+        if is_staged:
+            pooling.unroll(graph)
         self._nodes = list(graph.in_order())
         self._for_weights = graph.ancestors(weights)
         self._known = dict(graph.constants)

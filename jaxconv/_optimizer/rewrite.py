@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from jaxconv._core.fusion import Prologue
-from jaxconv._optimizer import activations, calls, indices, norms, pooling, rules
+from jaxconv._optimizer import activations, calls, indices, norms, rules
 from jaxconv._optimizer.calls import Call, Draft
 from jaxconv._optimizer.graph import Graph, Node, Value
 from jaxconv._optimizer.layout import ELEMENTWISE, Layout
@@ -25,7 +25,6 @@ def rewrite(graph: Graph) -> list[Value]:
         norms.absorb_statistics(call)
     for call in fused:
         _take_longest(call, _prologues(call.draft, call.node))
-    pooling.unroll(graph)
     notes = [_what_stays_outside(call) for call in fused]
     return [value for call, note in zip(fused, notes, strict=True) for value in call.finish(note)]
 
