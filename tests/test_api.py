@@ -86,7 +86,7 @@ def test_preferred_element_type_keeps_the_float32_sums():
 def test_conv_transpose_with_a_string_is_laxs(padding, stride, dilation):
     want = lax.conv_transpose(X, W, (stride,) * 2, padding, (dilation,) * 2)
     options = {"stride": stride, "padding": padding, "dilation": dilation}
-    assert_same(on_our_cpu(jaxconv.conv_transpose, X, W, **options), want)
+    assert_same(on_our_cpu(jaxconv.conv_transpose, X, W, **options, implementation="cpu"), want)
 
 
 @pytest.mark.parametrize(("padding", "output_padding"), [(0, 0), (1, 1), (4, 2)])

@@ -72,7 +72,7 @@ def test_every_public_name_is_pinned():
     assert numbers == {"FORWARD": 0, "BACKWARD_DATA": 1, "BACKWARD_WEIGHT": 2}
     (row,) = jaxconv.explain(jaxconv.conv, *[integers((1, 1, 1))] * 2)
     columns = "operation shapes options implementation kernel tiling workspace_bytes reason"
-    assert list(dataclasses.asdict(row)) == columns.split()
+    assert list(dataclasses.asdict(row)) == [*columns.split(), "collectives"]
 
 
 def test_every_released_scheme_is_compiled_or_retired():

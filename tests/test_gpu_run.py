@@ -139,7 +139,7 @@ def test_the_full_size_work_is_planned_and_skips_what_any_card_has_timed(run, mo
 
     timed = {label(r) for rows in run.records.timings.values() for r in rows.values()}
     timed = {name for name in timed if name.endswith("bfloat16")}
-    assert len(timed | {task.name for task in planned}) == len(timed) + len(planned) == 112
+    assert len(timed | {task.name for task in planned}) == len(timed) + len(planned) == 114
     for _ in range(2):  # A model that was cut twice gives way.
         run.attempted.update((finding.kind, finding.name) for finding in notes)
         notes = list(timings.timings(run))

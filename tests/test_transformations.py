@@ -124,7 +124,8 @@ def test_gradients_have_their_operands_dtypes_and_the_bias_sums_in_float32():
     x, w = np.ones((1, 3000, 1), "bfloat16"), np.ones((1, 1, 1), "bfloat16")
 
     def total(x, w, bias, result_dtype):
-        return jaxconv.conv(x, w, bias=bias, preferred_element_type=result_dtype).sum()
+        options = {"preferred_element_type": result_dtype, "implementation": "cpu"}
+        return jaxconv.conv(x, w, bias=bias, **options).sum()
 
     for result_dtype in (None, jnp.float32):
         f = jax.grad(functools.partial(total, result_dtype=result_dtype), (0, 1, 2))
