@@ -15,6 +15,7 @@ from unfused import assert_close_trees, random_like
 
 import jaxconv
 from jaxconv import optimize
+from jaxconv._optimizer import activations
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -163,6 +164,14 @@ def test_max_pooling_stays_after_what_is_slow_to_compute_again():
 
     assert "reduce_window" not in text_with(lambda y: nn.relu(nn.standardize(y, (0, 1, 2))))
     assert "reduce_window" in text_with(jnp.sin)
+
+
+def test_activations_are_still_known_after_a_first_use_under_a_mesh():
+    f, steps = FUSED["others"]
+    activations._patterns.cache_clear()
+    with jax.set_mesh(jax.make_mesh((1,), ("a",))):
+        jax.eval_shape(optimize(f), W, B, X)
+    assert steps_of(f, W, B, X) == steps
 
 
 @pytest.mark.parametrize("name", FUSED)

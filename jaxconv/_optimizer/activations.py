@@ -30,8 +30,10 @@ def _patterns() -> dict[str | None, list[tuple[str, Value]]]:
     """By their last operation, the longest first."""
     graphs = []
     for name, function in _SPELLINGS:
-        traced = jax.make_jaxpr(function)(jax.ShapeDtypeStruct((2,), jnp.float32))
-        graphs.append((name, Graph(traced.jaxpr, traced.consts, lambda _: True)))
+        # The first caller's mesh would add operations, which later programs do not have.
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            traced = jax.make_jaxpr(function)(jax.ShapeDtypeStruct((2,), jnp.float32))
+            graphs.append((name, Graph(traced.jaxpr, traced.consts, lambda _: True)))
     found: dict[str | None, list[tuple[str, Value]]] = {}
     for name, graph in sorted(graphs, key=lambda pair: -len(pair[1].nodes)):
         found.setdefault(graph.end.inputs[0].op, []).append((name, graph.end.inputs[0]))
