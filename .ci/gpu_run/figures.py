@@ -77,8 +77,8 @@ def _of_class(report: Report, name: str) -> list[Row]:
     return [row for row in report.rows if class_of(row) == name and seconds(row)]
 
 
-def _ratio(row: Row | None, peer: str) -> str:
-    ratio = row and speedup(row, peer)
+def _ratio(row: Row | None, peer: str, who: str = "jaxconv") -> str:
+    ratio = row and speedup(row, peer, who)
     return "-" if not ratio else f"{ratio:.2f}" if ratio < 10 else f"{ratio:.0f}"
 
 
@@ -95,10 +95,9 @@ def _headline(runs: Runs) -> str:
     for _, report in runs:
         for row in _of_class(report, "model"):
             if name := _HEADLINE_MODELS.get(row["name"]):
-                patched = {**row, "results": {**row["results"], "jaxconv": row["results"]["patch"]}}
                 machine = f"{_title(report)}, jax {report.header['environment']['jax']}"
                 lead = f"{ratio:.2f}" if (ratio := lead_over_engines(row)) else "-"
-                ratios = [_ratio(row, "lax"), _ratio(patched, "lax"), lead]
+                ratios = [_ratio(row, "lax"), _ratio(row, "lax", "patch"), lead]
                 models.append([f"{name}, {row['operation']}", machine, *ratios])
         for peer in _peers(report) if _of_class(report, ORDINARY) else ():
             spreads = [" / ".join(spread(_of_class(report, c), peer)) for c in (ORDINARY, WEAK)]

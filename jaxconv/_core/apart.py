@@ -320,3 +320,9 @@ def around(
     """`compute`, with operands and results in their order."""
     results = compute(by_name(bind), stages, whole, whole.named(operands))
     return [results[tensor.name] for tensor in whole.result_tensors]
+
+
+def words_of(whole: Convolution, stages: tuple[str, ...]) -> str:
+    """The steps that these stages take off the call, as `explain` names them."""
+    fused = remainder(whole, stages).fusion.words()
+    return " ".join(word for word in whole.fusion.words() if word not in fused)

@@ -73,6 +73,4 @@ def _has_foreign_slope(call: Convolution) -> bool:
 
 
 def _reason(convolution: Convolution, stages: tuple[str, ...]) -> str:
-    fused = apart.remainder(convolution, stages).fusion.words()
-    words = [word for word in convolution.fusion.words() if word not in fused]
-    return f"apart: {' '.join(words)}" if stages else ""
+    return f"apart: {apart.words_of(convolution, stages)}" if stages else ""

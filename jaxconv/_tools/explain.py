@@ -102,9 +102,8 @@ def _rows(call: Call | core.JaxprEqn, target: Target) -> Iterator[Row]:
 
 
 def _on_shards(partition: Partition) -> str:
-    fused = apart.remainder(partition.whole, partition.stages).fusion.words()
-    words = [word for word in partition.whole.fusion.words() if word not in fused]
-    return f"with the collectives: {' '.join(words)}" if words else ""
+    words = apart.words_of(partition.whole, partition.stages)
+    return f"with the collectives: {words}" if words else ""
 
 
 def _collectives(partition: Partition) -> str:
