@@ -72,8 +72,8 @@ def load_image(path: Path) -> jax.Array:
     """The middle 224 x 224 of the image at 256 pixels, normalised as in training."""
     image = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
     pixels = np.asarray(ImageOps.fit(image, (256, 256)), np.float32)[16:-16, 16:-16] / 255
-    pixels = (pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
-    return jax.device_put(pixels[None].astype(np.float32))
+    normalised = (pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    return jax.device_put(normalised[None].astype(np.float32))
 
 
 def run(model: Callable[..., Any], variables: Any, x: jax.Array) -> tuple[np.ndarray, float]:

@@ -124,6 +124,7 @@ class Found:
 
 
 def find(node: Node) -> Found | None:
+    orders: list[Any]
     if node.op == "jaxconv":
         call, dispatch, orders = node.params["convolution"], node.params["dispatch"], [None, None]
     elif node.op == "conv_general_dilated" and (mark := marks.mark_of(node.params)):
