@@ -25,7 +25,7 @@ VALUE_STEPS = {
     "wrap": {"pad_mode": "wrap"},
     "state": {"state": True},
     "segments": {"segments": True},
-    "scale": {"scale": True, "bias_dtype": FLOAT32},
+    "scale": {"scale": "batch", "bias_dtype": FLOAT32},
     "late_residual": {"residual": True, "residual_is_late": True, "activation": "relu"},
     "kept_sums": {"keeps_sums": True, "residual": True, "activation": "relu"},
     "statistics": {"statistics": "batch"},

@@ -13,7 +13,7 @@ import pytest
 from test_handlers import GOOD, Call, call_p
 
 ROOT = pathlib.Path(__file__).parents[1]
-LAST_TENSOR = '"shift_gradient",    kResult,  kInput,  kFloatPerImage)'
+LAST_TENSOR = '"peak",              kResult,  kResult, kFloatPerImage)'
 NEW_TENSOR = 'ROW(kNew, "new", kOperand, kInput, kWhole)'
 
 pytestmark = [

@@ -147,12 +147,12 @@ def test_each_step_of_a_weight_gradient_is_exact(step, transposed):
 @pytest.mark.parametrize("name", ["whole_vectors", "depthwise", "few_outputs", "long_filter"])
 @pytest.mark.parametrize("activation", ["relu6", "leaky_relu(0.25)", "hard_swish"])
 def test_a_scale_and_an_activation_are_right_in_registers(name, activation):
-    steps = {"scale": True, "bias_dtype": FLOAT32, "activation": activation}
+    steps = {"scale": "batch", "bias_dtype": FLOAT32, "activation": activation}
     check(call_of(LAYERS[name], **steps), exact=activation != "hard_swish", poison=True)
 
 
 def test_a_scale_repeats_where_pixels_are_folded_into_channels():
-    steps = {"scale": True, "bias_dtype": FLOAT32, **VALUE_STEPS["late_residual"]}
+    steps = {"scale": "batch", "bias_dtype": FLOAT32, **VALUE_STEPS["late_residual"]}
     check(call_of(LAYERS["patches"], transposed=True, **steps))
 
 

@@ -47,7 +47,7 @@ LAYERS = IMAGES | SERIES
 PROLOGUE = Prologue(affine="image", activation="relu6")
 THROUGH_RELU = Cotangent(activation="relu", keeps=True, sums=True)
 THROUGH_STATISTICS = Cotangent(affine="image", keeps=True, sums=True)
-EPILOGUE = {"scale": True, "bias_dtype": FLOAT32, "residual": True, "activation": "relu"}
+EPILOGUE = {"scale": "batch", "bias_dtype": FLOAT32, "residual": True, "activation": "relu"}
 STEPS = {
     "value": (
         "value",

@@ -131,7 +131,9 @@ def test_a_pretrained_layer_on_its_real_activations_in_the_simulator(simulator):
     operands = [np.asarray(array, jnp.bfloat16) for array in (x, kernel)]
     operands += [gains["bias"] - running["mean"] * scale, scale]
     convolution = layer(x.shape, 3, 64, "bfloat16", padding=1)
-    convolution = fusing(convolution, scale=True, bias_dtype=np.dtype("float32"), activation="relu")
+    convolution = fusing(
+        convolution, scale="batch", bias_dtype=np.dtype("float32"), activation="relu"
+    )
 
     got = compute(convolution, operands, "simulator").astype(np.float64)
     error = np.abs(got - reference(convolution, *operands))

@@ -31,7 +31,7 @@ __global__ void use(char* memory, Nonlinearity activation) {
 
 def test_each_choice_objects_to_a_new_enumerator(tmp_path):
     types = (kernels.INCLUDE / "core" / "types.h").read_text()
-    for table, row in [("DTYPES", 'ROW(kNew, "new", 2)'), ("ACTIVATIONS", 'ROW(kNew, "new", 99)')]:
+    for table, row in [("FLOATS", 'ROW(kNew, "new", 2)'), ("ACTIVATIONS", 'ROW(kNew, "new", 99)')]:
         types = types.replace(
             f"#define JAXCONV_{table}(ROW)", f"#define JAXCONV_{table}(ROW) {row}"
         )

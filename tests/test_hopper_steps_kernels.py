@@ -64,7 +64,7 @@ GRADIENT = {
 @on_cuda_kernels
 def test_each_kernel_computes_a_value_in_ragged_tiles(implementation, scheme):
     forward = half((3, 9, 11, 40), (3, 2), scheme.stage[1] + 8, padding=[(1, 1), (0, 1)])
-    call = call_of(forward, **VALUE, bias_dtype=BFLOAT16, scale=True, keeps_sums=True)
+    call = call_of(forward, **VALUE, bias_dtype=BFLOAT16, scale="batch", keeps_sums=True)
     check(call, implementation, scheme, multiprocessors=2 * scheme.cluster)
 
 

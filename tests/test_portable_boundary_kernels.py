@@ -27,7 +27,7 @@ pytestmark = needs_cuda_build
 
 MODES = ("reflect", "edge", "wrap")
 PORTABLE = [scheme for scheme in TilingScheme.compiled() if scheme.kernel == "portable"]
-EPILOGUE = {"bias_dtype": FLOAT32, "scale": True, "residual": True, "activation": "relu"}
+EPILOGUE = {"bias_dtype": FLOAT32, "scale": "batch", "residual": True, "activation": "relu"}
 
 either_way = pytest.mark.parametrize("transposed", [False, True], ids=["plain", "transposed"])
 value_and_weights = pytest.mark.parametrize("computes", ["value", "weight_gradient"])

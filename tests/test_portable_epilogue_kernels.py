@@ -45,7 +45,7 @@ def value_of(name, seed, **steps):
 @pytest.mark.parametrize("is_late", [False, True])
 @pytest.mark.parametrize("name", KERNELS)
 def test_the_steps_come_in_their_order(simulator, name, is_late):
-    steps = {"scale": True, "bias_dtype": FLOAT32, "residual": True, "residual_is_late": is_late}
+    steps = {"scale": "batch", "bias_dtype": FLOAT32, "residual": True, "residual_is_late": is_late}
     call = value_of(
         name, is_late, **steps, activation="relu6", keeps_sums=name not in WITHOUT_KEPT_SUMS
     )

@@ -19,6 +19,14 @@ ffi::DataType xla_type(Dtype dtype) {
       return ffi::F16;
     case Dtype::kFloat32:
       return ffi::F32;
+    case Dtype::kInt8:
+      return ffi::S8;
+    case Dtype::kFloat8E4M3Fn:
+      return ffi::F8E4M3FN;
+    case Dtype::kFloat8E5M2:
+      return ffi::F8E5M2;
+    case Dtype::kInt32:
+      return ffi::S32;
   }
   __builtin_unreachable();
 }

@@ -41,8 +41,12 @@ struct CallV1 {
     fused[kBias] = options.has_bias;
     fused[kResidual] = options.has_residual;
     const Activation activation = numbered("activation", options.activation, Activation::kGelu);
-    return make_call(operands, results, params, fused, {.epilogue = {.activation = {activation}}},
-                     options.scheme, options.split_k);
+    const Call call =
+        make_call(operands, results, params, fused, {.epilogue = {.activation = {activation}}},
+                  options.scheme, options.split_k);
+    require(is_float(call.problem.rhs_dtype), "version 1 takes no ",
+            name_of(call.problem.rhs_dtype));
+    return call;
   }
 };
 

@@ -1,5 +1,5 @@
 // The custom call, version 2. Exported programs hold it, so it never changes. It has every step of
-// core/fusion.h, and may allow reassociation.
+// core/fusion.h, may be quantised, and may allow reassociation.
 //
 //   operands    lhs, rhs, then the operands among `tensors`
 //   results     result, then the results among `tensors`, then the workspace
@@ -25,7 +25,7 @@ struct CallV2 {
     float epsilon;
 
     PerFusedTensor<bool> fused() const {
-      in_range("tensors", tensors, 0, (int64_t{2} << kShiftGradient) - 1);
+      in_range("tensors", tensors, 0, (int64_t{2} << kPeak) - 1);
       PerFusedTensor<bool> fused;
       for (size_t i = 0; i < fused.size(); ++i) fused[i] = tensors >> i & 1;
       return fused;

@@ -10,19 +10,30 @@ namespace jaxconv {
 namespace {
 
 // In the order of their bits.
-constexpr std::array kStepNames = {"a prologue",      "a kept or added input",
-                                   "pad modes",       "a state",
-                                   "segments",        "a scale",
-                                   "a late residual", "kept sums",
-                                   "a norm",          "statistics",
-                                   "a cotangent",     "a gate"};
-static_assert(kGateStep == 1 << (kStepNames.size() - 1));
+constexpr std::array kStepNames = {"a prologue",
+                                   "a kept or added input",
+                                   "pad modes",
+                                   "a state",
+                                   "segments",
+                                   "a scale",
+                                   "a late residual",
+                                   "kept sums",
+                                   "a norm",
+                                   "statistics",
+                                   "a cotangent",
+                                   "a gate",
+                                   "a scale for each image",
+                                   "quantising",
+                                   "a zero point",
+                                   "requantising",
+                                   "a peak"};
+static_assert(kPeakStep == 1 << (kStepNames.size() - 1));
 
 }  // namespace
 
 uint32_t Fusion::steps() const {
   // A tensor or an option that implied no step would be ignored by every kernel.
-  static_assert(kFusedTensors.size() == kShiftGradient + 1, "say which step a new tensor implies");
+  static_assert(kFusedTensors.size() == kPeak + 1, "say which step a new tensor implies");
   [[maybe_unused]] const auto& [activation, residual_is_late, norm, epsilon] = epilogue;
   const auto any = [&](auto... tensors) { return (has(tensors) || ...); };
   const bool changes_input = prologue.activation.kind != Activation::kNone ||
@@ -33,7 +44,10 @@ uint32_t Fusion::steps() const {
          kSegmentsStep * has(kSegments) | kScaleStep * has(kScale) |
          kLateResidualStep * residual_is_late | kKeptSumsStep * has(kKeptSums) |
          kNormStep * (norm != Norm::kNone) | kStatisticsStep * has(kMean) |
-         kCotangentStep * any(kSaved, kKeptCotangent, kBiasGradient);
+         kCotangentStep * any(kSaved, kKeptCotangent, kBiasGradient) |
+         kImageScaleStep * per_image[kScale] | kQuantiseStep * has(kInputQuantum) |
+         kZeroPointStep * has(kInputZeroPoint) | kRequantiseStep * has(kResultQuantum) |
+         kPeakStep * has(kPeak);
 }
 
 void require_steps(const Fusion& fusion, uint32_t known) {
@@ -54,6 +68,7 @@ void check_steps(const Problem& problem) {
                             {kNormScale, kNormBias},
                             {kOutputScale, kOutputShift},
                             {kMean, kVariance},
+                            {kResultQuantum, kResultZeroPoint},
                             {kScaleGradient, kShiftGradient}}) {
     needs(one, other), needs(other, one);
   }
@@ -73,7 +88,7 @@ void check_steps(const Problem& problem) {
           "backward-weight takes no bias, residual or activation");
   require(!to_input || fusion.epilogue == Fusion::Epilogue{}, "a gradient takes no epilogue");
   only_if(!to_weights && !to_input, "a gradient", kBias, kScale, kNormScale, kKeptInput, kKeptSums,
-          kMean);
+          kMean, kInputQuantum, kInputZeroPoint, kResultQuantum, kPeak);
   only_if(to_weights || to_input, "a layer's value", kSaved, kKeptCotangent, kBiasGradient);
   only_if(!to_input, "the input's gradient", kState);
   only_if(to_input, "a call that reads the input", kInput, kResidualGradient, kScaleGradient);
@@ -84,6 +99,8 @@ void check_steps(const Problem& problem) {
           "saved goes with output_scale or with the cotangent's activation");
   require(fusion.has(kNormScale) == fusion.has(kNormStep), "norm_scale goes with a norm");
   require(fusion.has(kResidual) || !fusion.epilogue.residual_is_late, "no residual can be late");
+
+  require(fusion.has(kResultQuantum) || !fusion.has(kKeptOutput), "kept_output needs a quantum");
 
   const Axis& first = problem.first_axis();
   const bool is_plain = fusion.pad_modes[kMaxRank - problem.rank] == PadMode::kConstant;

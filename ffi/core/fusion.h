@@ -21,8 +21,19 @@
 //               result = round(du * input_scale)
 //               scale_gradient = sum(du * input);  shift_gradient = sum(du)
 //
-// The arithmetic is float32. A planner names the steps that it knows with `require_steps`, and
-// lowering runs the others apart.
+// A quantised layer has w in 8 bits, and is only ever a value. Sums of int8 are exact:
+//
+//   quantise    q = to_8_bits(input * (1 / input_quantum) + input_zero_point), or the input itself
+//   zero point  a = q - input_zero_point
+//   requantise  result = to_8_bits(output * (1 / result_quantum) + result_zero_point)
+//               kept_output = round(output)
+//   peak        the largest magnitude of the rounded output, or NaN if it has one
+//
+// to_8_bits rounds to nearest even and saturates; in int8, NaN becomes zero. The zero point of the
+// input is an int8, held in a float. An int32 result is s itself, which wraps as in lax.
+//
+// All other arithmetic is float32. A planner names the steps that it knows with `require_steps`,
+// and lowering runs the others apart.
 #pragma once
 
 #include <array>
@@ -42,7 +53,7 @@ struct FusedTensor {
     kPerChannel,        // [channels], of any dtype.
     kFloatPerChannel,   // float32[channels].
     kFloatPerImage,     // float32[batch, channels], or [channels] for the whole batch.
-    kWhole,             // The same shape and dtype, but never the same memory.
+    kWhole,             // The same shape and dtype, before any requantising. Never the same memory.
     kFrames,            // Like kWhole, but of any length along the first spatial axis.
     kFloatPerPosition,  // float32[batch, first spatial axis].
   };
@@ -61,7 +72,7 @@ struct FusedTensor {
 #define JAXCONV_FUSED_TENSORS(ROW)                                                  \
   ROW(kBias,             "bias",              kOperand, kResult, kPerChannel)       \
   ROW(kResidual,         "residual",          kOperand, kResult, kWhole)            \
-  ROW(kScale,            "scale",             kOperand, kResult, kFloatPerChannel)  \
+  ROW(kScale,            "scale",             kOperand, kResult, kFloatPerImage)    \
   ROW(kNormScale,        "norm_scale",        kOperand, kResult, kFloatPerChannel)  \
   ROW(kNormBias,         "norm_bias",         kOperand, kResult, kFloatPerChannel)  \
   ROW(kInputScale,       "input_scale",       kOperand, kInput,  kFloatPerImage)    \
@@ -81,7 +92,13 @@ struct FusedTensor {
   ROW(kBiasGradient,     "bias_gradient",     kResult,  kOutput, kFloatPerChannel)  \
   ROW(kResidualGradient, "residual_gradient", kResult,  kInput,  kWhole)            \
   ROW(kScaleGradient,    "scale_gradient",    kResult,  kInput,  kFloatPerImage)    \
-  ROW(kShiftGradient,    "shift_gradient",    kResult,  kInput,  kFloatPerImage)
+  ROW(kShiftGradient,    "shift_gradient",    kResult,  kInput,  kFloatPerImage)    \
+  ROW(kInputQuantum,     "input_quantum",     kOperand, kInput,  kFloatPerImage)    \
+  ROW(kInputZeroPoint,   "input_zero_point",  kOperand, kInput,  kFloatPerChannel)  \
+  ROW(kResultQuantum,    "result_quantum",    kOperand, kResult, kFloatPerImage)    \
+  ROW(kResultZeroPoint,  "result_zero_point", kOperand, kResult, kFloatPerImage)    \
+  ROW(kKeptOutput,       "kept_output",       kResult,  kResult, kWhole)            \
+  ROW(kPeak,             "peak",              kResult,  kResult, kFloatPerImage)
 // clang-format on
 
 #define JAXCONV_ROW(enumerator, ...) enumerator,
@@ -116,6 +133,11 @@ enum Step : uint32_t {
   kStatisticsStep = 1 << 9,
   kCotangentStep = 1 << 10,
   kGateStep = 1 << 11,
+  kImageScaleStep = 1 << 12,  // The scale differs from image to image.
+  kQuantiseStep = 1 << 13,
+  kZeroPointStep = 1 << 14,
+  kRequantiseStep = 1 << 15,
+  kPeakStep = 1 << 16,
 };
 
 // What a call says of its steps, beyond what a tensor's presence implies.

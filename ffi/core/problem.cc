@@ -53,9 +53,47 @@ Axis make_axis(const Params& params, int i, const Tensor& x, const Tensor& w, co
   return axis;
 }
 
+void check_quantised(const Problem& problem) {
+  const Fusion& fusion = problem.fusion;
+  const bool is_int8 = problem.rhs_dtype == Dtype::kInt8;
+  require(problem.operation != Operation::kBackwardWeight && fusion.input == Place::kLhs,
+          "a quantised call cannot be a gradient");
+  require(is_int8 || !fusion.has(kInputZeroPoint), "input_zero_point goes with int8");
+  if (is_int8 && problem.result_dtype == Dtype::kInt32) {
+    const uint32_t before =
+        kPadModesStep | kStateStep | kSegmentsStep | kQuantiseStep | kZeroPointStep;
+    return require(!(fusion.steps() & ~before) && fusion.epilogue == Fusion::Epilogue{} &&
+                       !fusion.has(kBias) && !fusion.has(kResidual),
+                   "an int32 result takes no epilogue");
+  }
+  require(is_float(problem.output_dtype()), "an 8-bit layer's output must be a float, but is ",
+          name_of(problem.output_dtype()));
+  require(!fusion.has(kResultQuantum) || problem.result_dtype == problem.rhs_dtype,
+          "a requantised result must be ", name_of(problem.rhs_dtype), ", like rhs");
+  const bool is_forward = problem.operation == Operation::kForward;
+  const int64_t terms =
+      problem.taps() * (is_forward ? problem.group_inputs() : problem.group_outputs());
+  require(!is_int8 || terms <= kMaxExactTerms, "a sum of ", terms,
+          " products could overflow int32; the limit is ", kMaxExactTerms);
+}
+
 // What no backend has a kernel for.
-void check_dtypes(const Tensor& lhs, const Tensor& rhs, const Tensor& result) {
-  require(rhs.dtype == lhs.dtype, "the operands differ in type: ", Shown{lhs}, " and ", Shown{rhs});
+void check_dtypes(const Problem& problem, const Tensor& lhs, const Tensor& rhs,
+                  const Tensor& result) {
+  const Fusion& fusion = problem.fusion;
+  if (fusion.has(kInputQuantum)) {
+    require(is_float(lhs.dtype) && is_quantised(rhs.dtype),
+            "input_quantum goes with a float lhs and an 8-bit rhs, not ", Shown{lhs}, " and ",
+            Shown{rhs});
+  } else {
+    require(rhs.dtype == lhs.dtype, "the operands differ in type: ", Shown{lhs}, " and ",
+            Shown{rhs});
+  }
+  require(!fusion.has(kBias) || is_float(*fusion.dtypes[kBias]), "the bias must be a float");
+  if (is_quantised(rhs.dtype)) return check_quantised(problem);
+  require(is_float(rhs.dtype), "no kernel multiplies ", name_of(rhs.dtype));
+  require(!fusion.has(kInputZeroPoint) && !fusion.has(kResultQuantum),
+          "only an 8-bit layer has a zero point or a quantum");
   require(result.dtype == lhs.dtype || result.dtype == Dtype::kFloat32, "the result is ",
           Shown{result}, ", but must be float32 or of the operands' type, ", name_of(lhs.dtype));
 }
@@ -86,7 +124,7 @@ void check_fused(const Problem& problem, const FusedTensor& row, const Tensor& t
       check_sizes(row.name, tensor, shape.size());
       [[fallthrough]];
     case kWhole:
-      dtype = like.dtype;
+      dtype = row.of == FusedTensor::Of::kResult ? problem.output_dtype() : like.dtype;
       break;
     case kFloatPerPosition:
       shape.resize(2);
@@ -123,6 +161,11 @@ int64_t Problem::result_elements() const {
 
 int64_t Problem::result_channels() const {
   return operation == Operation::kBackwardData ? input_channels : output_channels;
+}
+
+Dtype Problem::output_dtype() const {
+  if (!fusion.has(kResultQuantum)) return result_dtype;
+  return fusion.dtypes[kKeptOutput].value_or(fusion.dtypes[kResidual].value_or(Dtype::kFloat32));
 }
 
 int64_t Problem::fused_bytes(Fused tensor) const {
@@ -189,7 +232,6 @@ Problem make_problem(const Params& params, const Tensors& tensors, const StepOpt
     problem.axes[kMaxRank - problem.rank + i] = make_axis(params, i, x, w, y);
   }
 
-  check_dtypes(lhs, rhs, result);
   problem.lhs_dtype = lhs.dtype;
   problem.rhs_dtype = rhs.dtype;
   problem.result_dtype = result.dtype;
@@ -204,6 +246,7 @@ Problem make_problem(const Params& params, const Tensors& tensors, const StepOpt
     fusion.per_image[i] =
         kFusedTensors[i].shape == FusedTensor::Shape::kFloatPerImage && fused[i]->shape.size() == 2;
   }
+  check_dtypes(problem, lhs, rhs, result);
   check_steps(problem);
   for (size_t i = 0; i < fused.size(); ++i) {
     const FusedTensor& row = kFusedTensors[i];

@@ -59,6 +59,8 @@ struct Problem {
   int64_t rhs_elements() const;
   int64_t result_elements() const;
   int64_t result_channels() const;
+  // The type of the residual and of kept_output. It is the result's, unless that is requantised.
+  Dtype output_dtype() const;
 
   int64_t lhs_bytes() const { return lhs_elements() * size_of(lhs_dtype); }
   int64_t rhs_bytes() const { return rhs_elements() * size_of(rhs_dtype); }
@@ -79,6 +81,10 @@ struct Problem {
     return axes[0].*size * axes[1].*size * axes[2].*size;
   }
 };
+
+// So many products of int8 cannot overflow int32, whatever the zero point. Only an int32 result
+// may have more.
+inline constexpr int64_t kMaxExactTerms = 1 << 16;
 
 // The memory of one Problem. `Operation` says which tensors lhs, rhs and result are.
 struct Buffers {

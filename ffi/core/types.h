@@ -13,11 +13,18 @@
 #define JAXCONV_HOST_DEVICE
 #endif
 
-// ROW(enumerator, NumPy's name, bytes)
-#define JAXCONV_DTYPES(ROW)     \
+// ROW(enumerator, NumPy's name, bytes). Only quantised layers have the types after the floats.
+#define JAXCONV_FLOATS(ROW)     \
   ROW(kBfloat16, "bfloat16", 2) \
   ROW(kFloat16, "float16", 2)   \
   ROW(kFloat32, "float32", 4)
+
+#define JAXCONV_DTYPES(ROW)              \
+  JAXCONV_FLOATS(ROW)                    \
+  ROW(kInt8, "int8", 1)                  \
+  ROW(kFloat8E4M3Fn, "float8_e4m3fn", 1) \
+  ROW(kFloat8E5M2, "float8_e5m2", 1)     \
+  ROW(kInt32, "int32", 4)
 
 // ROW(enumerator, name, the number that exported programs store)
 #define JAXCONV_ACTIVATIONS(ROW)                                             \
@@ -59,11 +66,19 @@ struct Nonlinearity {
 };
 
 // Only the rows that differ from the commonest size cost a comparison.
-JAXCONV_HOST_DEVICE constexpr int size_of(Dtype dtype) {
 #define JAXCONV_ROW(enumerator, name, bytes) bytes != 2 && dtype == Dtype::enumerator ? bytes:
-  return JAXCONV_DTYPES(JAXCONV_ROW) 2;
+JAXCONV_HOST_DEVICE constexpr int size_of(Dtype dtype) { return JAXCONV_DTYPES(JAXCONV_ROW) 2; }
+JAXCONV_HOST_DEVICE constexpr int float_size(Dtype dtype) { return JAXCONV_FLOATS(JAXCONV_ROW) 2; }
+#undef JAXCONV_ROW
+
+// Whether it has 16 bits or more, so that it needs no scale.
+JAXCONV_HOST_DEVICE constexpr bool is_float(Dtype dtype) {
+#define JAXCONV_ROW(enumerator, name, bytes) dtype == Dtype::enumerator ||
+  return JAXCONV_FLOATS(JAXCONV_ROW) false;
 #undef JAXCONV_ROW
 }
+
+JAXCONV_HOST_DEVICE constexpr bool is_quantised(Dtype dtype) { return size_of(dtype) == 1; }
 
 inline constexpr int kMaxRank = 3;
 

@@ -29,6 +29,7 @@ constexpr int64_t kMaxNormChannels = 4096, kMaxNormInputs = 16384, kMaxNormDiago
 // Depends only on the steps and the channels, since an exported program is planned again elsewhere.
 void require_fusable(const Problem& problem) {
   const Fusion& fusion = problem.fusion;
+  require(is_float(problem.rhs_dtype), "has no quantised kernel");
   require_steps(fusion, kPrologueStep | kKeptInputStep | kStateStep | kSegmentsStep | kScaleStep |
                             kLateResidualStep | kKeptSumsStep | kNormStep | kStatisticsStep |
                             kCotangentStep | kGateStep |

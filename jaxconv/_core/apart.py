@@ -38,6 +38,24 @@ def _without(**defaults: object) -> Callable[[Convolution], Convolution]:
     return lambda whole: whole.with_steps(**defaults)
 
 
+def _without_requantising(whole: Convolution) -> Convolution:
+    return whole.with_steps(requantise=None).replace(result_dtype=whole.output_dtype)
+
+
+def _requantise(run: Run, whole: Convolution, inner: Convolution, arrays: Arrays) -> Arrays:
+    results = run(inner, arrays)
+    y, quantum, zero = results["result"], arrays["result_quantum"], arrays["result_zero_point"]
+    result = steps.to_8_bits(y, quantum, zero, whole.result_dtype)
+    return {**results, "kept_output": y, "result": result}
+
+
+def _peak(run: Run, whole: Convolution, inner: Convolution, arrays: Arrays) -> Arrays:
+    assert whole.fusion.peak
+    results = run(inner, arrays)
+    y = results["result"].astype(whole.result_dtype)
+    return {**results, "peak": steps.peak(whole.fusion.peak, y)}
+
+
 def _statistics(run: Run, whole: Convolution, inner: Convolution, arrays: Arrays) -> Arrays:
     assert whole.fusion.statistics
     results = run(inner, arrays)
@@ -85,7 +103,7 @@ def _has_linear(whole: Convolution) -> object:
 
 
 def _without_linear(whole: Convolution) -> Convolution:
-    bare = whole.fusion.replace(scale=False, bias_dtype=None, residual=False)
+    bare = whole.fusion.replace(scale=None, bias_dtype=None, residual=False)
     return whole.with_fusion(bare, widened(whole.result_dtype))
 
 
@@ -204,15 +222,50 @@ def _added(array: jax.Array, update: jax.Array, places: np.ndarray, axis: int) -
     return lax.dynamic_update_slice_in_dim(array, part, first, axis)
 
 
+def _without_quantising(whole: Convolution) -> Convolution:
+    return whole.with_steps(input_quantum=None).replace(lhs_dtype=whole.rhs_dtype)
+
+
+def _quantise(run: Run, whole: Convolution, inner: Convolution, arrays: Arrays) -> Arrays:
+    zero_point = arrays["input_zero_point"] if whole.fusion.input_zero_point else None
+    lhs = steps.to_8_bits(arrays["lhs"], arrays["input_quantum"], zero_point, inner.lhs_dtype)
+    return run(inner, {**arrays, "lhs": lhs})
+
+
+def _without_zero_point(whole: Convolution) -> Convolution:
+    return whole.with_steps(input_zero_point=False).replace(result_dtype=np.dtype(np.int32))
+
+
+def _zero_point(run: Run, _: Convolution, inner: Convolution, arrays: Arrays) -> Arrays:
+    """Takes off what one image of zero points sums to."""
+    one = inner.with_shapes(
+        {like: (1, *inner.shapes[like][1:]) for like in "xy"} | {"w": inner.w_shape}
+    )
+    zeros = jnp.broadcast_to(arrays["input_zero_point"].astype(one.lhs_dtype), one.input.shape)
+    return {"result": run(inner, arrays)["result"] - run(one, {**arrays, "lhs": zeros})["result"]}
+
+
 def _is_to_input(whole: Convolution) -> bool:
     return whole.fusion.input == "result"
 
 
 # The outermost first. "margins" is another way to do "fold".
 _AFFINE = "input_scale input_shift input_residual"
+_OF_OUTPUT = ("requantise", "peak", "statistics")
 STAGES = {
+    "requantise": Stage(
+        lambda c: c.fusion.requantise,
+        _without_requantising,
+        _requantise,
+        "result_quantum result_zero_point kept_output",
+    ),
+    "peak": Stage(lambda c: c.fusion.peak, _without(peak=None), _peak, "peak", _OF_OUTPUT[:1]),
     "statistics": Stage(
-        lambda c: c.fusion.statistics, _without(statistics=None), _statistics, "mean variance"
+        lambda c: c.fusion.statistics,
+        _without(statistics=None),
+        _statistics,
+        "mean variance",
+        _OF_OUTPUT[:1],
     ),
     "gate": Stage(
         lambda c: _is_to_input(c) and c.fusion.prologue,
@@ -220,11 +273,9 @@ STAGES = {
         _gate,
         f"input {_AFFINE} residual_gradient scale_gradient shift_gradient",
     ),
-    "tail": Stage(
-        _has_tail, _without_tail, tail, "norm_scale norm_bias kept_sums", ("statistics",)
-    ),
+    "tail": Stage(_has_tail, _without_tail, tail, "norm_scale norm_bias kept_sums", _OF_OUTPUT),
     "linear": Stage(
-        _has_linear, _without_linear, _linear, "scale bias residual", ("statistics", "gate", "tail")
+        _has_linear, _without_linear, _linear, "scale bias residual", (*_OF_OUTPUT, "gate", "tail")
     ),
     "cotangent": Stage(
         lambda c: c.fusion.cotangent,
@@ -243,7 +294,7 @@ STAGES = {
         _one_tap,
         _segments,
         "segments",
-        ("statistics", "gate", "tail", "linear", "cotangent", "prologue"),
+        (*_OF_OUTPUT, "gate", "tail", "linear", "cotangent", "prologue"),
     ),
     "padding": Stage(
         lambda c: not _is_to_input(c) and (c.fusion.pad_modes or c.fusion.state_frames),
@@ -263,6 +314,20 @@ STAGES = {
         _without_margins,
         _margins,
         needs=("gate", "segments"),
+    ),
+    "quantise": Stage(
+        lambda c: c.fusion.input_quantum,
+        _without_quantising,
+        _quantise,
+        "input_quantum",
+        ("prologue", "padding"),
+    ),
+    "zero_point": Stage(
+        lambda c: c.fusion.input_zero_point,
+        _without_zero_point,
+        _zero_point,
+        "input_zero_point",
+        (*_OF_OUTPUT, "tail", "linear", "segments", "padding", "quantise"),
     ),
 }
 

@@ -124,6 +124,16 @@ class Convolution:
         return jax.ShapeDtypeStruct(self.shapes[TENSORS[self.operation][2]], self.result_dtype)
 
     @property
+    def is_quantised(self) -> bool:
+        """Whether it multiplies values of 8 bits."""
+        return self.rhs_dtype.itemsize == 1
+
+    @property
+    def output_dtype(self) -> np.dtype:
+        """The result's, unless that is requantised."""
+        return self.fusion.before_requantising(self.main_tensors[2]).dtype
+
+    @property
     def is_empty(self) -> bool:
         """Whether nothing is multiplied."""
         return any(0 in shape for shape in self.shapes.values())
@@ -132,7 +142,8 @@ class Convolution:
         return dataclasses.replace(self, **changes)
 
     def unfused(self) -> "Convolution":
-        return self.replace(fusion=UNFUSED)
+        lhs = self.rhs_dtype if self.fusion.input_quantum else self.lhs_dtype
+        return self.replace(fusion=UNFUSED, lhs_dtype=lhs, result_dtype=self.output_dtype)
 
     def as_tuned(self) -> "Convolution":
         """The call whose measurements decide for this one."""
@@ -146,7 +157,7 @@ class Convolution:
 
     def with_fusion(self, fusion: Fusion, result_dtype: np.dtype) -> "Convolution":
         """For a caller that does the other steps in JAX, and rounds a wider result itself."""
-        is_widened = self.lhs_dtype == self.result_dtype != result_dtype
+        is_widened = self.lhs_dtype == self.rhs_dtype == self.result_dtype != result_dtype
         return self.replace(
             fusion=fusion, result_dtype=result_dtype, rounded_later=self.rounded_later or is_widened
         )

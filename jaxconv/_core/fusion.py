@@ -20,6 +20,8 @@ NORMS = (None, "rms", "layer")
 # A value for each channel of each image, or of the whole batch.
 Per = Literal["image", "batch"]
 
+FLOAT32 = np.dtype(np.float32)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Prologue:
@@ -43,6 +45,15 @@ class Cotangent:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Requantise:
+    """The step that turns an 8-bit layer's output into its result, which has 8 bits again."""
+
+    quantum: Per
+    output_dtype: np.dtype = FLOAT32  # And the residual's.
+    keeps: bool = False  # The output is a result too.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Fusion:
     """The steps around the multiplication, in their order. `Fusion()` has none."""
 
@@ -52,7 +63,9 @@ class Fusion:
     pad_modes: tuple[str, ...] = ()  # One for each axis, unless all are constant.
     state_frames: int = 0
     segments: bool = False
-    scale: bool = False
+    input_quantum: Per | None = None  # The input is a float, and is quantised to w's type.
+    input_zero_point: bool = False
+    scale: Per | None = None
     bias_dtype: np.dtype | None = None
     residual: bool = False
     keeps_sums: bool = False
@@ -61,6 +74,8 @@ class Fusion:
     activation: str | None = None
     residual_is_late: bool = False
     statistics: Per | None = None
+    peak: Per | None = None
+    requantise: Requantise | None = None
 
     def __post_init__(self) -> None:
         """Gives the same steps one spelling."""
@@ -120,11 +135,16 @@ class Fusion:
             words += [front.keeps and "kept_input", front.sums and "affine_gradients"]
         words += [self.pad_modes and f"pad_mode={','.join(self.pad_modes)}"]
         words += [self.state_frames and "state", self.segments and "segments"]
-        words += [self.scale and "scale", self.bias_dtype is not None and "bias"]
+        words += [self.input_quantum and "quantise", self.input_zero_point and "zero_point"]
+        words += [self.scale and "image_" * (self.scale == "image") + "scale"]
+        words += [self.bias_dtype is not None and "bias"]
         words += [self.residual and not self.residual_is_late and "residual"]
         words += [self.keeps_sums and "kept_sums", self.norm and f"{self.norm}_norm"]
         words += [self.activation, self.residual_is_late and "late_residual"]
         words += [self.statistics and f"statistics={self.statistics}"]
+        words += [self.peak and "peak"]
+        if last := self.requantise:
+            words += [last.keeps and "kept_output", "requantise"]
         return list(filter(None, words))
 
     def sides(self, *main: Tensor) -> tuple[Tensor, Tensor]:
@@ -132,28 +152,37 @@ class Fusion:
         source = main[PLACES.index(self.input)]
         return source, next(t for t in main if t.like not in ("w", source.like))
 
+    def before_requantising(self, result: Tensor) -> Tensor:
+        last = self.requantise
+        return dataclasses.replace(result, dtype=last.output_dtype) if last else result
+
     def operands(self, lhs: Tensor, rhs: Tensor, result: Tensor) -> list[Tensor]:
         """All that the call takes, in order."""
         source, output = self.sides(lhs, rhs, result)
         front, back = self.prologue or Prologue(), self.cotangent or Cotangent()
         frames = (source.shape[0], self.state_frames, *source.shape[2:])
+        quantum = self.requantise and _per(self.requantise.quantum, result)
         return _present(
             lhs=lhs,
             rhs=rhs,
             bias=self.bias_dtype is not None and result.along(-1, dtype=self.bias_dtype),
-            residual=self.residual and result,
-            scale=self.scale and _per("batch", result),
+            residual=self.residual and self.before_requantising(result),
+            scale=_per(self.scale, result),
             norm_scale=self.norm and _per("batch", result),
             norm_bias=self.norm and _per("batch", result),
             input_scale=_per(front.affine, source),
             input_shift=_per(front.affine, source),
             input_residual=front.residual and source,
             state=self.state_frames and dataclasses.replace(source, shape=frames),
-            segments=self.segments and source.along(0, 1, dtype=np.dtype(np.float32)),
+            segments=self.segments and source.along(0, 1, dtype=FLOAT32),
             input=self.prologue and source is result and source,
             saved=(back.affine or back.activation) and output,
             output_scale=_per(back.affine, output),
             output_shift=_per(back.affine, output),
+            input_quantum=_per(self.input_quantum, source),
+            input_zero_point=self.input_zero_point and _per("batch", source),
+            result_quantum=quantum,
+            result_zero_point=quantum,
         )
 
     def results(self, lhs: Tensor, rhs: Tensor, result: Tensor) -> list[Tensor]:
@@ -163,7 +192,7 @@ class Fusion:
         return _present(
             result=result,
             kept_input=front.keeps and source,
-            kept_sums=self.keeps_sums and result,
+            kept_sums=self.keeps_sums and self.before_requantising(result),
             mean=_per(self.statistics, result),
             variance=_per(self.statistics, result),
             kept_cotangent=back.keeps and output,
@@ -171,12 +200,17 @@ class Fusion:
             residual_gradient=front.residual and source is result and source,
             scale_gradient=front.sums and _per(front.affine, source),
             shift_gradient=front.sums and _per(front.affine, source),
+            kept_output=self.requantise
+            and self.requantise.keeps
+            and self.before_requantising(result),
+            peak=_per(self.peak, result),
         )
 
 
 def _per(per: Per | None, tensor: Tensor) -> Tensor | None:
     axes = (0, -1) if per == "image" else (-1,)
-    return None if per is None else tensor.along(*axes, dtype=widened(tensor.dtype))
+    dtype = FLOAT32 if tensor.dtype.itemsize == 1 else widened(tensor.dtype)
+    return None if per is None else tensor.along(*axes, dtype=dtype)
 
 
 def _present(**tensors: Any) -> list[Tensor]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxconv._core.activations import activation_named
@@ -85,6 +86,23 @@ def statistics(per: Per, y: jax.Array) -> dict[str, jax.Array]:
     y, axes = wide(y), pixel_axes(y, per)
     mean = y.mean(axes)
     return {"mean": mean, "variance": jnp.square(y - spread(mean, y)).mean(axes)}
+
+
+def peak(per: Per, y: jax.Array) -> jax.Array:
+    return jnp.abs(wide(y)).max(pixel_axes(y, per), initial=0)
+
+
+def to_8_bits(
+    x: jax.Array, quantum: jax.Array, zero_point: jax.Array | None, dtype: np.dtype
+) -> jax.Array:
+    x = x.astype(jnp.float32)
+    x *= spread(1 / quantum, x)
+    if zero_point is not None:
+        x += spread(zero_point, x)
+    if dtype == np.int8:
+        return lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN).astype(dtype)  # It saturates.
+    largest = float(jnp.finfo(dtype).max)
+    return jnp.clip(x, -largest, largest).astype(dtype)
 
 
 def cotangent(steps: Cotangent, dy: jax.Array, arrays: Arrays) -> dict[str, jax.Array]:

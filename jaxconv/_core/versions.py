@@ -26,7 +26,8 @@ class V1:
     name = "v1"
 
     def carries(self, convolution: Convolution) -> bool:
-        return convolution.fusion.is_basic and not convolution.reassociates
+        is_newer = convolution.reassociates or convolution.is_quantised
+        return convolution.fusion.is_basic and not is_newer
 
     def attributes(
         self, convolution: Convolution, scheme: str = "", split_k: int = 0

@@ -14,7 +14,7 @@ from jax import lax
 from jaxconv._core import boundary
 from jaxconv._core.activations import ACTIVATIONS, activation_named, with_slope
 from jaxconv._core.convolution import Convolution
-from jaxconv._core.fusion import NORMS, PAD_MODES, Prologue
+from jaxconv._core.fusion import NORMS, PAD_MODES, Per, Prologue
 from jaxconv._core.params import Sizes, entries, is_sequence, is_symbolic
 from jaxconv._core.tensors import describe, widened
 from jaxconv._frontend.arguments import as_array, shown
@@ -108,14 +108,17 @@ def _factors(name: str, value: Any, like: Any, what: str, per_image: bool = Fals
     return array
 
 
+def _per(*factors: Any) -> Per | None:
+    ranks = [array.ndim for array in factors if array is not None]
+    return ("image" if 2 in ranks else "batch") if ranks else None
+
+
 def read_prologue(
     layer: Convolution, x: Any, scale: Any, shift: Any, activation: Any
 ) -> tuple[Convolution, Arrays]:
     given = {"input_scale": scale, "input_shift": shift}
     arrays = {n: _factors(n, v, x, "an input", True) for n, v in given.items() if v is not None}
-    affine: Any = None
-    if arrays:
-        affine = "image" if any(array.ndim == 2 for array in arrays.values()) else "batch"
+    affine = _per(*arrays.values())
     activation = _activation_of("input_activation", activation, "an input", x)
     return layer.with_steps(prologue=Prologue(affine=affine, activation=activation)), arrays
 
@@ -206,7 +209,7 @@ def read_epilogue(layer: Convolution, given: dict[str, Any]) -> tuple[Convolutio
             "goes in residual."
         )
     return layer.with_steps(
-        scale="scale" in arrays,
+        scale=_per(arrays.get("scale")),
         bias_dtype=arrays["bias"].dtype if "bias" in arrays else None,
         residual="residual" in arrays,
         norm=norm,

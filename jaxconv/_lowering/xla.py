@@ -68,7 +68,11 @@ def _is_small_filter(convolution: Convolution) -> bool:
 def _dtype_of_sums(convolution: Convolution) -> np.dtype:
     """XLA widens the operands too for a wide result, so it gets one only where the range needs it:
     SiLU and GELU turn a float16 sum that overflows into NaN."""
-    dtype = convolution.lhs_dtype if convolution.rounded_later else convolution.result_dtype
+    if convolution.is_quantised and (
+        convolution.fusion.scale or convolution.fusion.input_zero_point
+    ):  # They are far from their range.
+        return widened(convolution.output_dtype)
+    dtype = convolution.lhs_dtype if convolution.rounded_later else convolution.output_dtype
     may_be_activated = (
         convolution.fusion.is_smooth or convolution.fusion.norm or convolution.rounded_later
     )

@@ -94,7 +94,7 @@ class Call:
                 if part in found
             }
         bias_dtype = small["bias"].dtype if "bias" in small else None
-        call = call.with_steps(scale="scale" in small, bias_dtype=bias_dtype)
+        call = call.with_steps(scale="batch" if "scale" in small else None, bias_dtype=bias_dtype)
         dispatch, operands = dataclasses.replace(self.dispatch, note=note), operands | small
 
         def run(*arrays: jax.Array) -> list[jax.Array]:

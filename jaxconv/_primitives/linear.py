@@ -13,7 +13,7 @@ from jaxconv._core.convolution import DEFAULT_PRECISION, Convolution
 from jaxconv._core.fusion import PLACES, Fusion
 from jaxconv._core.steps import Arrays
 from jaxconv._core.tensors import TENSORS, widened
-from jaxconv._selection.support import KERNEL_TYPES
+from jaxconv._selection.support import KERNEL_DTYPES
 
 
 def boundary_of(fusion: Fusion) -> Fusion:
@@ -130,7 +130,7 @@ def _product_with_cotangent(convolution: Convolution, implementation: str | None
     lhs, rhs, result = convolution.dtypes
     if lhs == rhs == result or convolution.rounded_later:
         return convolution
-    if implementation == "xla" or (lhs.name, rhs.name) not in KERNEL_TYPES:
+    if implementation == "xla" or lhs != rhs or lhs.name not in KERNEL_DTYPES:
         return convolution.with_operand_dtype(result)  # As lax does.
     if lhs == rhs == jnp.bfloat16 and widened(result) == jnp.float32:
         return convolution  # It has float32's range, at twice the speed.

@@ -38,6 +38,8 @@ def suits(layer: Convolution, moving: set[str]) -> bool:
     # A norm's kept sums might overflow, and scaled weights might vanish.
     if (fusion.norm or fusion.scale) and layer.result_dtype == jnp.float16:
         return False
+    if layer.is_quantised or fusion.scale == "image" or fusion.peak:
+        return False
     return is_value and is_float and has_step and not layer.is_empty
 
 
@@ -246,9 +248,9 @@ def _input_gradients(
 def _weight_gradients(back: _Backward, known: Arrays, wanted: set[str]) -> Arrays:
     layer = back.layer
     if "kept_input" in known:
-        dw = back.call("w", known["kept_input"], layer.fusion.scale)
+        dw = back.call("w", known["kept_input"], bool(layer.fusion.scale))
     else:
-        dw = back.call("w", known["lhs"], layer.fusion.scale, prologue=layer.fusion.prologue)
+        dw = back.call("w", known["lhs"], bool(layer.fusion.scale), prologue=layer.fusion.prologue)
     if not layer.fusion.scale:
         return {"rhs": dw}
     over_weights = functools.partial(_over_weights, layer)

@@ -10,7 +10,8 @@ from jaxconv._system import settings
 
 
 def multiplies_float32(convolution: Convolution) -> bool:
-    return "float32" in (convolution.lhs_dtype.name, convolution.rhs_dtype.name)
+    dtypes = convolution.lhs_dtype.name, convolution.rhs_dtype.name
+    return "float32" in dtypes and not convolution.fusion.input_quantum
 
 
 def tf32_ban(convolution: Convolution) -> str | None:

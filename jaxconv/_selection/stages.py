@@ -21,6 +21,8 @@ def _bytes_apart(convolution: Convolution, stages: tuple[str, ...], fixed: int) 
     weights = math.prod(convolution.w_shape) * convolution.lhs_dtype.itemsize
     adds = bool(convolution.fusion.prologue and convolution.fusion.prologue.residual)
     moved = {
+        "requantise": 8 * output,
+        "peak": output + fixed,
         "statistics": 2 * output + fixed,
         "gate": (5 + 3 * adds) * source + fixed,
         "tail": 4 * output,
@@ -31,6 +33,8 @@ def _bytes_apart(convolution: Convolution, stages: tuple[str, ...], fixed: int) 
         "padding": 2 * source,
         "fold": 2 * source,
         "margins": 2 * rank * (weights + 2 * fixed),
+        "quantise": 2 * source,
+        "zero_point": 4 * output + weights + fixed,
     }
     return sum(moved[name] + fixed for name in stages)
 
@@ -43,7 +47,7 @@ def best(
     Args:
         bandwidth: Of a GPU's memory. Without it, whatever can be fused is.
     """
-    if convolution.fusion.is_basic:
+    if convolution.fusion.is_basic and not convolution.is_quantised:
         return plan(convolution)
     fixed = _LAUNCH_BYTES if bandwidth else _CALL_BYTES
     moved = {s: _bytes_apart(convolution, s, fixed) for s in apart.choices(convolution)}

@@ -1,17 +1,22 @@
 """What the kernels can run, on any device."""
 
 import jax
+import numpy as np
 
 from jaxconv import _native
 from jaxconv._core.convolution import Convolution
-from jaxconv._core.params import is_symbolic
+from jaxconv._core.params import Operation, is_symbolic
 from jaxconv._selection import precision
 
-# The types of lhs and rhs that the kernels multiply, and those of the results that they give.
+_FLOATS = ("bfloat16", "float16", "float32")
+# The types of lhs and rhs that the kernels multiply, and those of the outputs that they give.
 KERNEL_TYPES = {
     ("bfloat16", "bfloat16"): ("bfloat16", "float32"),
     ("float16", "float16"): ("float16", "float32"),
     ("float32", "float32"): ("float32",),
+    ("int8", "int8"): ("int32", *_FLOATS),
+    ("float8_e4m3fn", "float8_e4m3fn"): _FLOATS,
+    ("float8_e5m2", "float8_e5m2"): _FLOATS,
 }
 # Those that all three tensors may have at once.
 KERNEL_DTYPES = tuple(lhs for (lhs, rhs), gives in KERNEL_TYPES.items() if lhs == rhs in gives)
@@ -32,7 +37,7 @@ def refused(implementation: str, what: object, reason: str) -> ValueError:
 
 def refusal(convolution: Convolution, implementation: str) -> str | None:
     """Why an implementation cannot run a convolution on any device, or None if it may."""
-    lhs, rhs, result = (dtype.name for dtype in convolution.dtypes)
+    lhs, rhs, result = (dtype.name for dtype in convolution.unfused().dtypes)
     if implementation != "cpu" and not _native.has_cuda:
         return NO_CUDA.format(_native.why_no_cuda)
     if (lhs, rhs) not in KERNEL_TYPES:
@@ -41,6 +46,8 @@ def refusal(convolution: Convolution, implementation: str) -> str | None:
     if result not in KERNEL_TYPES[lhs, rhs]:
         given = " or ".join(KERNEL_TYPES[lhs, rhs])
         return f"the kernels turn {_factors(lhs, rhs)} into {given}, not {result}"
+    if convolution.is_quantised and (reason := _quantised_refusal(convolution, implementation)):
+        return reason
     is_depthwise = convolution.w_shape[-2] == 1  # Those kernels keep float32.
     if implementation != "cpu" and not is_depthwise and (ban := precision.tf32_ban(convolution)):
         return ban
@@ -49,6 +56,14 @@ def refusal(convolution: Convolution, implementation: str) -> str | None:
             return f"{name} is {value}, which depends on a symbolic size"
         if any(abs(size) > MAX_SIZE for size in jax.tree.leaves(value)):
             return f"{name} is {value}, but the limit is 2^31 - 1"
+    return None
+
+
+def _quantised_refusal(convolution: Convolution, implementation: str) -> str | None:
+    if convolution.operation == Operation.BACKWARD_WEIGHT or convolution.fusion.input != "lhs":
+        return f"the kernels take {convolution.rhs_dtype} in a layer's value, not in its gradients"
+    if implementation == "cpu" and convolution.rhs_dtype != np.int8:
+        return f"the CPU kernels take no {convolution.rhs_dtype}"
     return None
 
 

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxconv._core import boundary
@@ -33,6 +34,11 @@ def references(convolution: Convolution, *operands: Any) -> Arrays:
             u = _before_activation(a[fusion.input], a)
             u = activation_named(fusion.prologue.activation).reference(u)
             a["kept_input"] = a[fusion.input] = _rounded(u, convolution.input.dtype)
+        for name in a.keys() & {"lhs", "state"}:
+            if fusion.input_quantum:
+                a[name] = _in_8_bits(a[name], a, "input", convolution.rhs_dtype)
+            if fusion.input_zero_point:
+                a[name] = a[name] - a["input_zero_point"]
         a["result"] = _multiply(convolution, a)
         _epilogue(convolution, a)
         if fusion.prologue and fusion.input == "result":
@@ -44,9 +50,22 @@ def _rounded(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return array.astype(dtype).astype(np.float64)
 
 
+def _spread(values: np.ndarray, over: np.ndarray) -> np.ndarray:
+    return values.reshape(-1, *[1] * (over.ndim - 2), over.shape[-1])
+
+
+def _in_8_bits(array: np.ndarray, a: Arrays, side: str, dtype: np.dtype) -> np.ndarray:
+    array = array / _spread(a[f"{side}_quantum"], array)
+    if f"{side}_zero_point" in a:
+        array = array + _spread(a[f"{side}_zero_point"], array)
+    if dtype == np.int8:
+        return np.rint(np.nan_to_num(array)).clip(-128, 127)
+    largest = float(jnp.finfo(dtype).max)
+    return _rounded(array.clip(-largest, largest), dtype)
+
+
 def _affine(array: np.ndarray, a: Arrays, side: str) -> np.ndarray:
-    shape = (-1, *[1] * (array.ndim - 2), array.shape[-1])
-    return array * a[f"{side}_scale"].reshape(shape) + a[f"{side}_shift"].reshape(shape)
+    return array * _spread(a[f"{side}_scale"], array) + _spread(a[f"{side}_shift"], array)
 
 
 def _before_activation(x: np.ndarray, a: Arrays) -> np.ndarray:
@@ -95,21 +114,26 @@ def _gate(steps: Prologue, a: Arrays) -> None:
     a["scale_gradient"] = (du * x).sum(_pixels(x, steps.affine))
     a["shift_gradient"] = du.sum(_pixels(x, steps.affine))
     if steps.affine:
-        du = du * a["input_scale"].reshape(-1, *[1] * (x.ndim - 2), x.shape[-1])
+        du = du * _spread(a["input_scale"], x)
     a["result"] = du
 
 
 def _epilogue(convolution: Convolution, a: Arrays) -> None:
     fusion, residual = convolution.fusion, a.get("residual", -0.0)
     early, late = (-0.0, residual) if fusion.residual_is_late else (residual, -0.0)
-    a["kept_sums"] = z = a["result"] * a.get("scale", 1) + a.get("bias", -0.0) + early
+    scale = _spread(a["scale"], a["result"]) if fusion.scale else 1
+    a["kept_sums"] = z = a["result"] * scale + a.get("bias", -0.0) + early
     if fusion.norm:
         z = z - z.mean(-1, keepdims=True) if fusion.norm == "layer" else z
         z = z / np.sqrt((z**2).mean(-1, keepdims=True) + fusion.epsilon)
         z = z * a["norm_scale"] + a["norm_bias"]
-    a["result"] = activation_named(fusion.activation).reference(z) + late
+    a["kept_output"] = a["result"] = activation_named(fusion.activation).reference(z) + late
+    y = _rounded(a["result"], convolution.output_dtype) if fusion.peak or fusion.statistics else z
+    if fusion.peak:
+        a["peak"] = np.abs(y).max(_pixels(y, fusion.peak), initial=0)
+    if fusion.requantise:
+        a["result"] = _in_8_bits(a["result"], a, "result", convolution.result_dtype)
     if fusion.statistics:
-        y = _rounded(a["result"], convolution.result_dtype)
         a["mean"], a["variance"] = (f(y, _pixels(y, fusion.statistics)) for f in (np.mean, np.var))
 
 

@@ -82,7 +82,7 @@ _VALUE_STEPS: tuple[dict[str, Any], ...] = (
     {"prologue": Prologue(activation="relu", keeps=True), "norm": "layer", "epsilon": 1e-3},
     {"state_frames": 1, "residual": True, "keeps_sums": True, "norm": "rms", "epsilon": 1e-3},
     {"state_frames": 1, "segments": True},
-    {"scale": True, "activation": "relu6", "residual": True, "residual_is_late": True},
+    {"scale": "batch", "activation": "relu6", "residual": True, "residual_is_late": True},
     {"pad_modes": ("reflect", "wrap", "edge")},
 )
 _INPUT_GRADIENT_STEPS: tuple[dict[str, Any], ...] = (

@@ -153,7 +153,7 @@ class SomeLanes {
   int64_t count_;
 };
 
-// Calls body.template operator()<T>() with the element type.
+// Calls body.template operator()<T>() with the element type, which must be a float.
 JAXCONV_INLINE void with_type(Dtype dtype, auto&& body) {
   switch (dtype) {
     case Dtype::kBfloat16:
@@ -162,6 +162,11 @@ JAXCONV_INLINE void with_type(Dtype dtype, auto&& body) {
       return body.template operator()<Float16>();
     case Dtype::kFloat32:
       return body.template operator()<float>();
+    case Dtype::kInt8:
+    case Dtype::kFloat8E4M3Fn:
+    case Dtype::kFloat8E5M2:
+    case Dtype::kInt32:
+      __builtin_unreachable();
   }
 }
 

@@ -12,7 +12,7 @@ inline constexpr bool kOneOf = ((kValue == kListed) || ...);
 
 #define JAXCONV_ROW(enumerator, ...) &&kOneOf<Dtype::enumerator, kListed...>
 template <Dtype... kListed>
-inline constexpr bool kEveryDtype = true JAXCONV_DTYPES(JAXCONV_ROW);
+inline constexpr bool kEveryFloat = true JAXCONV_FLOATS(JAXCONV_ROW);
 #undef JAXCONV_ROW
 
 #define JAXCONV_ROW(enumerator, ...) &&kOneOf<Activation::enumerator, kListed...>

@@ -6,7 +6,7 @@
 namespace jaxconv::cuda {
 
 // For all the conversions here. Those of pairs, and `widen`, take the 16-bit types only.
-static_assert(kEveryDtype<Dtype::kBfloat16, Dtype::kFloat16, Dtype::kFloat32>);
+static_assert(kEveryFloat<Dtype::kBfloat16, Dtype::kFloat16, Dtype::kFloat32>);
 
 // Hides a value from the compiler, which then cannot work out its multiples ahead of a loop, in a
 // register each, or copy a loop's body for each value that it takes.

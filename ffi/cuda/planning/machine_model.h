@@ -71,6 +71,10 @@ constexpr bool is_tf32(Dtype dtype) {
   switch (dtype) {
     case Dtype::kBfloat16:
     case Dtype::kFloat16:
+    case Dtype::kInt8:
+    case Dtype::kFloat8E4M3Fn:
+    case Dtype::kFloat8E5M2:
+    case Dtype::kInt32:
       return false;
     case Dtype::kFloat32:
       return true;

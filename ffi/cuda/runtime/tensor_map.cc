@@ -19,6 +19,12 @@ CUtensorMapDataType data_type_for(Dtype dtype, CUtensorMapDataType float32) {
       return CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
     case Dtype::kFloat32:
       return float32;
+    case Dtype::kInt8:
+    case Dtype::kFloat8E4M3Fn:
+    case Dtype::kFloat8E5M2:
+      return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+    case Dtype::kInt32:
+      return CU_TENSOR_MAP_DATA_TYPE_INT32;
   }
   __builtin_unreachable();
 }

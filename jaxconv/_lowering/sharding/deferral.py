@@ -72,7 +72,8 @@ def may_be_ours(convolution: Convolution, dispatch: Dispatch, target: Target) ->
 def _one_pixel(convolution: Convolution) -> Convolution:
     shape = (1,) * len(convolution.x_shape)
     params = ConvolutionParams(shape[2:])
-    return Convolution.of(params, shape, shape, convolution.lhs_dtype)
+    lhs, _, result = convolution.unfused().dtypes
+    return Convolution.of(params, shape, shape, lhs, result_dtype=result)
 
 
 def obstacle(target: Target) -> str | None:

@@ -55,7 +55,7 @@ class ConvolveTile : public WorkTile<Rows::kLayout> {
   // Types and orders are part of the instruction, so each has its own copy of the loop.
   __device__ void multiply(RingOf<kLayout>& ring, Accumulator<kLayout>& accumulator) const {
     constexpr Operand kAlong = kLayout.b_along_k(), kAcross = kLayout.b_across_k();
-    static_assert(kEveryDtype<Dtype::kBfloat16, Dtype::kFloat16, Dtype::kFloat32>);
+    static_assert(kEveryFloat<Dtype::kBfloat16, Dtype::kFloat16, Dtype::kFloat32>);
     const bool half = a_.dtype == Dtype::kFloat16;
     if (!a_.weights_k_contiguous) {
       half ? multiply_as<Dtype::kFloat16, kAcross>(ring, accumulator, steps)

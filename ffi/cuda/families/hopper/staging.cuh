@@ -21,7 +21,7 @@ class Staging {
   using Sums = Partition<kLayout>::Sums;
   static_assert(kLayout.room_for_buffers(kLayout.scheme.stages, 4) > 0,
                 "the stages leave no shared memory for the epilogue");
-  static_assert(kEveryDtype<Dtype::kBfloat16, Dtype::kFloat16, Dtype::kFloat32>);
+  static_assert(kEveryFloat<Dtype::kBfloat16, Dtype::kFloat16, Dtype::kFloat32>);
 
  public:
   // For one thread, before the block's first barrier.
@@ -226,7 +226,7 @@ class Staging {
     return Tile::kHasPhases && output_.route == Route::kScattered;
   }
   __device__ Dtype dtype() const { return output_.epilogue.result_dtype; }
-  __device__ int size() const { return size_of(dtype()); }
+  __device__ int size() const { return float_size(dtype()); }
   __device__ int count() const {
     return size() == 2 ? kLayout.buffers_in_partition(2) : kLayout.buffers_in_partition(4);
   }

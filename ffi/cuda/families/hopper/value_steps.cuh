@@ -35,7 +35,7 @@ struct ChannelsInCache {
     if (dtype == Dtype::kFloat32) return load_run(run, static_cast<const float*>(data) + channel);
     const uint16_t* first = static_cast<const uint16_t*>(data) + channel;
     const uint4 bits = __ldg(reinterpret_cast<const uint4*>(first));
-    static_assert(kEveryDtype<Dtype::kBfloat16, Dtype::kFloat16, Dtype::kFloat32>);
+    static_assert(kEveryFloat<Dtype::kBfloat16, Dtype::kFloat16, Dtype::kFloat32>);
     dtype == Dtype::kFloat16
         ? load_vector<Dtype::kFloat16>(run, reinterpret_cast<const char*>(&bits))
         : load_vector<Dtype::kBfloat16>(run, reinterpret_cast<const char*>(&bits));

@@ -100,7 +100,7 @@ class WeightGradientTile : public WorkTile<kTileLayout> {
 
   // The kernel is offered float32 if, and only if, it transposes.
   __device__ void multiply(RingOf<kLayout>& ring, Accumulator<kLayout>& accumulator) const {
-    static_assert(kEveryDtype<Dtype::kBfloat16, Dtype::kFloat16, Dtype::kFloat32>);
+    static_assert(kEveryFloat<Dtype::kBfloat16, Dtype::kFloat16, Dtype::kFloat32>);
     if constexpr (kLayout.transposes) {
       ProductFromRegisters<kLayout> product(accumulator);
       accumulator.sum_over(ring, steps, [&](const Stage& stage) { product.add(stage); });

@@ -64,7 +64,7 @@ class InputRows {
     if (kLayout.is_series() && steps.state && place.columns.first < 0 &&
         place.image < images.count) {
       state_ = steps.state + int64_t(place.image) * steps.frames * images.pixel_bytes +
-               place.channel * int64_t(size_of(images.dtype));
+               place.channel * int64_t(float_size(images.dtype));
     }
   }
 

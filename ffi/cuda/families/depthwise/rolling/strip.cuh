@@ -14,7 +14,7 @@ __device__ inline uint32_t lane() { return threadIdx.x % 32; }
 // types, and its long runs of multiply-adds are compiled once.
 __device__ inline void with_dtype(Dtype dtype, auto body) {
   using enum Dtype;
-  static_assert(kEveryDtype<kBfloat16, kFloat16, kFloat32>);
+  static_assert(kEveryFloat<kBfloat16, kFloat16, kFloat32>);
   if (dtype == kBfloat16) return body.template operator()<kBfloat16>();
   if (dtype == kFloat32) return body.template operator()<kFloat32>();
   body.template operator()<kFloat16>();
@@ -57,7 +57,7 @@ class Strip {
         column_(place.image < images.count ? place.columns.first + skipped : images.width),
         first_(kept(tensor + place.image * images.image_bytes +
                     int64_t(first_row_) * images.row_bytes + int64_t(column_) * images.pixel_bytes +
-                    place.channel * int64_t(size_of(images.dtype)))),
+                    place.channel * int64_t(float_size(images.dtype)))),
         pixels_(unhoisted(kLayout.is_series()
                               ? first_bits(kPixels - skipped)
                               : first_bits(place.columns.count - skipped) & inside(column_))) {}
@@ -131,7 +131,7 @@ class RowCopies {
       : dtype_(images.dtype),
         strip_(tensor, images, place_of(threadIdx.x / 32 * 32 + first_run % 32), first_run / 32) {}
 
-  __device__ static bool is_narrow(Dtype dtype) { return size_of(dtype) == 2; }
+  __device__ static bool is_narrow(Dtype dtype) { return float_size(dtype) == 2; }
   __device__ static constexpr int runs_in_copy(int size) {
     return kCopyBytes / (kLayout.run() * size);
   }
