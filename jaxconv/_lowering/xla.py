@@ -14,6 +14,7 @@ from jaxconv._core.convolution import Convolution
 from jaxconv._core.params import Operation, is_symbolic
 from jaxconv._core.steps import Arrays
 from jaxconv._core.tensors import widened
+from jaxconv._lowering.integer import convolve_tap_by_tap
 from jaxconv._lowering.replaced import unseen_convolution
 
 # While this holds a Dispatch, patch() sends lax's convolutions to us. It is part of jit's cache
@@ -44,6 +45,11 @@ def _multiply(
     arguments = _lax_arguments(convolution)
     if convolution.operation == Operation.BACKWARD_DATA:
         rhs = lax.rev(_groups_to_inputs(rhs, convolution.params.groups), range(rhs.ndim - 2))
+    if platform == "cuda" and _has_no_gpu_form(convolution, dtype):
+        lhs, params = _padded_beforehand(lhs, arguments)[0], convolution.params
+        rhs = rhs if convolution.operation == Operation.FORWARD else rhs.swapaxes(-2, -1)
+        strides = arguments["window_strides"]
+        return convolve_tap_by_tap(lhs, rhs, strides, params.dilation, params.groups)
     # lax takes no symbolic padding, and on the CPU it gets some negative ones wrong.
     pads = jax.tree.leaves(arguments["padding"])
     if is_symbolic(pads) or (platform == "cpu" and min(pads) < 0):
@@ -55,6 +61,11 @@ def _multiply(
         x, w = lhs.squeeze(-1)[:, None], rhs.squeeze((-2, -1))[None, None]
         return unseen_convolution(x, w, **arguments).squeeze(1)[..., None]
     return unseen_convolution(lhs, rhs, **arguments)
+
+
+def _has_no_gpu_form(convolution: Convolution, dtype: np.dtype) -> bool:
+    is_value = convolution.operation != Operation.BACKWARD_WEIGHT
+    return is_value and convolution.is_quantised and dtype == np.int32
 
 
 def _is_small_filter(convolution: Convolution) -> bool:

@@ -31,20 +31,27 @@ _THOROUGH = TimingBudget()
 
 @dataclasses.dataclass(frozen=True)
 class Random:
-    """Stands for an array of normally distributed numbers."""
+    """Stands for an array of normally distributed numbers. In int8 they fill the whole range."""
 
     shape: tuple[int, ...]
     dtype: Any
     scale: float = 1.0
     seed: int | None = None  # With one, every set of inputs has the same numbers: `constant`.
+    mean: float = 0.0
 
     def constant(self) -> np.ndarray:
         values = np.random.default_rng(self.seed).standard_normal(self.shape, np.float32)
-        return (values * np.float32(self.scale)).astype(jnp.dtype(self.dtype))
+        return _as_type(values * np.float32(self.scale) + np.float32(self.mean), self.dtype)
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+
+
+def _as_type(normal: np.ndarray, dtype: Any) -> np.ndarray:
+    if jnp.dtype(dtype) == np.int8:  # Far enough behind the point, the digits are uniform.
+        normal = (normal * 2**14).astype(np.int32)
+    return normal.astype(jnp.dtype(dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,16 +128,19 @@ def submit(threads: ThreadPoolExecutor, work: Callable[..., Any], *args: Any) ->
 
 def tolerance_for(dtype: Any) -> float:
     """A few roundings of the result; float32 is allowed those of tf32 operands."""
-    return 2.0**-6 if jnp.dtype(dtype) == jnp.bfloat16 else 2.0**-8
+    coarse = {"bfloat16": -6, "int8": -6, "float8_e4m3fn": -3, "float8_e5m2": -2}
+    return 2.0 ** coarse.get(jnp.dtype(dtype).name, -8)
 
 
 def difference(got: Any, want: Any) -> jax.Array:
-    """The largest error, as a share of the largest value. Infinite where anything is NaN."""
+    """The largest error, as a share of the largest value. Infinite where anything is NaN, and
+    where int32, which is exact, differs at all."""
     errors, sizes = [], []
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         error = jnp.abs(a.astype(jnp.float32) - b.astype(jnp.float32))
-        errors.append(jnp.max(jnp.where(jnp.isnan(error), jnp.inf, error)))
-        sizes.append(jnp.max(jnp.abs(b)).astype(jnp.float32))
+        is_wrong = a != b if a.dtype == b.dtype == np.int32 else jnp.isnan(error)
+        errors.append(jnp.max(jnp.where(is_wrong, jnp.inf, error)))
+        sizes.append(jnp.max(jnp.abs(b.astype(jnp.float32))))
     return jnp.max(jnp.stack(errors)) / jnp.maximum(jnp.max(jnp.stack(sizes)), 1e-30)
 
 
@@ -154,11 +164,11 @@ class _Noise:
             return jax.device_put(spec.constant())
         dtype, size = jnp.dtype(spec.dtype), math.prod(spec.shape)
         if len(self._pools.get(dtype, ())) < size + _PERIOD:
-            self._pools[dtype] = np.tile(self._period.astype(dtype), size // _PERIOD + 2)
+            self._pools[dtype] = np.tile(_as_type(self._period, dtype), size // _PERIOD + 2)
         start = self._generator.integers(_PERIOD)
         values = self._pools[dtype][start : start + size].reshape(spec.shape)
-        if spec.scale != 1:
-            values = (values.astype(np.float32) * spec.scale).astype(dtype)
+        if (spec.scale, spec.mean) != (1, 0):
+            values = (values.astype(np.float32) * spec.scale + spec.mean).astype(dtype)
         # On a CPU the arrays could otherwise share the pool's memory, and so each other's.
         return jax.device_put(values if on_gpu() else values.copy())
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ XLA_IN_A_LOOP = "xla in a loop"
 # The primitive's `run`. Its lowering calls the tuner, which therefore cannot import it.
 Run = Callable[..., Any]
 
+_INT8_VARIANCE = 256**2 / 12
 _FEW_SCHEMES = 4
 _SPLITS_NEAR_THE_BEST = 4
 _NEAR_THE_BEST = 2.0  # A scheme estimated this far behind the best is timed with one split.
@@ -104,15 +106,32 @@ def benchmark_of(
     if Candidate("cpu") in ours:
         runners[XLA_IN_A_LOOP] = Runner(functools.partial(_in_a_loop, runners[XLA].function))
     runners |= {c.name: Runner(c.function(run, convolution)) for c in ours}
-    inputs = tuple(Random(operand.shape, operand.dtype) for operand in convolution.operands)
-    return Benchmark(name, inputs, runners, tolerance_for(convolution.lhs_dtype))
+    rounded = convolution.result_dtype if convolution.is_quantised else convolution.lhs_dtype
+    return Benchmark(name, random_operands(convolution), runners, tolerance_for(rounded))
 
 
-def _in_a_loop(function: Callable[..., jax.Array], *operands: jax.Array) -> jax.Array:
+def random_operands(convolution: Convolution) -> tuple[Random, ...]:
+    """In 8 bits, the scale brings the sums to about one, and a quantum spreads that over int8."""
+    spread: dict[str, dict[str, Any]] = {}
+    if convolution.is_quantised:
+        is_int8 = convolution.rhs_dtype == jnp.int8
+        terms = math.prod(convolution.w_shape) / max(1, convolution.result.shape[-1])
+        spread["scale"] = {"scale": 0, "mean": 1 / (math.sqrt(terms) * _INT8_VARIANCE**is_int8)}
+        for side in ("input", "result"):
+            spread[f"{side}_quantum"] = {"scale": 0, "mean": 1 / 32 if is_int8 else 1}
+            spread[f"{side}_zero_point"] = {"scale": 0, "mean": -3 * is_int8}
+    tensors = convolution.operand_tensors
+    return tuple(Random(t.shape, t.dtype, **spread.get(t.name, {})) for t in tensors)
+
+
+def _in_a_loop(function: Callable[..., Any], *operands: jax.Array) -> Any:
     """One trip, which XLA can neither count nor move out of the loop."""
 
-    def trip(number: jax.Array, _: jax.Array) -> jax.Array:
+    def trip(number: jax.Array, _: Any) -> Any:
         return function(*lax.optimization_barrier((number, operands))[1])
 
-    trips = 1 + jnp.isnan(operands[0].ravel()[0]).astype(int)  # The random data has no NaN.
-    return lax.fori_loop(0, trips, trip, jnp.zeros_like(jax.eval_shape(function, *operands)))
+    # The random data has no NaN, and does not start with eight of int8's least.
+    start = operands[0].ravel()[:8]
+    is_absurd = (start == -128).all() if start.dtype == jnp.int8 else jnp.isnan(start[0])
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *operands))
+    return lax.fori_loop(0, 1 + is_absurd.astype(int), trip, zeros)
