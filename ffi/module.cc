@@ -64,6 +64,8 @@ NB_MODULE(_native, module) {
       "name"_a.none(), "What a custom call stores for it.");
   module.def("fused_tensors", fused_tensor_names, "Their names, in the order of a call.");
 
+  module.attr("max_exact_terms") = kMaxExactTerms;
+
   bind_cpu(module.def_submodule("cpu"));
 #ifdef JAXCONV_WHY_NO_CUDA
   module.attr("has_cuda") = false;

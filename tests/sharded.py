@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxconv._lowering.sharding.partition import cuttable_axes
 from jaxconv._primitives.primitive import run
+from jaxconv._tools.quantised_trials import quantised_operands
 from jaxconv._tools.reference import references
 
 _COLLECTIVES = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
@@ -104,16 +105,21 @@ def check_sharded(call, mesh, specs, implementation="cpu", manual=None):
     def f(*inverses):
         # XLA fills up uneven shards with zeros, which would hide a fault. These become infinite.
         operands = [
-            constrained(a, t) if t.name == "segments" else constrained(1 / constrained(a, t), t)
+            constrained(a, t) if is_given(t) else constrained(1 / constrained(a, t), t)
             for a, t in zip(inverses, call.operand_tensors, strict=True)
         ]
         results = jax.tree.leaves(run(call, *operands, implementation=implementation))
         return list(map(evened, results, call.result_tensors))
 
     def inverted(operands):
-        return [a if n == "segments" else 1 / a for n, a in call.named(operands).items()]
+        pairs = zip(operands, call.operand_tensors, strict=True)
+        return [a if is_given(t) else 1 / a for a, t in pairs]
 
-    halves = [operands_of(call, seed=seed) for seed in range(2 if manual else 1)]
+    def is_given(tensor):
+        return tensor.name == "segments" or (call.is_quantised and tensor.name != "scale")
+
+    draw = quantised_operands if call.is_quantised else operands_of
+    halves = [draw(call, seed=seed) for seed in range(2 if manual else 1)]
     if manual:
         both = map(np.concatenate, zip(*map(inverted, halves), strict=True))
         over = {"in_specs": P(manual), "out_specs": P(manual), "axis_names": {manual}}

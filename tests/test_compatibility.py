@@ -28,7 +28,8 @@ OPTIONS = (
     "preferred_element_type=None, params=None, tiling=None, implementation=None, "
     "pad_mode='constant', upsample=1, input_scale=None, input_shift=None, input_activation=None, "
     "state=None, segment_ids=None, scale=None, residual_after_activation=False, norm=None, "
-    "norm_scale=None, norm_bias=None, norm_epsilon=1e-06, statistics=None"
+    "norm_scale=None, norm_bias=None, norm_epsilon=1e-06, statistics=None, "
+    "input_zero_point=None, result_quantum=None, result_zero_point=None"
 )
 SIGNATURES = {
     "conv": f"(x, w, *, stride=1, padding='SAME', {OPTIONS})",

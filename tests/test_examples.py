@@ -1,6 +1,7 @@
 """The examples, run as a user runs them, and a layer of the pretrained ResNet in the simulator."""
 
 import json
+import os
 import pathlib
 import re
 import runpy
@@ -29,7 +30,8 @@ def require(model, file="model.safetensors"):
 
 def output_of(script, *arguments):
     command = [sys.executable, EXAMPLES / script, *arguments]
-    done = subprocess.run(command, capture_output=True, text=True)
+    environment = os.environ | {"PYTHONSAFEPATH": ""}  # Some import their neighbours.
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -58,6 +60,15 @@ def test_classify_sees_a_cat(autotune, tmp_path, monkeypatch):
     saved = [len(json.loads(path.read_text())["entries"]) for path in tmp_path.glob("*.json")]
     assert (saved, lost) == ([], 0) if autotune else saved == [23] and on_ours > 0
     assert_close_to_lax(output)
+
+
+@pytest.mark.slow
+def test_the_quantised_resnet_agrees_with_float32(monkeypatch):
+    require("microsoft/resnet-50")
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    rows = re.findall(r"int8, \w+ .* (\d+) of 16 +(\S+) +cpu\n", output_of("quantise.py"))
+    assert len(rows) == 2
+    assert all(int(same) >= 12 and float(correlation) > 0.9 for same, correlation in rows)
 
 
 @pytest.mark.slow

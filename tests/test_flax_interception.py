@@ -63,11 +63,9 @@ def test_qwix_makes_the_same_model_of_our_layers_and_under_patch(api, name, prov
 
     want = run_only("xla", plain, parameters, X)
     assert np.abs(want - theirs.call(name, X, **OPTIONS)).max() > 1e-3
-    # The kernels have no int8, so those convolutions stay XLA's.
-    runner = "xla" if provider in ("post_training", "training") else "cpu"
-    assert_close_trees(run_only(runner, apply, parameters, X), want)
+    assert_close_trees(run_only("cpu", apply, parameters, X), want)
     with jaxconv.patch():
-        assert_close_trees(run_only(runner, plain, parameters, X), want)
+        assert_close_trees(run_only("cpu", plain, parameters, X), want)
 
 
 @both_apis
@@ -105,11 +103,10 @@ def test_qwix_sees_a_layer_that_is_given_our_function(api, provider):
     theirs, ours = Layers.flaxs_and_ours(api)
     plain, parameters = quantised(theirs, theirs.new("Conv", X, **OPTIONS), PROVIDERS[provider])
     want = run_only("xla", plain, parameters, X)
-    runner = "xla" if provider in ("post_training", "training") else "cpu"
     for layers in (theirs, ours):
         layer = layers.new("Conv", X, **OPTIONS, conv_general_dilated=jaxconv.conv_general_dilated)
         apply, _ = quantised(layers, layer, PROVIDERS[provider])
-        assert_close_trees(run_only(runner, apply, parameters, X), want)
+        assert_close_trees(run_only("cpu", apply, parameters, X), want)
 
 
 class CompiledInside(nn.Module):
@@ -121,8 +118,9 @@ class CompiledInside(nn.Module):
 
 
 @both_layers
-def test_qwix_does_not_quantise_our_fallback_again(name):
+def test_qwix_does_not_quantise_our_fallback_again(name, monkeypatch):
     # The model is not jitted, so its layer is lowered while qwix is at work.
+    monkeypatch.setenv("JAXCONV_IMPLEMENTATION", "xla")
     qwix = import_or_skip("qwix")
     plain, ours = (
         qwix.quantize_model(CompiledInside(getattr(module, name)), post_training(qwix))

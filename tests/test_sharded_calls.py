@@ -6,7 +6,10 @@ import pytest
 from fused import COTANGENT_STEPS, GATE_STEPS, NORM_STEPS, VALUE_STEPS, call_of
 from harness import FLOAT32, layer, needs_cuda_build
 from jax.sharding import PartitionSpec as P
+from quantised import quantised
 from sharded import check_sharded, mesh_of, random_call, random_specs
+
+from jaxconv._core.fusion import Requantise
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -113,6 +116,25 @@ def test_a_halo_stays_within_its_part_of_a_shard_map():
 def test_sharded_taps_are_not_gathered_silently():
     with pytest.warns(UserWarning, match="gathers the weights.*Shard their last axis"):
         check_sharded(layer((1, 8, 2), 4, 2), mesh_of(), {"w": P("data")})
+
+
+STATIC = {"input_zero_point": True, "requantise": Requantise(quantum="batch", keeps=True)}
+QUANTISED_STEPS = {
+    "int32": {"result": "int32", "input_zero_point": True},
+    "static": STATIC | {"scale": "batch", "residual": True, "peak": "batch"},
+    "dynamic": {"lhs": "float32", "input_quantum": "image", "scale": "image", "peak": "image"},
+}
+CUTS = {"batch": dict.fromkeys("xy", P("data")), "height": HEIGHT, "in": INPUTS, "out": OUTPUTS}
+
+
+@pytest.mark.parametrize("cut", CUTS)
+@pytest.mark.parametrize(
+    ("steps", "size"), [("int32", 8), ("static", 7), ("dynamic", 8), ("dynamic", 7)]
+)
+def test_quantised_layers(steps, size, cut):
+    forward = layer((size, size, 3, size), 3, size, padding=1)
+    call = quantised(forward, transposed=steps == "int32", **QUANTISED_STEPS[steps])
+    assert not check_sharded(call, mesh_of(), CUTS[cut]).gathers
 
 
 def check_random(seed, implementation):

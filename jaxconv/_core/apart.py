@@ -228,8 +228,11 @@ def _without_quantising(whole: Convolution) -> Convolution:
 
 def _quantise(run: Run, whole: Convolution, inner: Convolution, arrays: Arrays) -> Arrays:
     zero_point = arrays["input_zero_point"] if whole.fusion.input_zero_point else None
-    lhs = steps.to_8_bits(arrays["lhs"], arrays["input_quantum"], zero_point, inner.lhs_dtype)
-    return run(inner, {**arrays, "lhs": lhs})
+    inputs = {
+        name: steps.to_8_bits(arrays[name], arrays["input_quantum"], zero_point, inner.lhs_dtype)
+        for name in ("lhs", "state")[: 1 + bool(whole.fusion.state_frames)]
+    }
+    return run(inner, {**arrays, **inputs})
 
 
 def _without_zero_point(whole: Convolution) -> Convolution:
@@ -320,7 +323,7 @@ STAGES = {
         _without_quantising,
         _quantise,
         "input_quantum",
-        ("prologue", "padding"),
+        ("prologue",),
     ),
     "zero_point": Stage(
         lambda c: c.fusion.input_zero_point,

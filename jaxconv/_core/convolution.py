@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -122,6 +123,15 @@ class Convolution:
     @property
     def result(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shapes[TENSORS[self.operation][2]], self.result_dtype)
+
+    @property
+    def terms(self) -> int:
+        """How many products one element of the result sums, at most."""
+        *kernel, inputs, outputs = self.w_shape
+        if self.operation == Operation.BACKWARD_WEIGHT:
+            return math.prod(self.y_shape[:-1])
+        is_forward = self.operation == Operation.FORWARD
+        return math.prod(kernel) * (inputs if is_forward else outputs // self.params.groups)
 
     @property
     def is_quantised(self) -> bool:

@@ -19,6 +19,11 @@ TENSORS = {
 }
 
 
+# The types that kernels multiply as they are, and those whose sums need a scale.
+FLOATS = ("bfloat16", "float16", "float32")
+QUANTISED = ("int8", "float8_e4m3fn", "float8_e5m2")
+
+
 @dataclasses.dataclass(frozen=True)
 class Tensor:
     """An array with some or all of the axes of x, w or y.

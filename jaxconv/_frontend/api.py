@@ -20,7 +20,7 @@ from jaxconv._core.params import (
     as_sizes,
 )
 from jaxconv._core.schemes import TilingScheme
-from jaxconv._frontend import arguments, fused_arguments, layer
+from jaxconv._frontend import arguments, fused_arguments, layer, quantised_arguments
 from jaxconv._selection.dispatch import Dispatch
 
 ActivationLike = str | Callable[..., jax.Array] | None
@@ -59,6 +59,9 @@ def conv(
     norm_bias: ArrayLike | None = None,
     norm_epsilon: float = 1e-6,
     statistics: str | None = None,
+    input_zero_point: ArrayLike | None = None,
+    result_quantum: ArrayLike | None = None,
+    result_zero_point: ArrayLike | None = None,
 ) -> Any:
     """A convolution, channels last, with the work around it in the same kernel:
 
@@ -88,11 +91,14 @@ def conv(
         input_activation: Like `activation`.
         state: The frames before x on the first spatial axis, read in place of its padding.
         segment_ids: `(N, first spatial axis)`. No window reaches into another run of equal ids.
-        scale: `(K,)`.
+        scale: `(K,)`, or `(N, K)` to differ by image. With it, int8 and float8 give float32.
         residual_after_activation: Adds the residual last.
         norm: "rms" or "layer", over each pixel's channels.
         norm_scale, norm_bias, norm_epsilon: `(K,)`, `(K,)` and a number, for that norm.
         statistics: "image" or "batch", to get y's mean and variance as `(N, K)` or `(K,)`.
+        input_zero_point: The int8 in x that stands for zero: one, or `(C,)`.
+        result_quantum, result_zero_point: Requantise y to x's 8 bits, as
+            `round(y / result_quantum + result_zero_point)`: one, `(K,)`, `(N, 1)` or `(N, K)`.
 
     Returns:
         y, of shape `(N, *output, K)`. With `statistics` or `state`, a tuple of y,
@@ -145,6 +151,9 @@ def conv_transpose(
     norm_bias: ArrayLike | None = None,
     norm_epsilon: float = 1e-6,
     statistics: str | None = None,
+    input_zero_point: ArrayLike | None = None,
+    result_quantum: ArrayLike | None = None,
+    result_zero_point: ArrayLike | None = None,
 ) -> Any:
     """Upsamples x by `stride`, as `lax.conv_transpose` does, without multiplying any zeros.
 
@@ -259,9 +268,10 @@ def _call(bare: Convolution, x: Any, w: Any, given: dict[str, Any]) -> Any:
     dispatch, rank = Dispatch.parse(given["implementation"], given["tiling"]), x.ndim - 2
     upsample = as_sizes("upsample", given["upsample"], rank)
     modes = _pad_modes(given["padding"], given["pad_mode"], rank)
+    asked = arguments.as_result_dtype(given["preferred_element_type"], bare.lhs_dtype)
     call = bare.replace(
         precision=arguments.as_precision(given["precision"]),
-        result_dtype=arguments.as_result_dtype(given["preferred_element_type"], bare.lhs_dtype),
+        result_dtype=quantised_arguments.output_dtype(x, asked, given),
     )
     call, arrays = fused_arguments.read_epilogue(call, given)
     # Skipping these keeps a plain call quick outside jit.
@@ -272,6 +282,9 @@ def _call(bare: Convolution, x: Any, w: Any, given: dict[str, Any]) -> Any:
     state, ids = given["state"], given["segment_ids"]
     if set(modes) != {"constant"} or state is not None or ids is not None:
         call, more = fused_arguments.read_boundary(call, x, upsample, modes, state, ids)
+        arrays |= more
+    if any(given[name] is not None for name in quantised_arguments.NAMES):
+        call, more = quantised_arguments.read(call, x, given)
         arrays |= more
 
     results = layer.run(call, upsample, dispatch, {"lhs": x, "w": w, **arrays})

@@ -192,7 +192,7 @@ def read_epilogue(layer: Convolution, given: dict[str, Any]) -> tuple[Convolutio
         arrays["residual"] = _as_residual(given["residual"], result)
     for name in ("scale", "norm_scale", "norm_bias"):
         if given[name] is not None:
-            arrays[name] = _factors(name, given[name], result, "a result")
+            arrays[name] = _factors(name, given[name], result, "a result", name == "scale")
 
     norm, epsilon = _one_of("norm", given["norm"], NORMS), given["norm_epsilon"]
     statistics = _one_of("statistics", given["statistics"], (None, "image", "batch"))

@@ -16,6 +16,8 @@ from jaxconv._lowering import xla
 from jaxconv._primitives import primitive
 from jaxconv._selection.dispatch import Dispatch
 
+_FACTORS = ("scale", "shift", "norm_bias", "quantum", "zero_point")
+
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 4), inline=True)
 def run(
@@ -54,7 +56,7 @@ def _compute(layer: Convolution, upsample: Sizes, dispatch: Dispatch, given: Arr
     if layer.fusion.segments:
         arrays["segments"] = _numbered(arrays["segment_ids"])
     for tensor in layer.operand_tensors:
-        if tensor.name.endswith(("scale", "shift", "norm_bias")):  # In any type, or left out.
+        if tensor.name.endswith(_FACTORS):  # In any type, or left out.
             array = arrays.get(tensor.name, jnp.asarray(tensor.name.endswith("scale")))
             arrays[tensor.name] = jnp.broadcast_to(array.astype(tensor.dtype), tensor.shape)
     following = {"state": _next_state(layer, arrays)} if "state" in arrays else {}
@@ -108,4 +110,5 @@ def _next_state(layer: Convolution, arrays: Arrays) -> jax.Array:
         return new
     segments = last(jnp.pad(last(arrays["segments"]), [(0, 0), (frames, 0)]))
     is_current = segments == arrays["segments"][:, -1:]
-    return jnp.where(lax.broadcast_in_dim(is_current, new.shape, (0, 1)), new, 0)
+    zero = steps.spread(arrays["input_zero_point"], new) if layer.fusion.input_zero_point else 0
+    return jnp.where(lax.broadcast_in_dim(is_current, new.shape, (0, 1)), new, zero)

@@ -31,6 +31,16 @@ class Step:
     channels: int  # and so many columns, or else one.
     negates: bool = False  # The image was on the right of a subtraction.
 
+    def add_to(self, graph: Graph, per_image: bool, dtype: Any) -> Value:
+        """As a quantum or a zero point, which a call broadcasts. A quantum divides."""
+        shape = (self.images, self.channels)[not per_image :]
+
+        def run(array: jax.Array) -> jax.Array:
+            array = lax.reshape(_as_type(array, dtype), shape)
+            return lax.reciprocal(array) if self.op == "mul" else array
+
+        return graph.compute("affine", run, [self.operand], shape, dtype)
+
 
 def step_of(node: Node, image: Value) -> Step | str | None:
     """What a node does to an image, or why it is no such step; None if it is not arithmetic."""

@@ -10,8 +10,9 @@ import numpy as np
 from jax import lax
 
 from jaxconv._core.convolution import Convolution
+from jaxconv._core.fusion import FLOAT32
 from jaxconv._core.params import Operation, Sizes
-from jaxconv._core.tensors import widened
+from jaxconv._core.tensors import FLOATS, QUANTISED, widened
 from jaxconv._frontend import from_lax, layer, marks
 from jaxconv._frontend.explicit_axes import Spec, spec_of
 from jaxconv._lowering import xla
@@ -41,6 +42,8 @@ class Draft:
     before: Affine = dataclasses.field(default_factory=Affine)
     after: Affine = dataclasses.field(default_factory=Affine)
     after_norm: Affine = dataclasses.field(default_factory=Affine)
+    # The quanta and the zero points, by their names in the call.
+    quantisation: dict[str, Step] = dataclasses.field(default_factory=dict)
 
     def replace(self, **changes: Any) -> "Draft":
         return dataclasses.replace(self, **changes)
@@ -54,10 +57,14 @@ class Draft:
     def giving(self, **results: Value) -> "Draft":
         return self.replace(results=self.results | results)
 
+    def quantising(self, **steps: Step | None) -> "Draft":
+        given = {name: step for name, step in steps.items() if step}
+        return self.replace(quantisation=self.quantisation | given)
+
     @property
     def inputs(self) -> list[Value]:
         chains = (value for name in _AFFINES for value in getattr(self, name).operands)
-        return [*self.operands.values(), *chains]
+        return [*self.operands.values(), *chains, *(s.operand for s in self.quantisation.values())]
 
     @property
     def is_whole(self) -> bool:
@@ -87,14 +94,22 @@ class Call:
         small = {"rhs": graph.compute("weights", prepare, [operands.pop("w")], (), None)}
         for chain, names in _AFFINES.items():
             image = call.input if chain == "before" else call.output
-            found = getattr(draft, chain).add_to(graph, image.shape, widened(image.dtype))
+            dtype = FLOAT32 if call.is_quantised else widened(image.dtype)
+            found = getattr(draft, chain).add_to(graph, image.shape, dtype)
             small |= {
                 n: found[part]
                 for n, part in zip(names, ("scale", "shift"), strict=True)
                 if part in found
             }
+        small |= {
+            name: step.add_to(graph, step.images != 1, FLOAT32)
+            for name, step in draft.quantisation.items()
+        }
+        if draft.after.is_per_image and "bias" in small:  # It has one row.
+            small["bias"] = graph.compute("reshape", jnp.ravel, [small["bias"]], (), FLOAT32)
+        per = "image" if draft.after.is_per_image else "batch"
         bias_dtype = small["bias"].dtype if "bias" in small else None
-        call = call.with_steps(scale="batch" if "scale" in small else None, bias_dtype=bias_dtype)
+        call = call.with_steps(scale=per if "scale" in small else None, bias_dtype=bias_dtype)
         dispatch, operands = dataclasses.replace(self.dispatch, note=note), operands | small
 
         def run(*arrays: jax.Array) -> list[jax.Array]:
@@ -110,8 +125,12 @@ class Call:
 def _is_layer(call: Convolution, node: Node) -> bool:
     if isinstance(call, Resampling) or call.is_empty or node.output.is_weak:
         return False
-    is_float = jnp.issubdtype(call.lhs_dtype, jnp.floating) and call.lhs_dtype.itemsize > 1
-    return is_float and call.fusion.is_basic and call.operation != Operation.BACKWARD_WEIGHT
+    if call.lhs_dtype.name in QUANTISED:
+        is_bare_sum = call.result_dtype == np.int32 and not call.fusion.words()
+        has_types = is_bare_sum or call.result_dtype.name in FLOATS
+    else:
+        has_types = jnp.issubdtype(call.lhs_dtype, jnp.floating) and call.lhs_dtype.itemsize > 1
+    return has_types and call.fusion.is_basic and call.operation != Operation.BACKWARD_WEIGHT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,6 +140,7 @@ class Found:
     call: Convolution
     dispatch: Dispatch
     views: tuple[View, View]
+    zero_point: Step | None = None  # Of its input.
 
 
 def find(node: Node) -> Found | None:
@@ -153,7 +173,8 @@ def _spec(node: Node) -> Spec:
 def add(graph: Graph, layout: Layout, node: Node, found: Found) -> Call:
     """In place of that equation."""
     call, (lhs, rhs, *fused) = found.call, node.inputs
-    call = call.replace(reassociates=lax.Precision.HIGHEST not in call.precision)
+    is_exact = call.is_quantised or lax.Precision.HIGHEST in call.precision
+    call = call.replace(reassociates=not is_exact)
     if node.op == "conv_general_dilated":
         order = from_lax.weights_order(node.params["dimension_numbers"].rhs_spec)
         rhs = graph.compute(
@@ -169,6 +190,10 @@ def add(graph: Graph, layout: Layout, node: Node, found: Found) -> Call:
         draft = draft.replace(after=Affine.of(Step("add", fused[0], 1, result.shape[-1])))
     if call.fusion.residual:
         draft = draft.taking(residual=fused[-1])
+    if found.zero_point:
+        draft = draft.quantising(input_zero_point=found.zero_point).with_steps(
+            input_zero_point=True
+        )
     added = Call(graph, draft, found.dispatch, _spec(node))
     layout.replace(node.output, result, found.views[1])
     return added

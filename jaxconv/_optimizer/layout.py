@@ -129,6 +129,8 @@ class Layout:
             self._move_along_axes(node, view)
         elif node.op == "reduce_sum" and node.output.dtype.itemsize >= 4 and self._cuts_axes:
             self._move_sum(node, view)
+        elif node.op == "reduce_max" and node.inputs[0].op == "from_base":
+            self._move_peak(node, view)
         elif node.op == "transpose":
             self.replace(
                 node.output, self.base(images[0], view), view.transposed(node.params["permutation"])
@@ -197,6 +199,19 @@ class Layout:
         base = Value(view.base, node.output.dtype)
         self._graph.add(node.op, inputs, [base], run, node.position, params)
         self.replace(node.output, base, view)
+
+    def _move_peak(self, node: Node, view: View) -> None:
+        """The largest of each image, or of them all, is the same in any order."""
+        axes, rank = node.params["axes"], len(view.base)
+        left = [axis for axis in range(len(view.axes)) if axis not in axes]
+        keeps_images = len(left) == 1 and view.axes[left[0]] == View.of(view.base).axes[0]
+        if view.is_identity or (left and not keeps_images):
+            return
+        whole = tuple(range(len(left), rank))
+        run = functools.partial(lax.reduce_max, axes=whole)
+        base, peak = self.base(node.inputs[0], view), node.output
+        moved = self._graph.compute("reduce_max", run, [base], peak.shape, peak.dtype, axes=whole)
+        self._graph.replace(peak, moved, drop=False)
 
     def _move_sum(self, node: Node, view: View) -> None:
         """Sums the base over its pixels, or over its channels, and then the little that is left."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from jaxconv._core.fusion import Prologue
-from jaxconv._optimizer import activations, calls, indices, norms, rules
+from jaxconv._optimizer import activations, calls, indices, norms, quantisation, rules
 from jaxconv._optimizer.calls import Call, Draft
 from jaxconv._optimizer.graph import Graph, Node, Value
 from jaxconv._optimizer.layout import ELEMENTWISE, Layout
@@ -14,6 +14,7 @@ def rewrite(graph: Graph) -> list[Value]:
     found = {node: one for node in graph.nodes if (one := calls.find(node))}
     if not found:
         return []
+    quantisation.recognise_zero_points(graph, found)
     activations.recognise(graph)
     indices.recognise(graph, [node.inputs[0] for node in found])
     fused = _channels_last(graph, found, Layout(graph, cuts_axes=not graph.has_explicit_axes))
@@ -22,9 +23,14 @@ def rewrite(graph: Graph) -> list[Value]:
     for call in fused:
         _take_longest(call, _epilogues(call.draft))
     for call in fused:
-        norms.absorb_statistics(call)
+        (quantisation.absorb_peak if call.draft.layer.is_quantised else norms.absorb_statistics)(
+            call
+        )
     for call in fused:
-        _take_longest(call, _prologues(call.draft, call.node))
+        is_quantised = call.draft.layer.is_quantised
+        _take_longest(
+            call, _quantising(call.draft) if is_quantised else _prologues(call.draft, call.node)
+        )
     notes = [_what_stays_outside(call) for call in fused]
     return [value for call, note in zip(fused, notes, strict=True) for value in call.finish(note)]
 
@@ -55,8 +61,10 @@ def _epilogues(draft: rules.Outcome) -> Iterator[Draft]:
     while isinstance(draft, Draft):
         yield draft
         users = draft.results["result"].users
-        if len(users) == 1:
-            draft = _first_outcome(rules.EPILOGUE, draft, users[0])
+        if requantised := rules.absorb_requantising(draft):
+            draft = requantised
+        elif len(users) == 1:
+            draft = _first_outcome(rules.after(draft), draft, users[0])
         else:
             draft = rules.absorb_rms_norm(draft)
 
@@ -83,6 +91,13 @@ def _prologues(draft: rules.Outcome, reader: Node) -> Iterator[Draft]:
         draft, reader = outcome, source
 
 
+def _quantising(draft: Draft) -> Iterator[Draft]:
+    """The one step that an 8-bit layer has on its input."""
+    source = draft.operands["lhs"].producer
+    if source and isinstance(longer := rules.absorb_quantising(draft, source), Draft):
+        yield longer
+
+
 def _narrows_a_step(cast: Node) -> bool:
     return cast.inputs[0].op not in ("resize", "concatenate") and cast.output.dtype.itemsize < 4
 
@@ -99,13 +114,18 @@ def _what_stays_outside(call: Call) -> str:
     """The neighbours that are of the kind that a call might take in, with the reason for each."""
     draft, notes = call.draft, []
     if (source := draft.operands["lhs"].producer) and source.op in (*ELEMENTWISE, "resize"):
-        outcome = _first_outcome((*rules.BOUNDARY, *rules.PROLOGUE), draft, source)
+        table = (
+            (rules.absorb_quantising,)
+            if draft.layer.is_quantised
+            else (*rules.BOUNDARY, *rules.PROLOGUE)
+        )
+        outcome = _first_outcome(table, draft, source)
         notes.append(f"{_name(source)} before it, because {_reason(outcome, source.output)}")
     y = draft.results["result"]
     while len(y.users) == 1 and isinstance(cast := rules.absorb_cast(draft, y.users[0]), Draft):
         draft, y = cast, cast.results["result"]
     for use in [use for use in y.users if use.op in ELEMENTWISE][:1]:
-        outcome = _first_outcome(rules.EPILOGUE, draft, use)
+        outcome = _first_outcome(rules.after(draft), draft, use)
         if isinstance(outcome, Draft) and draft.layer.fusion.statistics:
             outcome = "the call's statistics are of what comes before"
         notes.append(f"{_name(use)} after it, because {_reason(outcome, y)}")

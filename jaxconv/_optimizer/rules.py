@@ -7,12 +7,15 @@ of its kind but must stay outside, it says why. Otherwise it gives None.
 import dataclasses
 from collections.abc import Callable
 
+import numpy as np
+
+from jaxconv import _native
 from jaxconv._core import boundary
-from jaxconv._core.fusion import Prologue
+from jaxconv._core.fusion import Prologue, Requantise
 from jaxconv._core.params import Operation, is_symbolic
-from jaxconv._core.tensors import widened
+from jaxconv._core.tensors import FLOATS, widened
 from jaxconv._frontend import upsampling
-from jaxconv._optimizer import indices, norms
+from jaxconv._optimizer import indices, norms, quantisation
 from jaxconv._optimizer.affine import Affine, Step, step_of, unspread
 from jaxconv._optimizer.calls import Draft
 from jaxconv._optimizer.graph import Node, Value
@@ -33,13 +36,30 @@ def absorb_cast(draft: Draft, use: Node) -> Outcome:
     return draft.giving(result=use.output)
 
 
+def absorb_dequantising(draft: Draft, use: Node) -> Outcome:
+    """The cast of an 8-bit layer's sums to a float, or of that float32 to a narrower one."""
+    layer, y = draft.layer, draft.results["result"]
+    if use.op != "convert_element_type" or use.output.dtype.name not in FLOATS:
+        return None
+    is_wide = y.dtype == layer.result_dtype and y.dtype.itemsize == 4
+    if not (layer.is_quantised and is_wide) or layer.fusion.residual:
+        return None
+    if y.dtype == np.int32 and layer.terms > _native.max_exact_terms:
+        return "so many products may wrap in int32"
+    return draft.replace(layer=layer.replace(result_dtype=use.output.dtype)).giving(
+        result=use.output
+    )
+
+
 def absorb_scale_or_bias(draft: Draft, use: Node) -> Outcome:
     """By what varies only along the channels: a bias, or BatchNorm in inference."""
     fusion, step = draft.layer.fusion, step_of(use, draft.results["result"])
     if not isinstance(step, Step):
         return step
     affine, draft = Affine.of(step), draft.giving(result=use.output)
-    if affine.is_per_image:
+    # Only the sums of 8 bits have a scale for each image, and no bias has.
+    is_first_scale = not (affine.shifts or draft.after.shifts)
+    if affine.is_per_image and not (draft.layer.is_quantised and is_first_scale):
         return "its other operand varies from image to image"
     if affine.steps and fusion.activation:
         return "it follows the activation"
@@ -83,6 +103,8 @@ def absorb_activation(draft: Draft, use: Node) -> Outcome:
 def absorb_rms_norm(draft: Draft) -> Draft | None:
     """Its input has two users at least, so this rule looks at them all. Others get the sums too."""
     fusion, z = draft.layer.fusion, draft.results["result"]
+    if draft.layer.is_quantised:
+        return None
     if fusion.activation or fusion.norm or not (norm := norms.rms_norm_of(z)):
         return None
     if norm.has_other_users:
@@ -93,7 +115,39 @@ def absorb_rms_norm(draft: Draft) -> Draft | None:
     return draft.with_steps(norm="rms", epsilon=norm.epsilon)
 
 
-EPILOGUE: tuple[Rule, ...] = (absorb_cast, absorb_residual, absorb_scale_or_bias, absorb_activation)
+def absorb_requantising(draft: Draft) -> Draft | None:
+    """The next layer's quantisation. Other users get the output too."""
+    layer, y = draft.layer, draft.results["result"]
+    found = quantisation.quantisers_after(y) if layer.is_quantised else ()
+    for quantiser in (one for one in found if one.result.dtype == layer.rhs_dtype):
+        if keeps := len(y.users) > 1:
+            if y.dtype != layer.result_dtype:
+                return None
+            draft = draft.giving(kept_output=y)
+        step = Requantise(quantum=quantiser.per, output_dtype=layer.result_dtype, keeps=keeps)
+        layer = layer.with_steps(requantise=step).replace(result_dtype=layer.rhs_dtype)
+        draft = draft.replace(layer=layer).giving(result=quantiser.result)
+        return draft.quantising(
+            result_quantum=quantiser.quantum, result_zero_point=quantiser.zero_point
+        )
+    return None
+
+
+EPILOGUE: tuple[Rule, ...] = (
+    absorb_dequantising,
+    absorb_cast,
+    absorb_residual,
+    absorb_scale_or_bias,
+    absorb_activation,
+)
+
+
+def after(draft: Draft) -> tuple[Rule, ...]:
+    """The rules for a user of its result. Integers take no step until they are floats."""
+    if draft.layer.fusion.requantise:
+        return ()
+    return EPILOGUE if draft.results["result"].is_float else (absorb_dequantising,)
+
 
 # Before the multiplication. These go back from the call, so they meet the steps in reverse.
 
@@ -205,6 +259,21 @@ def absorb_input_residual(draft: Draft, source: Node) -> Outcome:
         if residual and len(x.users) == 1 and norms.ends_a_norm(x):
             return _with_prologue(draft.taking(input_residual=residual), x, residual=True)
     return None
+
+
+def absorb_quantising(draft: Draft, source: Node) -> Outcome:
+    """Where the layer before could not requantise, as when the quantum follows from its output."""
+    layer, q = draft.layer, draft.operands["lhs"]
+    if layer.fusion.input_quantum or not (quantiser := quantisation.quantiser_of(q)):
+        return None
+    if len(q.users) > 1:
+        return "what lies between has a second user"
+    own = draft.quantisation.get("input_zero_point")
+    if not quantisation.are_one_zero_point(quantiser.zero_point, own):
+        return "its zero point is not the call's"
+    layer = layer.with_steps(input_quantum=quantiser.per).replace(lhs_dtype=quantiser.source.dtype)
+    draft = draft.replace(layer=layer).taking(lhs=quantiser.source)
+    return draft.quantising(input_quantum=quantiser.quantum)
 
 
 # These do no arithmetic, so their results may have other users.

@@ -145,8 +145,7 @@ def _jvp(
     bind_tangent = functools.partial(_bind_tangent, dispatch) if fuses else None
     results, found = rules.jvp(_runner(dispatch), bind_tangent, convolution, arrays, moving)
     zeros = {name: ad.Zero(jax.typeof(one).to_tangent_aval()) for name, one in results.items()}
-    if jnp.issubdtype(convolution.result_dtype, jnp.inexact):
-        zeros |= found  # type: ignore[arg-type]
+    zeros |= {n: one for n, one in found.items() if jnp.issubdtype(results[n].dtype, jnp.inexact)}  # type: ignore[misc]
     names = _result_names(convolution)
     return [results[name] for name in names], [zeros[name] for name in names]
 

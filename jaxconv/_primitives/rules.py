@@ -38,7 +38,8 @@ def transpose(
     run: Run, call: Convolution, implementation: str | None, known: Arrays, cotangents: Arrays
 ) -> Arrays:
     fusion = call.fusion
-    is_curved = fusion.activation or fusion.norm or "variance" in cotangents
+    curved = (fusion.activation, fusion.norm, fusion.input_quantum, fusion.requantise)
+    is_curved = any(curved) or cotangents.keys() & {"variance", "peak"}
     if is_curved or not known.keys() & {"lhs", "rhs"}:
         raise TypeError(f"{call} is not linear, so it has no transpose. Use jax.vjp.")
     if not cotangents:

@@ -6,17 +6,17 @@ import numpy as np
 from jaxconv import _native
 from jaxconv._core.convolution import Convolution
 from jaxconv._core.params import Operation, is_symbolic
+from jaxconv._core.tensors import FLOATS
 from jaxconv._selection import precision
 
-_FLOATS = ("bfloat16", "float16", "float32")
 # The types of lhs and rhs that the kernels multiply, and those of the outputs that they give.
 KERNEL_TYPES = {
     ("bfloat16", "bfloat16"): ("bfloat16", "float32"),
     ("float16", "float16"): ("float16", "float32"),
     ("float32", "float32"): ("float32",),
-    ("int8", "int8"): ("int32", *_FLOATS),
-    ("float8_e4m3fn", "float8_e4m3fn"): _FLOATS,
-    ("float8_e5m2", "float8_e5m2"): _FLOATS,
+    ("int8", "int8"): ("int32", *FLOATS),
+    ("float8_e4m3fn", "float8_e4m3fn"): FLOATS,
+    ("float8_e5m2", "float8_e5m2"): FLOATS,
 }
 # Those that all three tensors may have at once.
 KERNEL_DTYPES = tuple(lhs for (lhs, rhs), gives in KERNEL_TYPES.items() if lhs == rhs in gives)

@@ -172,7 +172,7 @@ def error_bound(convolution: Convolution, *operands: Any, tf32: bool = False) ->
     fusion = convolution.fusion
     scale = reference(convolution.replace(fusion=fusion.replace(activation=None)), *magnitudes)
     # Each addition is off by at most one float32 ulp of the running sum: tensor cores truncate.
-    relative = (_terms(convolution) + 2) * 2.0**-23
+    relative = (convolution.terms + 2) * 2.0**-23
     if tf32 and multiplies_float32(convolution):
         relative += 2 * 2.0**-10 + 2.0**-20  # Both factors keep ten bits.
     bound = activation_named(fusion.activation).steepest * relative * scale
@@ -184,15 +184,6 @@ def error_bound(convolution: Convolution, *operands: Any, tf32: bool = False) ->
     ]
     rounding = 2.0**-bits * (np.abs(reference(convolution, *operands)) + bound)
     return bound + rounding + 2.0**tiniest
-
-
-def _terms(convolution: Convolution) -> int:
-    """How many products one element of the result sums, at most."""
-    *kernel, inputs, outputs = convolution.w_shape
-    if convolution.operation == Operation.BACKWARD_WEIGHT:
-        return int(np.prod(convolution.y_shape[:-1]))
-    forward = convolution.operation == Operation.FORWARD
-    return int(np.prod(kernel)) * (inputs if forward else outputs // convolution.params.groups)
 
 
 def _accumulate(

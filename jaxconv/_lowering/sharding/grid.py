@@ -80,6 +80,9 @@ class Grid:
     def sum(self, array: jax.Array, along: Sequence[Cut]) -> jax.Array:
         return lax.psum(array, AXIS, axis_index_groups=self.lines(along)) if along else array
 
+    def max(self, array: jax.Array, along: Sequence[Cut]) -> jax.Array:
+        return lax.pmax(array, AXIS, axis_index_groups=self.lines(along)) if along else array
+
     def sum_shard(self, array: jax.Array, cut: Cut, axis: int) -> jax.Array:
         """This device's shard of the sum."""
         lines = self.lines([cut])

@@ -159,7 +159,7 @@ class Partition:
         # A kernel's sums over pixels would take in what fills up the last shards.
         front, back = whole.fusion.prologue, whole.fusion.cotangent
         if self.uneven(result):
-            wanted |= {"statistics", "gate"} if front and front.sums else {"statistics"}
+            wanted |= {"peak", "statistics", *["gate"] * bool(front and front.sums)}
         if back and back.sums and self.uneven(whole.output):
             wanted.add("cotangent")
         return apart.stages_of(whole, wanted)
@@ -230,9 +230,9 @@ class Partition:
     def _steps_on(self, like: str) -> set[str]:
         whole = self.whole
         if like == self._result.like:
-            return {"statistics", "gate", "tail", "linear"}
-        stages = {whole.input.like: "prologue", whole.output.like: "cotangent"}
-        return set(apart.stages_of(whole, [stages[like]] if like in stages else []))
+            return {"requantise", "peak", "statistics", "gate", "tail", "linear"}
+        stages = {whole.input.like: ["prologue", "quantise"], whole.output.like: ["cotangent"]}
+        return set(apart.stages_of(whole, stages.get(like, [])))
 
     def _window(self, like: str, axis: int) -> Window:
         cut, size = self.multiplied(like)[axis], self.whole.shapes[like][axis]

@@ -24,6 +24,10 @@ def compute(bind: Callable[..., Any], partition: Partition, *shards: jax.Array) 
     call, arrays, result = whole, whole.named(shards), whole.main_tensors[2]
     if "statistics" in stages:
         call = call.with_steps(statistics=None)
+    if "peak" in stages:
+        call = call.with_steps(peak=None)
+        if last := call.fusion.requantise:
+            call = call.with_steps(requantise=dataclasses.replace(last, keeps=True))
     if "cotangent" in stages and (back := call.fusion.cotangent):
         call = call.with_steps(cotangent=dataclasses.replace(back, keeps=True))
 
@@ -55,16 +59,30 @@ def _stage(
 
 def _multiply(partition: Partition, run: apart.Run, call: Convolution, held: Arrays) -> Arrays:
     """Moves the operands to where they are multiplied, and the result to where it is held."""
-    arrays = dict(held)
+    arrays = _with_zero_at(partition, call, held, lax.sub)
     for tensor in reversed(call.operand_tensors):  # The state, before the input that takes it in.
         has_state = call.fusion.state_frames and tensor.name == call.fusion.input
         state = arrays["state"] if has_state else None
         arrays[tensor.name] = _fetched(partition, tensor, arrays[tensor.name], state)
-    results = run(partition.local(call), arrays)
+    results = run(partition.local(call), _with_zero_at(partition, call, arrays, lax.add))
 
     # XLA would fuse the reshape of the call's result into its user, which then cannot be in place.
     sums = lax.optimization_barrier(results["result"])
     return {**results, "result": _delivered(partition, call.main_tensors[2], sums)}
+
+
+def _with_zero_at(
+    partition: Partition, call: Convolution, arrays: Arrays, move: Callable[..., jax.Array]
+) -> dict[str, jax.Array]:
+    """A window is filled with zeros, where the kernel needs the zero point. int8 wraps, so that
+    can be taken off before and added afterwards."""
+    arrays = dict(arrays)
+    if call.fusion.input_zero_point and partition.windows[call.input.like]:
+        for name in ("lhs", "state")[: 1 + bool(call.fusion.state_frames)]:
+            arrays[name] = move(
+                arrays[name], steps.spread(arrays["input_zero_point"], arrays[name])
+            )
+    return arrays
 
 
 def _delivered(partition: Partition, result: Tensor, sums: jax.Array) -> jax.Array:
@@ -106,7 +124,7 @@ def _fetched(
 
 
 def _totals(partition: Partition, results: Arrays) -> Arrays:
-    """The results that are sums over pixels, over those of all devices."""
+    """The results that are taken over pixels, over those of all devices."""
     whole, found = partition.whole, {}
     sides = {tensor.like: tensor for tensor in whole.main_tensors}
     for tensor in whole.result_tensors:
@@ -118,7 +136,21 @@ def _totals(partition: Partition, results: Arrays) -> Arrays:
             found[tensor.name] = _across(partition, side, results[tensor.name], axes)
         elif tensor.name == "mean":
             found |= _statistics(partition, side, results, axes)
+        elif tensor.name == "peak":
+            found["peak"] = _peak(partition, side, results, axes)
     return found
+
+
+def _peak(partition: Partition, y: Tensor, results: Arrays, axes: Sequence[int]) -> jax.Array:
+    if "peak" in partition.stages:
+        output = results["kept_output" if partition.whole.fusion.requantise else "result"]
+        own = steps.peak("batch" if 0 in axes else "image", _clean(partition, y, output))
+    else:
+        own = results["peak"]
+    cuts = [cut for axis, cut in partition.held(y).items() if axis in axes]
+    # As integers, magnitudes keep their order and NaN is the largest on every backend.
+    bits = lax.bitcast_convert_type(jnp.abs(own), jnp.int32)
+    return lax.bitcast_convert_type(partition.grid(y).max(bits, cuts), own.dtype)
 
 
 def _statistics(partition: Partition, y: Tensor, results: Arrays, axes: Sequence[int]) -> Arrays:
