@@ -15,7 +15,7 @@ from fused import (
     operands_of,
 )
 from harness import DTYPES, FLOAT32, assert_same, layer, number_of, poisoned, quick_compilation
-from test_cpu_kernels import CRAMPED, LAYERS
+from test_cpu_kernels import CRAMPED, FLOAT_SETS, LAYERS
 
 from jaxconv import _native
 from jaxconv._core.fusion import Cotangent, Prologue
@@ -46,7 +46,7 @@ def compiled(call, **machine):
 def every_way(call, operands):
     """The results and the plan of each kernel that takes the call, on each machine."""
     program, problem = compiled(call, **CRAMPED), call.problem()
-    for isa in _native.cpu.instruction_sets():
+    for isa in FLOAT_SETS:
         for kernel in _native.cpu.kernels():
             for machine in ({}, CRAMPED):
                 _native.cpu.configure(isa=isa, kernel=kernel, **machine)

@@ -32,6 +32,9 @@ from jaxconv._tools.reference import error_bound, reference
 # On this machine even a small layer is cut along every axis, split, and shared between threads.
 CRAMPED = {"l1_bytes": 1024, "l2_bytes": 8192, "cores": 8, "wake_cycles": 1}
 
+# AVX-VNNI adds nothing to AVX2 but int8.
+FLOAT_SETS = [isa for isa in _native.cpu.instruction_sets() if isa != "avx_vnni"]
+
 LAYERS = {
     "wide": layer((2, 7, 8, 36), (3, 3), 70, padding=1),
     "whole_vectors": layer((1, 6, 20, 32), (3, 3), 64, padding=1),
@@ -83,7 +86,7 @@ def compiled(convolution):
 def every_way(convolution, operands):
     """The result and the plan of each kernel that takes the convolution, on each machine."""
     program = compiled(convolution)
-    for isa in _native.cpu.instruction_sets():
+    for isa in FLOAT_SETS:
         for kernel in _native.cpu.kernels():
             for machine in ({}, CRAMPED):
                 _native.cpu.configure(isa=isa, kernel=kernel, **machine)

@@ -47,7 +47,7 @@ def test_a_switch_means_what_it_says(monkeypatch, caplog, value, is_on):
 
 
 def test_the_environment_caps_the_instruction_set(monkeypatch):
-    widest_first = ["amx", "avx512_bf16", "avx512", "avx2", "baseline"]
+    widest_first = ["amx", "avx512_bf16", "avx512", "avx_vnni", "avx2", "baseline"]
     for i, cap in enumerate(widest_first):
         monkeypatch.setenv("JAXCONV_CPU_ISA", f" {cap.upper()} ")
         allowed = [isa for isa in widest_first[i:] if isa in _native.cpu.instruction_sets()]

@@ -2,9 +2,10 @@ option(JAXCONV_EMULATE_AVX512
        "For tests: build the AVX-512 kernels from ordinary instructions, so that any x86-64 runs them" OFF)
 
 target_sources(
-  _native PRIVATE bindings.cc blocking.cc blocking_gradient.cc blocking_winograd.cc channel_sums.cc
-                  geometry.cc halo.cc handler.cc machine.cc operand.cc partial_sums.cc parts.cc
-                  patch.cc pixel_blocks.cc pixel_list.cc plan.cc quads.cc threads.cc)
+  _native PRIVATE bindings.cc blocking.cc blocking_gradient.cc blocking_int8.cc blocking_winograd.cc
+                  channel_sums.cc geometry.cc halo.cc handler.cc int8_layout.cc machine.cc operand.cc
+                  partial_sums.cc parts.cc patch.cc pixel_blocks.cc pixel_list.cc plan.cc quads.cc
+                  threads.cc)
 
 set(variants baseline)
 # Two integers that were stored apart and are loaded as one vector must wait until every earlier
@@ -38,7 +39,7 @@ endif()
 # No -m options here: kernels/target.h says why.
 foreach(variant ${variants})
   string(TOUPPER ${variant} macro)
-  add_library(jaxconv_cpu_${variant} OBJECT kernels/variant.cc)
+  add_library(jaxconv_cpu_${variant} OBJECT kernels/variant.cc kernels/int8/multiply.cc)
   target_compile_definitions(jaxconv_cpu_${variant} PRIVATE JAXCONV_VARIANT_${macro})
   target_compile_options(jaxconv_cpu_${variant} PRIVATE ${variant_options})
   target_link_libraries(jaxconv_cpu_${variant} PRIVATE jaxconv_options)

@@ -36,16 +36,19 @@ nb::list instruction_set_names() {
   return names;
 }
 
-nb::list kernel_names() {
+nb::list kernel_names(std::string_view dtype) {
   nb::list names;
-  for (const Kernel& kernel : kKernels) names.append(kernel.name);
+  for (const Kernel& kernel : kKernels) {
+    if (kernel.takes_int8() == (dtype_named(dtype) == Dtype::kInt8)) names.append(kernel.name);
+  }
   return names;
 }
 
 void configure_for_tests(std::string_view isa, std::string_view kernel, int64_t l1_bytes,
-                         int64_t l2_bytes, int64_t cores, int64_t wake_cycles) {
+                         int64_t l2_bytes, int64_t cores, int64_t wake_cycles, bool widens) {
   Settings settings{this_machine(), std::string(kernel)};
   if (!isa.empty()) settings.machine.isa = choose_instruction_set(isa);
+  if (widens) settings.machine.isa.bytes = false;
   if (l1_bytes > 0) settings.machine.l1_bytes = l1_bytes;
   if (l2_bytes > 0) settings.machine.l2_bytes = l2_bytes;
   if (cores > 0) settings.machine.cores = cores;
@@ -63,7 +66,9 @@ double fma_peak(std::string_view dtype) {
   double best = 0;
   for (int run = 0; run < 50; ++run) {
     const auto start = Clock::now();
-    const double operations = isa.variant->spin(500'000, pairs, pairs && isa.amx);
+    const double operations = dtype == name_of(Dtype::kInt8)
+                                  ? isa.variant->spin_int8(500'000, isa.int8_products())
+                                  : isa.variant->spin(500'000, pairs, pairs && isa.amx);
     best = std::max(best, operations / std::chrono::duration<double>(Clock::now() - start).count());
   }
   return best;
@@ -75,7 +80,7 @@ void bind_cpu(nb::module_ module) {
   bind_handlers<Execute>(module, "cpu");
   module.def("plan", describe_plan, "problem"_a, "any_host"_a = false);
   module.def("cap_instruction_set", cap_instruction_set, "cap"_a);
-  module.def("kernels", kernel_names);
+  module.def("kernels", kernel_names, "dtype"_a = "float32");
   module.def("instruction_sets", instruction_set_names,
              "Those that this processor runs, the widest first.");
   module.def(
@@ -85,7 +90,7 @@ void bind_cpu(nb::module_ module) {
              "Measures the FLOP/s of the calling thread on operands of this type, in about 50 ms.");
   module.def("limit_threads", limit_threads, "most"_a, "Process-wide. Zero lifts the limit.");
   module.def("configure", configure_for_tests, "isa"_a = "", "kernel"_a = "", "l1_bytes"_a = 0,
-             "l2_bytes"_a = 0, "cores"_a = 0, "wake_cycles"_a = 0,
+             "l2_bytes"_a = 0, "cores"_a = 0, "wake_cycles"_a = 0, "widens"_a = false,
              "Process-wide, for tests. Omitted arguments return to their defaults.");
 }
 

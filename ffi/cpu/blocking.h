@@ -15,5 +15,6 @@ double block_stencil(Plan& plan, const Machine& machine);
 double block_weight_gradient(Plan& plan, const Machine& machine);
 double block_winograd(Plan& plan, const Machine& machine, int64_t threads);
 double block_winograd_gradient(Plan& plan, const Machine& machine);
+double block_int8(Plan& plan, const Machine& machine, int64_t threads);
 
 }  // namespace jaxconv::cpu

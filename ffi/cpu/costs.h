@@ -2,6 +2,8 @@
 // that issues two multiply-adds in each. They only have to rank the choices.
 #pragma once
 
+#include <cmath>
+
 #include "cpu/halo.h"
 #include "cpu/patch.h"
 #include "cpu/plan.h"

@@ -167,10 +167,10 @@ Channels::Channels(const Problem& problem)
 
 bool skips_phases(const Problem& problem) {
   const Fusion& fusion = problem.fusion;
-  const bool changes_zeros =
-      fusion.has(kBias) || fusion.has(kResidual) ||
-      fusion.epilogue.activation.kind != Activation::kNone ||
-      fusion.steps() & (kScaleStep | kKeptSumsStep | kNormStep | kStatisticsStep | kGateStep);
+  const bool changes_zeros = fusion.has(kBias) || fusion.has(kResidual) ||
+                             fusion.epilogue.activation.kind != Activation::kNone ||
+                             fusion.steps() & (kScaleStep | kKeptSumsStep | kNormStep |
+                                               kStatisticsStep | kGateStep | kRequantiseStep);
   return problem.operation == Operation::kBackwardData && !changes_zeros &&
          std::ranges::any_of(problem.axes, [](const Axis& axis) {
            return phases_with_taps(axis) < phases_along(axis);

@@ -13,9 +13,14 @@
 #ifdef __APPLE__
 #include <sys/sysctl.h>
 #endif
+#if defined(__linux__) && defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+#ifdef JAXCONV_X86_VARIANTS
+#include <cpuid.h>
+#endif
 #if defined(__linux__) && defined(JAXCONV_X86_VARIANTS) && !defined(JAXCONV_EMULATE_AVX512)
 #define JAXCONV_DETECTS_AMX
-#include <cpuid.h>
 #include <sys/syscall.h>
 #endif
 
@@ -26,8 +31,8 @@ extern const Variant baseline_variant, avx2_variant, avx512_variant;
 
 namespace {
 
-constexpr std::array<std::string_view, 5> kWidestFirst{"amx", "avx512_bf16", "avx512", "avx2",
-                                                       "baseline"};
+constexpr std::array<std::string_view, 6> kWidestFirst{"amx",      "avx512_bf16", "avx512",
+                                                       "avx_vnni", "avx2",        "baseline"};
 
 #ifdef JAXCONV_DETECTS_AMX
 // From Linux's asm/prctl.h, which has them only since 5.16.
@@ -36,8 +41,8 @@ constexpr int kGetSupportedState = 0x1021, kRequestState = 0x1023, kAmxState = 1
 bool has_amx() {
   unsigned eax, ebx, ecx, edx;
   uint64_t supported = 0;
-  constexpr unsigned kAmxBfloat16 = 1 << 22;
-  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kAmxBfloat16) &&
+  constexpr unsigned kBfloat16AndInt8 = 1 << 22 | 1 << 25;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && !(~edx & kBfloat16AndInt8) &&
          syscall(SYS_arch_prctl, kGetSupportedState, &supported) == 0 && supported >> kAmxState & 1;
 }
 
@@ -47,25 +52,46 @@ bool request_amx() { return syscall(SYS_arch_prctl, kRequestState, kAmxState) ==
 bool request_amx() { return false; }
 #endif
 
+#ifdef JAXCONV_X86_VARIANTS
+bool has_avx_vnni() {
+  unsigned eax, ebx, ecx, edx;
+  constexpr unsigned kAvxVnni = 1 << 4;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & kAvxVnni);
+}
+#endif
+
+bool has_neon_dot_product() {
+#if defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
+  return true;
+#elif defined(__aarch64__) && defined(__linux__)
+  constexpr unsigned long kDotProduct = 1 << 20;  // HWCAP_ASIMDDP, which old headers lack.
+  return getauxval(AT_HWCAP) & kDotProduct;
+#else
+  return false;
+#endif
+}
+
 std::vector<InstructionSet> detect_instruction_sets() {
   std::vector<InstructionSet> sets;
 #ifdef JAXCONV_X86_VARIANTS
   // Every processor with AVX2 and FMA also has F16C.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 #ifdef JAXCONV_EMULATE_AVX512
-  const bool avx512 = true, bf16 = true;
+  const bool avx512 = true, vnni = true, bf16 = true;
 #else
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
   const bool bf16 = avx512 && __builtin_cpu_supports("avx512bf16");
 #endif
-  if (bf16 && has_amx()) sets.push_back({"amx", &avx512_variant, true, true});
-  if (bf16) sets.push_back({"avx512_bf16", &avx512_variant, true});
-  if (avx512) sets.push_back({"avx512", &avx512_variant, false});
+  if (vnni && bf16 && has_amx()) sets.push_back({"amx", &avx512_variant, true, true, true});
+  if (bf16) sets.push_back({"avx512_bf16", &avx512_variant, vnni, true});
+  if (avx512) sets.push_back({"avx512", &avx512_variant, vnni});
+  if (avx2 && has_avx_vnni()) sets.push_back({"avx_vnni", &avx2_variant, true});
   if (avx2) sets.push_back({"avx2", &avx2_variant, false});
 #endif
-  sets.push_back({"baseline", &baseline_variant, false});
+  sets.push_back({"baseline", &baseline_variant, has_neon_dot_product()});
   return sets;
 }
 
@@ -119,6 +145,11 @@ bool InstructionSet::may_use_pairs() const {
   return is_granted;
 }
 
+Products InstructionSet::int8_products() const {
+  if (!bytes) return Products::kWidened;
+  return amx && may_use_pairs() ? Products::kMatrices : Products::kBytes;
+}
+
 const std::vector<InstructionSet>& instruction_sets() {
   static const auto sets = detect_instruction_sets();
   return sets;
@@ -129,7 +160,7 @@ InstructionSet choose_instruction_set(std::string_view cap) {
   if (cap.empty()) cap = pairs_are_faster() ? "avx512_bf16" : "avx512";
   const auto rank = [](std::string_view name) { return std::ranges::find(kWidestFirst, name); };
   require(rank(cap) != kWidestFirst.end(), "JAXCONV_CPU_ISA is '", cap,
-          "'; set it to amx, avx512_bf16, avx512, avx2 or baseline, or unset it");
+          "'; set it to amx, avx512_bf16, avx512, avx_vnni, avx2 or baseline, or unset it");
   return *std::ranges::find_if(
       instruction_sets(), [&](const InstructionSet& set) { return rank(set.name) >= rank(cap); });
 }

@@ -13,6 +13,13 @@ namespace jaxconv::cpu {
 struct Plan;
 struct Pool;
 
+// How int8 is multiplied. No way has a step that saturates.
+enum class Products {
+  kWidened,   // As int16, two terms to a lane.
+  kBytes,     // Four terms to a lane: VNNI, or NEON's dot product.
+  kMatrices,  // The same by AMX.
+};
+
 // One build of kernels/.
 struct Variant {
   int lanes;          // Floats in a vector.
@@ -20,17 +27,20 @@ struct Variant {
   void (*convolve)(const Plan&, const Buffers&, const Pool&);
   // Does nothing but multiply and add, and returns how many operations that were.
   double (*spin)(int64_t rounds, bool pairs, bool amx);
+  double (*spin_int8)(int64_t rounds, Products);
 };
 
 struct InstructionSet {
   std::string_view name;
   const Variant* variant;
-  bool pairs;        // Multiplies bfloat16 two to a lane,
-  bool amx = false;  // and does so in matrices.
+  bool bytes;          // Multiplies int8 four to a lane,
+  bool pairs = false;  // and bfloat16 two to a lane,
+  bool amx = false;    // and both in matrices.
 
   // Linux lets a process use AMX once it has asked, and then needs larger stacks for its signals.
-  // So this asks only when there is bfloat16 to multiply.
+  // So these ask only when there is bfloat16 or int8 to multiply.
   bool may_use_pairs() const;
+  Products int8_products() const;
 };
 
 struct Machine {

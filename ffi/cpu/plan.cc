@@ -29,7 +29,12 @@ constexpr int64_t kMaxNormChannels = 4096, kMaxNormInputs = 16384, kMaxNormDiago
 // Depends only on the steps and the channels, since an exported program is planned again elsewhere.
 void require_fusable(const Problem& problem) {
   const Fusion& fusion = problem.fusion;
-  require(is_float(problem.rhs_dtype), "has no quantised kernel");
+  if (is_quantised(problem.rhs_dtype)) {
+    require(problem.rhs_dtype == Dtype::kInt8, "no CPU kernel takes ", name_of(problem.rhs_dtype));
+    return require_steps(fusion, kPadModesStep | kQuantiseStep | kZeroPointStep | kScaleStep |
+                                     kImageScaleStep | kLateResidualStep | kRequantiseStep |
+                                     kPeakStep);
+  }
   require_steps(fusion, kPrologueStep | kKeptInputStep | kStateStep | kSegmentsStep | kScaleStep |
                             kLateResidualStep | kKeptSumsStep | kNormStep | kStatisticsStep |
                             kCotangentStep | kGateStep |
@@ -64,6 +69,7 @@ bool holds_whole_pixels(const Kernel& kernel, const Problem& problem) {
 }
 
 bool can_run(const Kernel& kernel, const Problem& problem, int lanes) {
+  if (kernel.takes_int8() != (problem.rhs_dtype == Dtype::kInt8)) return false;
   if (problem.fusion.has(kNormStep) && !holds_whole_pixels(kernel, problem)) return false;
   const Channels channels(problem);
   const bool gradient = problem.operation == Operation::kBackwardWeight;
@@ -81,6 +87,8 @@ bool can_run(const Kernel& kernel, const Problem& problem, int lanes) {
       return !gradient && problem.reassociates && winograd_taps(problem) > 0;
     case Macrokernel::kWinogradGradient:
       return gradient && problem.reassociates && winograd_taps(problem) == 3;
+    case Macrokernel::kInt8:
+      return kernel.lanes == Lanes::kOutputs || (channels.inputs == 1 && channels.outputs == 1);
     case Macrokernel::kWeightGradient:
       break;
   }
@@ -159,6 +167,8 @@ double choose_blocks(Plan& plan, const Request& request) {
       return block_winograd(plan, request.machine, request.threads);
     case Macrokernel::kWinogradGradient:
       return block_winograd_gradient(plan, request.machine);
+    case Macrokernel::kInt8:
+      return block_int8(plan, request.machine, request.threads);
     case Macrokernel::kWeightGradient:
       break;
   }
@@ -171,6 +181,10 @@ std::string describe(const Point& sizes) {
     if (sizes[i] > 1 || !text.empty()) text += concat(sizes[i], 'x');
   }
   return concat(text, sizes.back());
+}
+
+const char* describe(Products products) {
+  return std::array{"widened", "in bytes", "in matrices"}[int(products)];
 }
 
 }  // namespace
@@ -216,9 +230,9 @@ Sweep::Sweep(const Operand& operand, int64_t batch) : pixels{batch, {1, 1, volum
 
 bool Plan::takes_boxes() const {
   const Fusion& fusion = problem.fusion;
-  return kernel.reassociates() || operands.lhs.is_staged() || operands.rhs.is_staged() ||
-         operands.lhs.by_tile || fusion.has(kSegments) || fusion.has(kMean) ||
-         fusion.has(kScaleGradient);
+  return kernel.reassociates() || kernel.takes_int8() || operands.lhs.is_staged() ||
+         operands.rhs.is_staged() || operands.lhs.by_tile || fusion.has(kSegments) ||
+         fusion.has(kMean) || fusion.has(kScaleGradient);
 }
 
 PixelCount Plan::pixels() const {
@@ -269,9 +283,9 @@ SumsLayout Plan::cotangent_sums() const {
 
 int64_t Plan::count_tasks() const {
   const Channels channels(problem);
-  const int64_t output_blocks = by_group()
-                                    ? ceil_div(channels.outputs, block.outputs) * channels.groups
-                                    : ceil_div(channels.all_outputs(), block.outputs);
+  const int64_t output_blocks = by_group() ? ceil_div(channels.outputs * bundle, block.outputs) *
+                                                 ceil_div(channels.groups, bundle)
+                                           : ceil_div(channels.all_outputs(), block.outputs);
   if (problem.operation == Operation::kBackwardWeight) {
     return output_blocks * ceil_div(channels.inputs, block.inputs) *
            count_blocks(sizes(problem.axes, &Axis::kernel), block.taps) * splits;
@@ -310,6 +324,8 @@ std::string Plan::describe_blocking() const {
   return concat(block.images > 1 ? concat(block.images, " images, ") : "", describe(block.pixels),
                 " pixels, ", describe(block.taps), " taps, ", inputs, " to ", block.outputs,
                 " channels", pairs ? ", in pairs" : "",
+                bundle > 1 ? concat(", ", bundle, " groups as one") : "",
+                kernel.takes_int8() ? concat(", ", describe(products)) : "",
                 splits > 1 ? concat(", ", splits, " splits") : "");
 }
 

@@ -17,7 +17,8 @@ enum class Macrokernel {
   kWeightGradient,
   kLanewiseGradient,
   kWinograd,
-  kWinogradGradient
+  kWinogradGradient,
+  kInt8
 };
 
 // What the lanes of a vector hold.
@@ -34,12 +35,13 @@ struct Kernel {
   Lanes lanes;
   bool packs = true;  // If not, it reads the weights where they lie, one tap at a time.
 
+  bool takes_int8() const { return macrokernel == Macrokernel::kInt8; }
   bool reassociates() const {
     return macrokernel == Macrokernel::kWinograd || macrokernel == Macrokernel::kWinogradGradient;
   }
 };
 
-// The outer products can take any problem of their operations.
+// The outer products can take any problem of their operations and types.
 inline constexpr Kernel kKernels[] = {
     {"direct_outer", Macrokernel::kDirect, Lanes::kOutputs},
     {"direct_unpacked", Macrokernel::kDirect, Lanes::kOutputs, /*packs=*/false},
@@ -54,6 +56,8 @@ inline constexpr Kernel kKernels[] = {
     {"gradient_lanewise", Macrokernel::kLanewiseGradient, Lanes::kChannels},
     {"winograd", Macrokernel::kWinograd, Lanes::kOutputs},
     {"gradient_winograd", Macrokernel::kWinogradGradient, Lanes::kOutputs},
+    {"int8_outer", Macrokernel::kInt8, Lanes::kOutputs},
+    {"int8_depthwise", Macrokernel::kInt8, Lanes::kChannels},
 };
 
 // How much of each axis is in the cache at one time. The direct and lanewise macrokernels count all
@@ -119,6 +123,10 @@ struct Plan {
   // With pairs, a weight gradient runs over half of dy, and pairs each pixel with the one this far
   // on.
   PixelCount partner;
+  Products products = Products::kWidened;  // Of int8.
+  int64_t bundle = 1;  // So many narrow groups of int8 count as one, whose other weights are zero.
+  // Tasks of int8 that follow each other share their weights, or else their pixels.
+  bool weights_stay = false;
   Block block;
   int stencil_width = 0;  // In vectors.
   int64_t splits = 1;     // Parts of the sum over pixels, in a weight gradient.

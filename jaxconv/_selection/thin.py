@@ -16,6 +16,8 @@ _FEW = 16  # Channels, which is one vector of AVX-512.
 
 def thinness(convolution: Convolution) -> str | None:
     """Why `None` leaves to XLA what the CPU kernels could run, until they are measured faster."""
+    if convolution.is_quantised:  # XLA is slow at these, however thin.
+        return None
     case = _few_channels(convolution) or _few_sums(convolution) or _few_taps(convolution)
     return f"on a CPU, XLA is faster for {case}" if case else None
 

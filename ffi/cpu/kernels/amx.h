@@ -1,6 +1,6 @@
 // Intel's matrix instructions. A register holds up to 16 rows of 64 bytes, and one instruction adds
-// the product of two of them, in pairs of bfloat16, to a third. They are written as assembly, so
-// that the compiler needs no option for them.
+// the product of two of them, in pairs of bfloat16 or in bytes, to a third. They are written as
+// assembly, so that the compiler needs no option for them.
 #pragma once
 
 #include "cpu/kernels/simd.h"
@@ -33,25 +33,47 @@ JAXCONV_INLINE void zero() {
   JAXCONV_AMX("tilezero %%tmm%c0" ::"i"(kTo));
 }
 
-template <int kTo>
-JAXCONV_INLINE void load([[maybe_unused]] const float* from, [[maybe_unused]] int64_t pitch) {
-  JAXCONV_AMX("tileloadd (%0,%1,4), %%tmm%c2" ::"r"(from), "r"(pitch), "i"(kTo) : "memory");
+// A pitch counts elements.
+template <int kTo, class T>
+JAXCONV_INLINE void load([[maybe_unused]] const T* from, [[maybe_unused]] int64_t pitch) {
+  JAXCONV_AMX("tileloadd (%0,%1,%c3), %%tmm%c2" ::"r"(from), "r"(pitch), "i"(kTo),
+              "i"(sizeof(T)) : "memory");
 }
 
 // Of what will not be read again soon, and so should not displace the first cache's lines.
-template <int kTo>
-JAXCONV_INLINE void stream([[maybe_unused]] const float* from, [[maybe_unused]] int64_t pitch) {
-  JAXCONV_AMX("tileloaddt1 (%0,%1,4), %%tmm%c2" ::"r"(from), "r"(pitch), "i"(kTo) : "memory");
+template <int kTo, class T>
+JAXCONV_INLINE void stream([[maybe_unused]] const T* from, [[maybe_unused]] int64_t pitch) {
+  JAXCONV_AMX("tileloaddt1 (%0,%1,%c3), %%tmm%c2" ::"r"(from), "r"(pitch), "i"(kTo),
+              "i"(sizeof(T)) : "memory");
 }
 
-template <int kFrom>
-JAXCONV_INLINE void store([[maybe_unused]] float* to, [[maybe_unused]] int64_t pitch) {
-  JAXCONV_AMX("tilestored %%tmm%c2, (%0,%1,4)" ::"r"(to), "r"(pitch), "i"(kFrom) : "memory");
+template <int kFrom, class T>
+JAXCONV_INLINE void store([[maybe_unused]] T* to, [[maybe_unused]] int64_t pitch) {
+  JAXCONV_AMX("tilestored %%tmm%c2, (%0,%1,%c3)" ::"r"(to), "r"(pitch), "i"(kFrom),
+              "i"(sizeof(T)) : "memory");
 }
 
 template <int kSums, int kLeft, int kRight>
 JAXCONV_INLINE void multiply_add() {
   JAXCONV_AMX("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kLeft), "i"(kRight));
+}
+
+// The left bytes are unsigned, and the right ones signed. The int32 sums wrap.
+template <int kSums, int kLeft, int kRight>
+JAXCONV_INLINE void multiply_add_bytes() {
+  JAXCONV_AMX("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kLeft), "i"(kRight));
+}
+
+// Two by two blocks of sums lie in the first four registers, and their operands in these.
+enum Register { kTop = 4, kBottom, kLeft, kRight };
+
+// Calls body.template operator()<register, half, vector>() for each block of sums.
+template <int kHalves, int kVectors>
+JAXCONV_INLINE void for_each_sums(auto body) {
+  body.template operator()<0, 0, 0>();
+  if constexpr (kVectors > 1) body.template operator()<1, 0, 1>();
+  if constexpr (kHalves > 1) body.template operator()<2, 1, 0>();
+  if constexpr (kHalves > 1 && kVectors > 1) body.template operator()<3, 1, 1>();
 }
 
 #undef JAXCONV_AMX

@@ -204,6 +204,17 @@ struct Source {
   Source as_pairs() const { return {data, Dtype::kFloat32, size / 2}; }
 };
 
+// Some channels of a row of values, which repeats. It may write a vector more.
+inline void read_repeating(const Source& values, Range channels, float* to) {
+  with_type(values.dtype, [&]<class T>() {
+    for (int64_t i = 0; i < channels.size();) {
+      const int64_t first = (channels.begin + i) % values.size;
+      store(to + i, values.read<T>(first));
+      i += std::min<int64_t>(kLanes, values.size - first);
+    }
+  });
+}
+
 // Where a macrokernel finds a patch: channel c of a pixel lies c - first_channel after its offset.
 struct Loaded {
   Source source;

@@ -185,14 +185,7 @@ class Epilogue {
       std::fill_n(to, channels_.size(), otherwise);
       return;
     }
-    const Source values{buffers_.fused[tensor], *fusion_.dtypes[tensor], period_};
-    with_type(values.dtype, [&]<class T>() {
-      for (int64_t i = 0; i < channels_.size();) {
-        const int64_t first = (channels_.begin + i) % period_;
-        store(to + i, values.read<T>(first));
-        i += std::min<int64_t>(kLanes, period_ - first);
-      }
-    });
+    read_repeating({buffers_.fused[tensor], *fusion_.dtypes[tensor], period_}, channels_, to);
   }
 
   // The steps up to the norm, in place. `write` then starts from the norm's scale and bias.

@@ -21,8 +21,8 @@ class Stack {
  public:
   Stack() {
     amx::Shapes shapes;
-    for (int i = 0; i <= kRight; ++i) {
-      shapes.row_bytes[i] = sizeof(Vector), shapes.rows[i] = i < kLeft ? kHalf : kStackTerms;
+    for (int i = 0; i <= amx::kRight; ++i) {
+      shapes.row_bytes[i] = sizeof(Vector), shapes.rows[i] = i < amx::kLeft ? kHalf : kStackTerms;
     }
     amx::configure(shapes);
   }
@@ -94,21 +94,10 @@ class Stack {
 
  private:
   static constexpr int kHalf = kStackRows / 2;
-  enum Register { kTop = 4, kBottom, kLeft, kRight };  // The first four hold the sums.
-
-  // Calls body.template operator()<register, half, vector>() for each block of sums.
-  template <int kHalves, int kVectors>
-  [[gnu::always_inline]] static void for_each_sums(auto body) {
-    body.template operator()<0, 0, 0>();
-    if constexpr (kVectors > 1) body.template operator()<1, 0, 1>();
-    if constexpr (kHalves > 1) body.template operator()<2, 1, 0>();
-    if constexpr (kHalves > 1 && kVectors > 1) body.template operator()<3, 1, 1>();
-  }
-
   template <int kHalves, int kVectors>
   [[gnu::always_inline]] static void multiply_add() {
-    for_each_sums<kHalves, kVectors>([]<int kSums, int h, int v>() JAXCONV_INLINED {
-      amx::multiply_add<kSums, kTop + h, kLeft + v>();
+    amx::for_each_sums<kHalves, kVectors>([]<int kSums, int h, int v>() JAXCONV_INLINED {
+      amx::multiply_add<kSums, amx::kTop + h, amx::kLeft + v>();
     });
   }
 
@@ -116,20 +105,20 @@ class Stack {
   [[gnu::always_inline]] Queue multiply(const float* panel, Sums sums, Queue ahead) const {
     const int64_t pitch = pitch_, end = used_.end;
     const float *const top = data_, *const bottom = top + kHalf * pitch;
-    for_each_sums<kHalves, kVectors>([&]<int kSums, int h, int v>() JAXCONV_INLINED {
+    amx::for_each_sums<kHalves, kVectors>([&]<int kSums, int h, int v>() JAXCONV_INLINED {
       if (!sums.add) return amx::zero<kSums>();
       amx::load<kSums>(sums.at(h * kHalf, v * kLanes).data, sums.pitch);
     });
     for (int64_t i = used_.begin / kStackTerms * kStackTerms; i < end; i += kStackTerms) {
-      amx::load<kTop>(top + i, pitch);
-      amx::stream<kLeft>(panel + i * kPanelWidth, kPanelWidth);
-      if (kVectors > 1) amx::stream<kRight>(panel + i * kPanelWidth + kLanes, kPanelWidth);
-      if (kHalves > 1) amx::load<kBottom>(bottom + i, pitch);
+      amx::load<amx::kTop>(top + i, pitch);
+      amx::stream<amx::kLeft>(panel + i * kPanelWidth, kPanelWidth);
+      if (kVectors > 1) amx::stream<amx::kRight>(panel + i * kPanelWidth + kLanes, kPanelWidth);
+      if (kHalves > 1) amx::load<amx::kBottom>(bottom + i, pitch);
       multiply_add<kHalves, kVectors>();
       ahead.ask(4);
     }
     ahead.ask(kStackRows);
-    for_each_sums<kHalves, kVectors>([&]<int kSums, int h, int v>() JAXCONV_INLINED {
+    amx::for_each_sums<kHalves, kVectors>([&]<int kSums, int h, int v>() JAXCONV_INLINED {
       amx::store<kSums>(sums.at(h * kHalf, v * kLanes).data, sums.pitch);
     });
     return ahead;

@@ -1,4 +1,4 @@
-// Selects the instruction set for the rest of the translation unit, variant.cc.
+// Selects the instruction set for the rest of a translation unit.
 //
 // With -mavx2 on the command line, the compiler would also use AVX2 in its copies of shared inline
 // functions such as std::vector's, and the linker might keep those copies for everyone. So every

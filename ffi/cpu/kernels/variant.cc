@@ -1,5 +1,6 @@
 // The entry to the kernels. Compiled once for each instruction set.
 #include "cpu/kernels/direct.h"
+#include "cpu/kernels/int8/multiply.h"
 #include "cpu/kernels/lanewise.h"
 #include "cpu/kernels/stencil.h"
 #include "cpu/kernels/weight_gradient.h"
@@ -86,6 +87,8 @@ void multiply(const Plan& plan, const Buffers& buffers, const CallSums& sums, co
       return run<Winograd>(plan, buffers, sums, pool);
     case Macrokernel::kWinogradGradient:
       return run_weight_gradient<WinogradGradient>(plan, buffers, sums, pool);
+    case Macrokernel::kInt8:
+      return int8::multiply(plan, buffers, pool);
   }
 }
 
@@ -131,6 +134,7 @@ JAXCONV_END_TARGET
 namespace jaxconv::cpu {
 
 extern const Variant JAXCONV_VARIANT{JAXCONV_ISA::kLanes, JAXCONV_ISA::kPanelVectors,
-                                     JAXCONV_ISA::convolve, JAXCONV_ISA::spin};
+                                     JAXCONV_ISA::convolve, JAXCONV_ISA::spin,
+                                     JAXCONV_ISA::int8::spin};
 
 }  // namespace jaxconv::cpu
