@@ -6,6 +6,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 
+#include <cfenv>
 #include <chrono>
 #include <cstring>
 
@@ -47,8 +48,17 @@ void poison_results(const BorrowedBuffers& borrowed) {
   }
 }
 
+// XLA's threads flush subnormal numbers to zero, and a GPU does not.
+struct IeeeArithmetic {
+  IeeeArithmetic() { std::fegetenv(&before), std::fesetenv(FE_DFL_ENV); }
+  ~IeeeArithmetic() { std::fesetenv(&before); }
+
+  std::fenv_t before;
+};
+
 struct Simulate : DefaultStage {
   static void run(const Call& call) try {
+    const IeeeArithmetic arithmetic;
     take_fault();
     static const cuda::Driver driver(get_proc_address);
     const BorrowedBuffers borrowed(buffers_of(call));
