@@ -114,6 +114,8 @@ CASES = {
     "series": ("hopper_series", BOTH, series(2), many_images),
     "im2col_weights": ("hopper_weights", [BACKWARD_WEIGHT], all_pixels(8), many_groups),
     "tf32_weights": ("hopper_tf32_weights", [BACKWARD_WEIGHT], all_pixels(8), many_groups),
+    "tf32x3": ("hopper_tf32x3", BOTH, image(8), many_images),
+    "tf32x3_weights": ("hopper_tf32x3_weights", [BACKWARD_WEIGHT], all_pixels(8), many_groups),
     "halo_weights": ("hopper_halo_weights", [BACKWARD_WEIGHT], all_pixels(8), many_groups),
     "series_weights": (
         *("hopper_series_weights", [BACKWARD_WEIGHT]),
@@ -140,6 +142,8 @@ CASES = {
         many_inputs,
     ),
     "portable_weights": ("portable", [BACKWARD_WEIGHT], all_pixels(8), many_groups),
+    "portable_tf32x3": ("portable_tf32x3", BOTH, image(8), many_images),
+    "portable_tf32x3_weights": ("portable_tf32x3", [BACKWARD_WEIGHT], all_pixels(8), many_groups),
     "depthwise": ("depthwise", BOTH, image(16, groups=16), many_images),
     "depthwise_rows": ("depthwise", [FORWARD], series(1, groups=16), long_rows),
     "depthwise_unaligned": ("depthwise", BOTH, image(15, groups=15), many_images),

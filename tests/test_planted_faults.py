@@ -13,6 +13,7 @@ import jax
 import pytest
 import test_far_corners as far_corners
 import test_hopper_kernels as hopper_kernels
+import test_tf32x3_kernels as tf32x3
 from harness import check_example, simulated_trials
 
 from jaxconv import Operation
@@ -45,6 +46,10 @@ def far_corner(name, operation):
     return lambda simulator, _: far_corners.test_the_far_corner_is_right(simulator, name, operation)
 
 
+def long_sum(scheme, kind):
+    return lambda *_: tf32x3.test_the_error_does_not_grow_with_the_sum("simulator", scheme, kind)
+
+
 @dataclasses.dataclass(frozen=True)
 class Edit:
     header: str
@@ -73,6 +78,8 @@ DEPTHWISE_WEIGHT = "depthwise_weight_16x32x7_p1x4_bfloat16"
 PORTABLE = "portable_128x32x32_p32x32_forward_bfloat16"
 FUSED, GATED = "hopper_fused_128x64x64_p128x64", "hopper_gated_halo_128x128x96_p128x128_c2"
 FUSED_WEIGHTS = "hopper_fused_halo_weights_192x64x64_p192x64"
+TF32X3, LIMBS = "hopper_tf32x3_256x64x64_p128x64", "families/hopper/tf32x3.cuh"
+PROMOTION = "if (fabsf(sum) < INFINITY) recent -= moved;\n  total = sum;"
 FENCE = "ptx::fence_async_proxy();"
 KERNEL_OF_SYNCWARP = {
     **dict.fromkeys([("slabs", 0), ("slabs", 1)], FUSED),
@@ -195,6 +202,25 @@ FAULTS = {
         *("dependent_merge", Edit("families/reduce/merge.cuh", DEPENDENCE, "")),
         *("before griddepcontrol.wait", check),
     ),
+    "unfenced_limbs": (
+        *(TF32X3, Edit("families/hopper/convolve.cuh", FENCE, "")),
+        *("missing fence.proxy.async", check),
+    ),
+    "no_low_limb_of_a": (TF32X3, Edit(LIMBS, "add<kCount>(low_, b_high);", ""), WRONG, check),
+    "no_low_limb_of_b": (
+        *(tf32x3.HOPPER_WEIGHTS, Edit(LIMBS, "add<kCount>(high_, b_low);", ""), WRONG, check),
+    ),
+    **{
+        f"{name}_in_{scheme.partition('_')[0]}": (
+            *(scheme + suffix, Edit("common/limbs.cuh", PROMOTION, wrong)),
+            *("the relative errors are", long_sum(scheme, kind)),
+        )
+        for name, wrong, kind in [
+            ("no_promotion", "total = recent;", "positive"),
+            ("no_compensation", "recent = 0, total = sum;", "constant"),
+        ]
+        for scheme, suffix in [(tf32x3.HOPPER_WEIGHTS, ""), (tf32x3.PORTABLE, "_backward_weight")]
+    },
     "summed_halo": (
         *(GATED, Edit("families/hopper/sight.cuh", ">= kHeight", "> kHeight")),
         *(WRONG, check),

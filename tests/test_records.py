@@ -117,12 +117,12 @@ def timing(scheme, ours, theirs, failure=None, **options):
     return entry("timings", "row", row, **options)
 
 
-def swept(key="key", bare="key", **times):
+def swept(key="key", bare="key", more=(), **times):
     plans = [
         {"scheme": s, "split_k": 1, "seconds": t, "unproven": s == "unproven", "failure": s}
         for s, t in times.items()
     ]
-    return entry("sweep", key, {"key": key, "bare": bare, "candidates": plans})
+    return entry("sweep", key, {"key": key, "bare": bare, "candidates": plans, **dict(more)})
 
 
 @pytest.mark.parametrize(
@@ -141,6 +141,9 @@ def swept(key="key", bare="key", **times):
         ([swept(a=5, b=3)], Tuned(False, "b", 1)),
         ([swept(unproven=5)], None),
         ([swept(wrong=None)], Tuned(True)),
+        ([swept(more={"lax_seconds": 4}, a=5, b=3)], Tuned(False, "b", 1)),
+        ([swept(more={"lax_seconds": 2}, a=5, b=3)], Tuned(True, "b", 1)),
+        ([swept(more={"lax_seconds": None}, a=5)], None),
     ],
 )
 def test_a_default_is_the_fastest_right_thing_that_was_measured(entries, tuned):

@@ -134,7 +134,7 @@ def test_a_measured_tiling_that_no_longer_fits_is_passed_over(pose, remember):
     ],
     ids=str,
 )
-def test_on_a_gpu_precision_above_tf32_is_left_to_xla(precision, runs):
+def test_on_a_gpu_a_small_layer_above_tf32_is_left_to_xla(precision, runs):
     def drop_in(x, w):
         numbers = ("NHWC", "HWIO", "NHWC")
         return jaxconv.conv_general_dilated(
@@ -155,8 +155,7 @@ def test_the_default_matmul_precision_reaches_the_gradients_and_the_fallback(pos
     with jax.default_matmul_precision("highest"):
         text = step.trace(X, W).lower(lowering_platforms=("cuda",)).as_text()
         assert text.count("precision HIGHEST") == 6
-        with pytest.raises(ValueError, match="above tf32"):
-            jaxconv.conv(X, W, implementation="simulator")
+        assert 'scheme = "full_float32"' in lowered_for("cuda", implementation="cuda").as_text()
 
 
 @needs_cuda_build

@@ -79,7 +79,7 @@ def test_the_first_format_still_loads(folder):
 
 def test_an_epilogue_borrows_the_bare_layers_entry():
     def measured():
-        return look_up(fusing(PLAIN, activation="gelu"), tables("cuda", "GPU", False))
+        return look_up(fusing(PLAIN, activation="gelu"), "cuda", tables("cuda", "GPU", False))
 
     scheme = TilingScheme.compiled()[0].name
     remember(PLAIN, Tuned(False, scheme, 2), "GPU")

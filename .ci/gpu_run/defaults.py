@@ -37,6 +37,9 @@ def table(records: Records, card: str) -> dict[str, Tuned]:
             # A timing has both sides from one run, so it outranks the sweep for its own plan.
             if not earlier or (earlier.scheme, earlier.split_k) != plan:
                 entries[key] = Tuned(theirs < best["seconds"], *plan)
+        elif "lax_seconds" in row:
+            if row["lax_seconds"]:
+                entries[key] = Tuned(row["lax_seconds"] < best["seconds"], *plan)
         elif inherited := entries.get(row["bare"]) or _of_relatives(records, card, key):
             entries[key] = Tuned(inherited.use_xla, *plan)
         elif not best["unproven"]:  # An entry would claim that it had beaten XLA.

@@ -3,11 +3,13 @@
 import re
 
 import numpy as np
+from jax import lax
 
-from jaxconv._core.convolution import Convolution
+from jaxconv._core.convolution import DEFAULT_PRECISION, Convolution
 from jaxconv._core.fusion import Fusion
 from jaxconv._core.params import ConvolutionParams, Operation
 from jaxconv._core.tensors import TENSORS
+from jaxconv._selection.cache import HIGHEST
 
 
 def _sizes(text: str) -> tuple[int, ...]:
@@ -32,4 +34,5 @@ def convolution_of(key: str) -> Convolution:
         rhs_dtype=rhs,
         result_dtype=result,
         fusion=Fusion.of_words(words, lhs),
+        precision=(lax.Precision.HIGHEST,) * 2 if HIGHEST in words else DEFAULT_PRECISION,
     )

@@ -21,6 +21,7 @@ nb::dict describe(const Plan& plan) {
   row["scheme"] = plan.kernels[0]->scheme_name;
   row["symbol"] = plan.kernels[0]->symbol;
   row["keeps_float32"] = plan.kernels[0]->keeps_float32;
+  row["is_tf32x3"] = plan.kernels[0]->is_tf32x3();
   nb::list symbols;
   for (const Kernel* kernel : plan.kernels) symbols.append(kernel->symbol);
   row["symbols"] = symbols;
@@ -70,6 +71,7 @@ void bind_cuda(nb::module_ module) {
   module.def(
       "local_device", [](int ordinal) { return query_device(system_driver(), ordinal); },
       "ordinal"_a = 0, "Raises RuntimeError, with advice, without a usable driver and GPU.");
+  module.attr("FULL_FLOAT32") = kFullFloat32;
   module.def("driver_version", driver_version);
   module.def("fingerprints", fingerprints);
   module.def("set_successors", set_successors, "of_retired"_a);

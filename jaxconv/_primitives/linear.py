@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxconv._core import boundary, steps
 from jaxconv._core.apart import Run
-from jaxconv._core.convolution import DEFAULT_PRECISION, Convolution
+from jaxconv._core.convolution import Convolution
 from jaxconv._core.fusion import PLACES, Fusion
 from jaxconv._core.steps import Arrays
 from jaxconv._core.tensors import TENSORS, widened
@@ -126,7 +126,7 @@ def _cast(array: jax.Array, dtype: jnp.dtype) -> jax.Array:
 
 
 def _product_with_cotangent(convolution: Convolution, implementation: str | None) -> Convolution:
-    """The convolution with the operand type and the precision that its transposes take."""
+    """The convolution with the operand type that its transposes take."""
     lhs, rhs, result = convolution.dtypes
     if lhs == rhs == result or convolution.rounded_later:
         return convolution
@@ -134,8 +134,4 @@ def _product_with_cotangent(convolution: Convolution, implementation: str | None
         return convolution.with_operand_dtype(result)  # As lax does.
     if lhs == rhs == jnp.bfloat16 and widened(result) == jnp.float32:
         return convolution  # It has float32's range, at twice the speed.
-    wide = convolution.with_operand_dtype(widened(result))
-    if implementation in ("cuda", "simulator"):
-        # Kernels that were named for float16 must run its gradients too. tf32 has as many digits.
-        return wide.replace(precision=DEFAULT_PRECISION)
-    return wide
+    return convolution.with_operand_dtype(widened(result))

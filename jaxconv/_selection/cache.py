@@ -13,11 +13,13 @@ from pathlib import Path
 
 from jaxconv._core.convolution import Convolution
 from jaxconv._core.schemes import TilingScheme, successors
+from jaxconv._selection.precision import tf32_ban
 from jaxconv._system import settings
 from jaxconv._system.files import read_json, replace_file
 
 FORMAT = "jaxconv tuning"
 VERSION = 1
+HIGHEST = "highest"  # The last word of a key, if tf32 is ruled out.
 DEFAULT_TABLES = Path(__file__).with_name("tables")
 
 
@@ -30,15 +32,18 @@ class Tuned:
     split_k: int = 0
 
 
-def key_of(convolution: Convolution) -> str:
-    """Keys are stored, so their spelling is fixed."""
+def key_of(convolution: Convolution, implementation: str = "cuda") -> str:
+    """Keys are stored, so their spelling is fixed. A CPU runs every precision alike."""
     geometry = convolution.geometry()
     parts = [convolution.operation.name.lower(), *map(str, convolution.main_tensors)]
     parts += [
         f"{name}={','.join(map(str, geometry[name]))}"
         for name in ("stride", "dilation", "padding_low", "padding_high")
     ]
-    return " ".join([*parts, f"groups={geometry['groups']}", *convolution.fusion.words()])
+    parts += [f"groups={geometry['groups']}", *convolution.fusion.words()]
+    if implementation != "cpu" and tf32_ban(convolution):
+        parts.append(HIGHEST)
+    return " ".join(parts)
 
 
 def file_name(device_kind: str) -> str:

@@ -83,7 +83,8 @@ def _choose_freely(convolution: Convolution, dispatch: Dispatch, target: Target)
     convolution = with_static_shapes(convolution)
 
     device, kind = gpu_of(target) if target.platform == "cuda" else (None, devices.processor())
-    measured = look_up(convolution, tables(target.platform, kind, target.across_hosts, device))
+    sources = tables(target.platform, kind, target.across_hosts, device)
+    measured = look_up(convolution, target.platform, sources)
     if measured.winner == "xla":
         raise Declined(f"XLA was measured to be faster on {measured.kind}")
     if device is None:
@@ -95,6 +96,8 @@ def _choose_freely(convolution: Convolution, dispatch: Dispatch, target: Target)
     choice = stages.best(convolution, plan, device.memory_bytes_per_second)
     has_won = measured.winner == "jaxconv" and measured.scheme in ("", choice.scheme)
     if not has_won and (reason := unproven(convolution, choice.kernel, device.architecture)):
+        raise Declined(reason)
+    if not has_won and (reason := precision.slowness(convolution, choice.plan, device)):
         raise Declined(reason)
     return choice
 
@@ -132,7 +135,7 @@ def _choose_named(
         )
     measured = Measured()
     if kind and not target.for_export:
-        measured = look_up(convolution, tables(name, kind, target.across_hosts, device))
+        measured = look_up(convolution, name, tables(name, kind, target.across_hosts, device))
 
     def plan(call: Convolution) -> Choice:
         if must_travel and not call.fusion.is_basic:

@@ -35,12 +35,18 @@ def tables(
         yield card, cache.default_entries(card)
 
 
-def look_up(convolution: Convolution, sources: Iterator[tuple[str, Entries]]) -> Measured:
-    own, bare = (cache.key_of(c) for c in (convolution.as_tuned(), convolution.unfused()))
+def look_up(
+    convolution: Convolution, implementation: str, sources: Iterator[tuple[str, Entries]]
+) -> Measured:
+    keys = [
+        cache.key_of(c, implementation) for c in (convolution.as_tuned(), convolution.unfused())
+    ]
+    if convolution.w_shape[-2] == 1:  # The depthwise kernels are the same at every precision.
+        keys += [key.removesuffix(f" {cache.HIGHEST}") for key in keys]
     for kind, entries in sources:
         # An epilogue hardly changes which tiling is best. Where XLA won without it, XLA is at
         # least no slower than the program was without jaxconv.
-        if tuned := entries.get(own) or entries.get(bare):
+        if tuned := next(filter(None, map(entries.get, keys)), None):
             winner = "xla" if tuned.use_xla else "jaxconv"
             if winner == "jaxconv" and tuned.scheme in successors():
                 winner = ""  # Its successor has won nothing.

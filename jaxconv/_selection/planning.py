@@ -72,8 +72,10 @@ def plan_cuda(
         plan = precision.precise_plans(convolution, device, scheme, split_k, is_named)[0]
     except ValueError as reason:
         raise Declined(reason) from None
-    if precision.needs_float32(convolution):
-        # The handler knows nothing of precision.
+    # The scheme is all that tells the handler of precision.
+    if not scheme and precision.tf32_ban(convolution):
+        scheme = precision.any_scheme(convolution)
+    elif precision.needs_float32(convolution):
         scheme, split_k = plan["scheme"], split_k and plan["split_k"]
     tiling = plan["scheme"] + f" split_k={plan['split_k']}" * (plan["split_k"] > 1)
     return Choice(name, "", plan["family"], tiling, plan["workspace_bytes"], scheme, split_k, plan)

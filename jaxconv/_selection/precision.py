@@ -1,5 +1,7 @@
 """When a GPU must multiply all the bits of float32, which most CUDA kernels round to tf32."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 from jax import lax
@@ -7,6 +9,10 @@ from jax import lax
 from jaxconv import _native
 from jaxconv._core.convolution import Convolution
 from jaxconv._system import settings
+
+_CUDA_CORES = 128  # Of one of Hopper's multiprocessors.
+# Over their peak, which no direct convolution reaches. Winograd's algorithm may come near this.
+_CLEAR_GAIN = 1.4
 
 
 def multiplies_float32(convolution: Convolution) -> bool:
@@ -19,12 +25,8 @@ def tf32_ban(convolution: Convolution) -> str | None:
     if not multiplies_float32(convolution):
         return None
     if lax.Precision.HIGHEST in convolution.precision:
-        cause = "the precision is above tf32"
-    elif settings.tf32_is_off():
-        cause = "NVIDIA_TF32_OVERRIDE=0 forbids tf32"
-    else:
-        return None
-    return f"{cause}, which is what the CUDA kernels multiply this float32 convolution in"
+        return "the precision is above tf32"
+    return "NVIDIA_TF32_OVERRIDE=0 forbids tf32" if settings.tf32_is_off() else None
 
 
 def filters_signals(convolution: Convolution) -> bool:
@@ -44,6 +46,11 @@ def at_needed_precision(convolution: Convolution) -> Convolution:
     return convolution
 
 
+def any_scheme(convolution: Convolution) -> str:
+    """What stands for a scheme where the selector may choose: only this unlocks the tf32x3 ones."""
+    return _native.cuda.FULL_FLOAT32 if tf32_ban(convolution) else ""
+
+
 def precise_plans(
     convolution: Convolution, device: Any, scheme: str = "", split_k: int = 0, insist: bool = False
 ) -> list[dict[str, Any]]:
@@ -51,11 +58,28 @@ def precise_plans(
 
     A caller who insists on our kernels gets tf32 rather than an error, unless it is ruled out.
     """
-    plans = _native.cuda.plans(convolution.problem(), device, scheme, split_k)
+    asked = scheme or any_scheme(convolution)
+    plans = _native.cuda.plans(convolution.problem(), device, asked, split_k)
     if not needs_float32(convolution):
         return plans
     if exact := [plan for plan in plans if plan["keeps_float32"]]:
         return exact
-    if (ban := tf32_ban(convolution)) or not insist:
-        raise ValueError(ban or "the kernels that take this filter would round it to tf32")
+    if ban := tf32_ban(convolution):
+        raise ValueError(f"{ban}, but the tiling {scheme} rounds float32 to tf32")
+    if not insist:
+        raise ValueError("the kernels that take this filter would round it to tf32")
     return plans
+
+
+def slowness(convolution: Convolution, plan: Mapping[str, Any], device: Any) -> str | None:
+    """Why `None` leaves to XLA what a tf32x3 kernel could run, until it is measured faster."""
+    if not plan["is_tf32x3"]:
+        return None
+    products = math.prod(convolution.y_shape[:-1]) * math.prod(convolution.w_shape)
+    peak = device.multiprocessors * _CUDA_CORES * device.clock_hertz
+    if _CLEAR_GAIN * plan["seconds"] <= products / peak:
+        return None
+    return (
+        "in full float32, tensor cores should gain little over CUDA cores on this layer; "
+        "JAXCONV_AUTOTUNE=1 measures both"
+    )

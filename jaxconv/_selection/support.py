@@ -7,7 +7,6 @@ from jaxconv import _native
 from jaxconv._core.convolution import Convolution
 from jaxconv._core.params import Operation, is_symbolic
 from jaxconv._core.tensors import FLOATS
-from jaxconv._selection import precision
 
 # The types of lhs and rhs that the kernels multiply, and those of the outputs that they give.
 KERNEL_TYPES = {
@@ -48,9 +47,6 @@ def refusal(convolution: Convolution, implementation: str) -> str | None:
         return f"the kernels turn {_factors(lhs, rhs)} into {given}, not {result}"
     if convolution.is_quantised and (reason := _quantised_refusal(convolution, implementation)):
         return reason
-    is_depthwise = convolution.w_shape[-2] == 1  # Those kernels keep float32.
-    if implementation != "cpu" and not is_depthwise and (ban := precision.tf32_ban(convolution)):
-        return ban
     for name, value in convolution.geometry().items():
         if is_symbolic(value):
             return f"{name} is {value}, which depends on a symbolic size"

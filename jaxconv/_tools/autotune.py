@@ -32,7 +32,7 @@ def autotune(f: Callable[..., Any], *args: Any) -> Sequence[Row]:
     """
     implementation = "cuda" if on_gpu() else "cpu"
     convolutions = {
-        cache.key_of(convolution): (convolution, ours)
+        cache.key_of(convolution, implementation): (convolution, ours)
         for convolution in dict.fromkeys(call.as_tuned() for call in convolutions_in(f, *args))
         if (ours := candidates(convolution, implementation))
     }

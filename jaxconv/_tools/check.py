@@ -15,7 +15,6 @@ from jaxconv import _native
 from jaxconv._core.convolution import Convolution
 from jaxconv._core.schemes import families
 from jaxconv._primitives import primitive
-from jaxconv._selection.precision import tf32_ban
 from jaxconv._system.devices import cores, kind_of, on_gpu
 from jaxconv._system.settings import keyword
 from jaxconv._tools import record
@@ -120,10 +119,9 @@ def _examine(chosen: Sequence[str], done: Collection[str]) -> Iterator[tuple[str
             continue
         found = [trial for trial in trials(implementation) if _name(trial) not in done]
         if implementation != "cpu":
-            allowed = (trial for trial in found if not tf32_ban(trial[0]))
             outcomes, card = record.load(), kind_of(implementation)
             statuses = record.statuses(outcomes, card, "check", record.built_kernels())
-            found = untested_first(allowed, statuses)
+            found = untested_first(found, statuses)
         for name, _, failure in run_trials(found):
             yield name, (implementation, failure)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from jax import lax
 
 from jaxconv import _native
 from jaxconv._core import boundary
@@ -13,7 +14,9 @@ from jaxconv._core.convolution import Convolution
 from jaxconv._core.fusion import Cotangent, Fusion, Prologue
 from jaxconv._core.params import ConvolutionParams, Operation
 from jaxconv._core.schemes import families
+from jaxconv._selection.precision import any_scheme
 from jaxconv._selection.support import KERNEL_DTYPES
+from jaxconv._tools.float32_trials import with_highest_precision, with_low_limbs
 from jaxconv._tools.reference import references
 from jaxconv._tuning.candidates import Candidate
 
@@ -151,7 +154,8 @@ def _convolutions() -> Iterator[Convolution]:
 
 def _plans(convolution: Convolution, device: Any, scheme: str = "", split_k: int = 0) -> list[Any]:
     try:
-        return _native.cuda.plans(convolution.problem(), device, scheme, split_k)
+        asked = scheme or any_scheme(convolution)
+        return _native.cuda.plans(convolution.problem(), device, asked, split_k)
     except ValueError:
         return []
 
@@ -183,7 +187,7 @@ def _busy_trials(implementation: str, device: Any) -> list[Trial]:
     """Each kernel in each of its operations, fused, and with several tiles for a block."""
     found: dict[Convolution, list[Trial]] = {}  # Trials that share an example follow each other.
     covered: set[tuple[Any, ...]] = set()
-    basic = map(fused, itertools.chain(*map(_variants, _SHAPES_TO_REPEAT)))
+    basic = with_highest_precision(map(fused, itertools.chain(*map(_variants, _SHAPES_TO_REPEAT))))
     for convolution in (*basic, *_with_further_steps(_SHAPES_TO_REPEAT)):
         for plan in _plans(convolution, device, split_k=1):
             if not (convolution.fusion.is_basic or _needs_steps(plan)):
@@ -202,7 +206,7 @@ def _busy_trials(implementation: str, device: Any) -> list[Trial]:
 def _ragged_trials(implementation: str, device: Any) -> Iterator[Trial]:
     """Each shape by default and in each family; each kernel in each type, split and whole."""
     covered: set[tuple[Any, ...]] = set()
-    for convolution in _convolutions():
+    for convolution in with_highest_precision(_convolutions()):
         plans = _plans(convolution, device) + _plans(convolution, device, split_k=2)
         for rank, plan in enumerate(plans):
             uses = {
@@ -270,6 +274,8 @@ def example(convolution: Convolution) -> tuple[list[np.ndarray], list[np.ndarray
         if tensor.name == "segments":  # They count up from zero.
             values = np.cumsum((values == 0) & (np.arange(tensor.shape[1]) > 0), 1)
         operands.append(values.astype(tensor.dtype))
+    if lax.Precision.HIGHEST in convolution.precision:
+        operands = with_low_limbs(convolution, operands)
     results = references(convolution, *operands)
     return operands, [results[t.name].astype(t.dtype) for t in convolution.result_tensors]
 

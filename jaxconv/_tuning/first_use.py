@@ -28,11 +28,12 @@ _tried: set[tuple[Path, str]] = set()  # So that what cannot be saved is not mea
 
 def tune(run: Run, convolution: Convolution, implementation: str, across_hosts: bool) -> None:
     """If measuring fails, it warns and leaves the choice to the defaults."""
+    key = cache.key_of(convolution, implementation)
     if across_hosts:
-        if cache.key_of(convolution) not in hosts.shared_entries(implementation):
+        if key not in hosts.shared_entries(implementation):
             hosts.warn_of_unshared_tuning()
         return
-    kind, key = devices.kind_of(implementation), cache.key_of(convolution)
+    kind = devices.kind_of(implementation)
     attempt = (cache.user_file(kind), key)
     with _one_at_a_time:
         if _is_tuned(kind, key) or attempt in _tried:

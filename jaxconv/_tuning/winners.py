@@ -29,8 +29,9 @@ def save_winner(
     _warn_of_failures(convolution, results)
     best, tuned = fastest(ours, results), cache_entry(ours, results)
     if tuned:
-        kind = kind_of(ours[0].implementation)
-        cache.store(cache.user_file(kind), kind, {cache.key_of(convolution): tuned})
+        implementation = ours[0].implementation
+        kind, key = kind_of(implementation), cache.key_of(convolution, implementation)
+        cache.store(cache.user_file(kind), kind, {key: tuned})
     winner = "" if not tuned else best.name if best and not tuned.use_xla else XLA
     seconds = (results[best.name].seconds if best else None, _xla_seconds(results))
     return Row(str(convolution), winner, *(s and round(s * 1e6, 1) for s in seconds))

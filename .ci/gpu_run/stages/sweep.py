@@ -1,7 +1,9 @@
-"""Times our best few plans for each layer against each other."""
+"""Times our best few plans for each layer against each other, and in full float32 against lax."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+
+from jax import lax
 
 from gpu_run.journal import Finding
 from gpu_run.run import Run
@@ -9,6 +11,7 @@ from jaxconv._core.convolution import Convolution
 from jaxconv._primitives import primitive
 from jaxconv._selection.cache import key_of
 from jaxconv._selection.choice import unproven
+from jaxconv._selection.precision import precise_plans, tf32_ban
 from jaxconv._tools import record
 from jaxconv._tools.bench.layers import OPERATIONS, Layer, custom_layer
 from jaxconv._tools.bench.report import Row
@@ -32,12 +35,23 @@ def _layers(run: Run) -> Iterator[Layer]:
             yield dataclasses.replace(layer, name=name)
 
 
+def _in_full_float32(run: Run) -> Iterator[tuple[str, Convolution]]:
+    """Wherever a tf32x3 kernel of Hopper's would run, whether or not `None` would choose it."""
+    device, highest = planning_device(run.implementation), (lax.Precision.HIGHEST,) * 2
+    for layer in run.layers():
+        for operation in OPERATIONS:
+            convolution = layer.convolution(operation, "float32").replace(precision=highest)
+            if precise_plans(convolution, device)[0]["family"].startswith("hopper"):
+                yield f"{layer.name} {operation} float32 highest", convolution
+
+
 def _convolutions(run: Run) -> Iterator[tuple[str, Convolution]]:
     def bare(dtype: str) -> Iterator[tuple[str, Convolution]]:
         for layer in _layers(run):
             for operation in OPERATIONS:
                 yield f"{layer.name} {operation} {dtype}", layer.convolution(operation, dtype)
 
+    yield from _in_full_float32(run)
     yield from bare("bfloat16")
     for layer in _layers(run):
         yield f"{layer.name} forward bfloat16 fused", fused(layer.convolution("forward"))
@@ -47,6 +61,8 @@ def _convolutions(run: Run) -> Iterator[tuple[str, Convolution]]:
 def _benchmark(name: str, convolution: Convolution, ours: Sequence[Candidate]) -> Benchmark:
     """XLA only vouches for the results: its autotuning would take most of the sweep's time."""
     benchmark = benchmark_of(primitive.run, name, convolution, ours)
+    if tf32_ban(convolution):  # No other stage times lax at this precision.
+        return benchmark
     reference = Runner(benchmark.runners[XLA].function, {"xla_gpu_autotune_level": 0}, timed=False)
     return dataclasses.replace(benchmark, runners={**benchmark.runners, XLA: reference})
 
@@ -67,12 +83,14 @@ def sweep(run: Run) -> Iterator[Finding]:
     benchmarks = (_benchmark(name, *both) for name, both in wanted.items())
     for name, results in run_benchmarks(benchmarks, run.jobs):
         convolution, ours = wanted[name]
-        row = {
+        row: Row = {
             "label": name,
             "key": key_of(convolution),
             "bare": key_of(convolution.unfused()),
             "candidates": [_describe(convolution, c, results[c.name]) for c in ours],
         }
+        if tf32_ban(convolution):
+            row["lax_seconds"] = results[XLA].seconds
         failures = (f"{who}: {result.failure}" for who, result in results.items() if result.failure)
         finding = Finding("sweep", name, row, "; ".join(failures) or None)
         yield run.timed(finding, [result.clock for result in results.values()])

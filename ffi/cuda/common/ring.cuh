@@ -98,14 +98,14 @@ class Ring {
   // A parity tells only two laps apart, so a consumer that skipped ahead must not look at the
   // ring until the other one has caught up.
   __device__ void await_turn(int consumer) {
-    if constexpr (kLayout.ping_pong) {
+    if constexpr (kLayout.take_turns) {
       ptx::mbarrier_wait(turn(consumer), turns_ ^ (consumer == 0));
       turns_ ^= 1;
     }
   }
 
   __device__ static void pass_turn(int consumer) {
-    if constexpr (kLayout.ping_pong) {
+    if constexpr (kLayout.take_turns) {
       __syncwarp();
       if (ptx::lane_index() == 0) ptx::mbarrier_arrive(turn(consumer ^ 1));
     }

@@ -10,6 +10,7 @@ struct RingLayout {
   int cluster;  // Blocks that multicast into each other's stages.
   int consumers, consumer_warps;
   bool ping_pong;    // Two consumers take whole tiles in turn, so only one reads each stage.
+  bool take_turns;   // They multiply one after the other: whole tiles, or else each stage.
   int helper_warps;  // They rework each stage that has landed, before the consumers read it.
 
   // A full, an empty and a ready barrier for each stage, and one for each consumer's turn.

@@ -18,7 +18,7 @@ struct Border {
 
 // The portable family defines this. It refuses the steps that its kernel lacks, so also all those
 // whose results the overwriting would falsify.
-Border plan_border(const Request& request);
+Border plan_border(const Request& request, bool keeps_float32);
 
 bool has_margins(const Problem& problem);
 

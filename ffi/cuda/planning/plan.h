@@ -18,12 +18,15 @@ inline constexpr size_t kWorkspaceAlignment = 256;
 // The kernels count pixels, terms and tiles in 32 bits, and a ragged tile runs past the last.
 inline constexpr int64_t kMaxCount = (int64_t{1} << 31) - (1 << 16);
 
+// In place of a scheme's name: any plan that keeps all the bits of float32. Programs carry it.
+inline constexpr char kFullFloat32[] = "full_float32";
+
 struct Request {
   Problem problem;
   Device device;
   int alignment = 16;  // Of every tensor's address, in bytes; a power of two, 16 at most.
   size_t workspace_bytes = kMaxWorkspaceBytes;  // The selector drops plans that need more.
-  std::string scheme;                           // Empty for any.
+  std::string scheme;                           // Empty for any but the tf32x3 ones.
   int64_t split_k = 0;                          // Zero for any.
 
   auto operator<=>(const Request&) const = default;

@@ -14,16 +14,30 @@ std::mutex mutex;  // Of these two.
 std::map<Request, std::shared_ptr<const Plan>> cache;
 Successors successors;
 
+bool admits(const Request& request, const Kernel& kernel) {
+  if (request.scheme.empty()) return !kernel.is_tf32x3();
+  if (request.scheme == kFullFloat32) return kernel.keeps_float32;
+  return request.scheme == kernel.scheme_name;
+}
+
+// Naming a scheme that keeps float32 asks for that too.
+bool must_keep_float32(const Request& request) {
+  return is_tf32(request.problem.lhs_dtype) &&
+         std::ranges::all_of(all_kernels(), [&](const Kernel& kernel) {
+           return kernel.keeps_float32 || !admits(request, kernel);
+         });
+}
+
 // Gathers plans, and the reasons of the kernels that have none.
 class Offers {
  public:
   explicit Offers(const Request& request) : request_(request) {
-    if (has_margins(request.problem)) attempt("portable", [&] { border_ = plan_border(request); });
+    if (!has_margins(request.problem)) return;
+    attempt("portable", [&] { border_ = plan_border(request, must_keep_float32(request)); });
   }
 
-  void ask(const Kernel& kernel, bool must_keep_float32) {
+  void ask(const Kernel& kernel) {
     const auto planner = [&](const Request& request) {
-      require(kernel.keeps_float32 || !must_keep_float32, "would round float32 to tf32");
       require(kernel.target.covers(request.device.architecture), "needs sm_",
               kernel.target.architecture, kernel.target.is_specific ? "" : " or later",
               ", but the GPU is sm_", request.device.architecture);
@@ -76,12 +90,11 @@ class Offers {
   std::optional<Border> border_;
 };
 
-Plans ranked(const Request& request, bool must_keep_float32 = false) {
+Plans ranked(const Request& request) {
   const Problem& problem = request.problem;
   Offers offers(request);
   for (const Kernel& kernel : all_kernels()) {
-    if (!request.scheme.empty() && request.scheme != kernel.scheme_name) continue;
-    if (kernel.serves(problem)) offers.ask(kernel, must_keep_float32);
+    if (admits(request, kernel) && kernel.serves(problem)) offers.ask(kernel);
   }
   Plans& plans = offers.plans;
   if (plans.empty()) {
@@ -129,9 +142,8 @@ Plans rank_plans(const Request& request) {
     } catch (const std::invalid_argument&) {
     }
   }
-  // Naming such a scheme is how a call asks for all the bits of float32.
-  nearest.scheme.clear();
-  return ranked(nearest, successor->keeps_float32 && is_tf32(request.problem.lhs_dtype));
+  nearest.scheme = must_keep_float32(nearest) ? kFullFloat32 : "";
+  return ranked(nearest);
 }
 
 std::shared_ptr<const Plan> select_plan(const Request& request) {

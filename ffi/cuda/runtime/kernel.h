@@ -30,6 +30,9 @@ struct Kernel {
   bool keeps_float32;  // Or it rounds it to tf32.
   const unsigned char* fatbin;
 
+  // It keeps float32 at three times the work (common/limbs.cuh), so it runs only if asked for.
+  bool is_tf32x3() const { return family.find("tf32x3") != family.npos; }
+
   // No kernel mixes its operands' types, and each writes that type or float32.
   bool serves(const Problem& problem) const {
     const Dtype dtype = problem.lhs_dtype;

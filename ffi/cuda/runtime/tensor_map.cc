@@ -107,8 +107,10 @@ void TensorMap::set_dense_strides() {
   }
 }
 
-void TensorMap::encode_operand(CUtensorMap& map, const Driver& driver, const void* tensor) const {
-  encode(map, driver, tensor, CU_TENSOR_MAP_DATA_TYPE_TFLOAT32);
+void TensorMap::encode_operand(CUtensorMap& map, const Driver& driver, const void* tensor,
+                               int limbs) const {
+  encode(map, driver, tensor,
+         limbs > 1 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32);
 }
 
 void TensorMap::encode_result(CUtensorMap& map, const Driver& driver, const void* tensor) const {

@@ -39,8 +39,10 @@ struct TensorMap {
                                    int channels, int pixels);
 
   // They write in place: the driver wants `map` aligned, and GCC does not align a returned one.
-  // Operands round float32 to tf32. wgmma would truncate, and bias every sum towards zero.
-  void encode_operand(CUtensorMap& map, const Driver& driver, const void* tensor) const;
+  // Operands round float32 to tf32, unless it is to be cut into limbs. wgmma would truncate, and
+  // bias every sum towards zero.
+  void encode_operand(CUtensorMap& map, const Driver& driver, const void* tensor,
+                      int limbs = 1) const;
   void encode_result(CUtensorMap& map, const Driver& driver, const void* tensor) const;
 
   Dtype dtype;

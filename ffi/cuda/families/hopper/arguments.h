@@ -80,7 +80,7 @@ struct ConvolveArguments {
   bool weights_k_contiguous;
   FastDivisor channel_blocks;  // A step of the reduction is one tap of one block of channels.
   int block_channels;
-  int line_tap_step;  // With a halo: from one tap of a step to the next.
+  int line_tap_step;  // From one tap of a step to the next, with a halo; or from limb to limb.
   int last_k_blocks;  // The last block's wgmmas stop at the group's edge.
   FastDivisor wave;   // Clusters that run at once.
   Gather gather;

@@ -130,6 +130,7 @@ class ConvolveTile : public WorkTile<Rows::kLayout> {
     const Pixel cursor = traversal.cursor_at(row);
     for_each_load([&](int channel, const int (&offset)[kMaxRank]) {
       const Stage stage = ring.next_empty();
+      if (kLayout.limbs > 1) ptx::fence_async_proxy();  // Ordinary loads have read the stage.
       Rows::load({stage.a, stage.full}, input, group * input.group_channels + channel, cursor,
                  offset);
       (also(channel, cursor.moved_by(offset)), ...);
@@ -146,7 +147,7 @@ class ConvolveTile : public WorkTile<Rows::kLayout> {
         index += taps_.first[i] + tap[i] * a_.gather.axes[i].tap_step;
       const Stage stage = ring.next_empty(kLayout.a_bytes() + kLayout.b_bytes());
 #pragma unroll
-      for (int i = 0; i < kLayout.k_taps; ++i, index += a_.line_tap_step) {
+      for (int i = 0; i < kLayout.k_taps * kLayout.limbs; ++i, index += a_.line_tap_step) {
         const ptx::LoadDestination to{stage.b + i * kAlong.bytes(), stage.full};
         if (weights_lie_along_k()) {
           Base::template load_b<kAlong>(to, 0, a_.weights, {channel, group, column, index});
@@ -162,7 +163,7 @@ class ConvolveTile : public WorkTile<Rows::kLayout> {
 
   // A fused kernel is built for backward-data if it has the gate, and for forward if it has a halo.
   __device__ bool weights_lie_along_k() const {
-    if (kLayout.fuses == Fuses::kInputGradient) return true;
+    if (kLayout.fuses == Fuses::kInputGradient || kLayout.limbs > 1) return true;
     return !(kLayout.has_slabs() && kLayout.has_halo()) && a_.weights_k_contiguous;
   }
 
@@ -170,12 +171,18 @@ class ConvolveTile : public WorkTile<Rows::kLayout> {
   __device__ void multiply_as(RingOf<kLayout>& ring, Accumulator<kLayout>& accumulator,
                               int count) const {
     constexpr Operand kA = kLayout.a_along_k();
-    int block = a_.channel_blocks.divmod(first_step).remainder;
+    auto next_k_blocks = k_block_counter();
     accumulator.sum_over(ring, count, [&](const Stage& stage) {
-      if (++block == a_.channel_blocks.value) block = 0;
-      const int k_blocks = block == 0 ? a_.last_k_blocks : kLayout.k_blocks();
-      accumulator.template add_product<kDtype, kA, kB>(stage, k_blocks);
+      accumulator.template add_product<kDtype, kA, kB>(stage, next_k_blocks());
     });
+  }
+
+  // Each call of it tells how many k-blocks the next step has.
+  __device__ auto k_block_counter() const {
+    return [this, block = a_.channel_blocks.divmod(first_step).remainder]() mutable {
+      if (++block == a_.channel_blocks.value) block = 0;
+      return block == 0 ? a_.last_k_blocks : kLayout.k_blocks();
+    };
   }
 
  private:

@@ -11,25 +11,49 @@ namespace {
 constexpr double kTileCycles = 2400;  // Finding the tile, and draining the tensor cores.
 constexpr double kPhaseCycles = 500;  // For each buffer.
 
+// A warp's instructions in tf32x3.cuh, by the disassembly, and its waits. Nothing here has been
+// timed.
+constexpr double kLimbCycles = 10;      // For each value of A.
+constexpr double kPromotionCycles = 5;  // For each sum.
+constexpr double kTurnCycles = 200;
+
+// Where the helpers transpose B, they also make its limbs.
+int loaded_b_bytes(const Layout& layout) {
+  return layout.b_bytes() / (layout.transposes ? layout.limbs : 1);
+}
+
 int loaded_bytes(const Layout& layout) {
-  return layout.a_bytes() + layout.b_bytes() / layout.scheme.cluster;
+  return layout.a_bytes() + loaded_b_bytes(layout) / layout.scheme.cluster;
+}
+
+// From one of a consumer's turns to its next.
+double cycles_between_turns(const Layout& layout) {
+  const double values = layout.fragments() * layout.k_blocks() * 4;
+  const double sums = layout.fragments() * layout.scheme.partition.n / 2;
+  return kTurnCycles + values * kLimbCycles + sums * kPromotionCycles;
 }
 
 double step_cycles(const Layout& layout, const Work& work) {
   const auto& [tile, partition, stage, stages, swizzle, double_buffered, cluster] = layout.scheme;
-  const double wgmmas = layout.k_taps * work.k_blocks * stage.m / tile.m * stage.n / tile.n;
+  const double wgmmas =
+      layout.products() * layout.k_taps * work.k_blocks * stage.m / tile.m * stage.n / tile.n;
   const double multiplying = kWgmmaCyclesPerColumn * wgmmas * tile.n;
   // Nothing that transposes has been timed, so it is charged for every byte: TMA's writes, and the
   // helpers' reading and writing of B.
-  const double transposing = layout.transposes * (layout.a_bytes() + 3 * layout.b_bytes());
+  const double transposing =
+      layout.transposes * (layout.a_bytes() + 2 * loaded_b_bytes(layout) + layout.b_bytes());
   const double rewriting = (work.reworking > 0) * 2 * layout.a_bytes();
+  // The products of limbs share one reading of A.
+  const double rows_read = wgmmas * (double(tile.m) / layout.products() + tile.n);
   const double reading =
-      (wgmmas * (tile.m + tile.n) * kKBlockBytes + transposing + rewriting) / kSharedBytesPerCycle;
+      (rows_read * kKBlockBytes + transposing + rewriting) / kSharedBytesPerCycle;
   const double rows = layout.a_bytes() / swizzle;
   const double loading =
       std::max(loaded_bytes(layout) / kL2PortBytesPerCycle, rows * kTmaRowCycles) +
       rows * (work.overhanging * kTmaOverhangCycles + work.straddling * kTmaStraddleCycles);
-  return std::max({multiplying, reading, loading, work.reworking});
+  const double turn =
+      layout.limbs > 1 ? multiplying / kConsumers + cycles_between_turns(layout) : 0;
+  return std::max({multiplying, reading, loading, work.reworking, turn});
 }
 
 double storing_cycles(const Layout& layout, const Work& work, Dtype written) {
@@ -60,8 +84,8 @@ void estimate(Plan& plan, const Request& request, const Layout& layout, const Wo
   const Scheme& scheme = layout.scheme;
   const int size = size_of(problem.lhs_dtype);
   const double steps = work.tiles * scheme.cluster * work.steps;
-  plan.issued_flops = 2 * steps * layout.k_taps * work.k_blocks * scheme.stage.m * scheme.stage.n *
-                      kKBlockBytes / size;
+  plan.issued_flops = 2 * steps * layout.products() * layout.k_taps * work.k_blocks *
+                      scheme.stage.m * scheme.stage.n * kKBlockBytes / size;
   plan.loaded_bytes = steps * loaded_bytes(layout);
 
   const double summing = summing_cycles(layout, work, splits);

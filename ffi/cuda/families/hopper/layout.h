@@ -83,8 +83,11 @@ struct Variant {
   // One more warpgroup rewrites A, and forward and backward-data leave through slabs: see
   // fused.cuh.
   Fuses fuses = Fuses::kNoMore;
+  // With two, float32 keeps all its bits, and a stage holds both limbs of B: see tf32x3.cuh.
+  int limbs = 1;
 
   constexpr int taps() const { return k_taps * m_taps; }
+  constexpr int products() const { return limbs > 1 ? 3 : 1; }  // Of limbs, for each term.
   constexpr bool has_helpers() const { return transposes || fuses != Fuses::kNoMore; }
   constexpr bool has_slabs() const {
     return fuses == Fuses::kValue || fuses == Fuses::kInputGradient;
@@ -100,6 +103,7 @@ inline constexpr Variant kSwappedImageHalo{.k_taps = 3, .swapped = true};
 inline constexpr Variant kSeriesHalo{.k_taps = 4, .series = true};
 inline constexpr Variant kSeriesWeightHalo{.m_taps = 16, .series = true};
 inline constexpr Variant kTf32Weights{.transposes = true};
+inline constexpr Variant kTf32x3{.limbs = 2}, kTf32x3Weights{.transposes = true, .limbs = 2};
 inline constexpr Variant kFusedValue{.fuses = Fuses::kValue};
 inline constexpr Variant kFusedValueHalo{.k_taps = 3, .fuses = Fuses::kValue};
 inline constexpr Variant kGated{.fuses = Fuses::kInputGradient};
@@ -193,7 +197,7 @@ struct Layout : Variant {
   }
 
   constexpr int a_bytes() const { return (k_taps > 1 ? a_along_k() : a_across_k()).bytes(); }
-  constexpr int b_bytes() const { return padded(scheme.stage.n) * scheme.stage_k_bytes(); }
+  constexpr int b_bytes() const { return limbs * padded(scheme.stage.n) * scheme.stage_k_bytes(); }
   constexpr int b_start() const { return round_up(a_bytes(), kSwizzlePeriod); }
   constexpr int stage_bytes() const { return b_start() + b_bytes(); }
 
@@ -235,6 +239,7 @@ struct Layout : Variant {
             .consumers = kConsumers,
             .consumer_warps = kWarpgroupWarps,
             .ping_pong = ping_pong(),
+            .take_turns = ping_pong() || limbs > 1,
             .helper_warps = has_helpers() * kWarpgroupWarps};
   }
   // One for each consumer warp.

@@ -46,12 +46,13 @@ void ConvolvePlan::describe_weights(const Device& device, int64_t columns) {
   weights_ = TensorMap::tiled(
       problem_.lhs_dtype,
       {k_contiguous() ? depth_ : columns, problem_.groups, k_contiguous() ? columns : depth_,
-       problem_.taps()},
+       problem_.taps() * layout_.limbs},
       {b.span / size_of(problem_.lhs_dtype), 1, b.rows / layout_.scheme.cluster, 1});
-  if (!transposes()) return;
-  kernels.push_back(&auxiliary_kernel("transpose"));
-  own_workspace_bytes_ = problem_.w_elements() * sizeof(float);
-  own_seconds_ = kLaunchSeconds + memory_seconds(device, 2 * own_workspace_bytes_);
+  if (!prepares_weights()) return;
+  kernels.push_back(&auxiliary_kernel(layout_.limbs > 1 ? "weight_limbs" : "transpose"));
+  const size_t bytes = problem_.w_elements() * sizeof(float);
+  own_workspace_bytes_ = layout_.limbs * bytes;
+  own_seconds_ = kLaunchSeconds + memory_seconds(device, bytes + own_workspace_bytes_);
 }
 
 // Exact for small problems, and from an even sample of the tiles for large ones.
@@ -135,19 +136,23 @@ int ConvolvePlan::encode_output_maps(const Driver& driver, const void* tensor,
   return schedule_.phases.value;
 }
 
-const void* ConvolvePlan::transpose_weights(const Stream& stream, const Buffers& buffers) const {
+const void* ConvolvePlan::prepare_weights(const Stream& stream, const Buffers& buffers) const {
   constexpr int kSide = TransposeArguments::kSide;
   const TransposeArguments arguments{.source = static_cast<const float*>(buffers.rhs),
                                      .destination = static_cast<float*>(own_workspace(buffers)),
                                      .inputs = int(problem_.group_inputs()),
                                      .groups = int(problem_.groups),
                                      .outputs = int(problem_.group_outputs())};
-  stream.launch(auxiliary_kernel("transpose"),
-                {.blocks = problem_.taps() * problem_.groups * ceil_div(arguments.inputs, kSide) *
-                           ceil_div(arguments.outputs, kSide),
-                 .threads = TransposeArguments::kThreads,
-                 .shared_bytes = sizeof(TransposeArguments::Square)},
-                arguments);
+  const Grid grid{.blocks = problem_.taps() * problem_.groups * ceil_div(arguments.inputs, kSide) *
+                            ceil_div(arguments.outputs, kSide),
+                  .threads = TransposeArguments::kThreads,
+                  .shared_bytes = sizeof(TransposeArguments::Square)};
+  if (layout_.limbs > 1) {
+    stream.launch(*kernels[1], grid,
+                  WeightLimbsArguments{arguments, int(problem_.w_elements()), transposes()});
+  } else {
+    stream.launch(*kernels[1], grid, arguments);
+  }
   return arguments.destination;
 }
 
@@ -164,31 +169,36 @@ void ConvolvePlan::describe_product(ConvolveArguments& a, const Driver& driver,
        .weights_k_contiguous = k_contiguous(),
        .channel_blocks = FastDivisor(blocks()),
        .block_channels = block_channels(),
-       .line_tap_step = gather_.axes[1].tap_step / layout_.k_taps,
+       .line_tap_step =
+           layout_.limbs > 1 ? int(problem_.taps()) : gather_.axes[1].tap_step / layout_.k_taps,
        .last_k_blocks = ceil_div(last_block, k_block_channels()),
        .wave = FastDivisor(clusters_),
        .gather = gather_};
   for (int phase = 0; knows_steps_ && phase < schedule_.phases.value; ++phase) {
     a.steps_of_phase[phase] = steps_of(phase);
   }
-  input_.encode_operand(a.input.map, driver, buffers.lhs);
-  weights_.encode_operand(a.weights, driver, weights);
+  input_.encode_operand(a.input.map, driver, buffers.lhs, layout_.limbs);
+  weights_.encode_operand(a.weights, driver, weights, layout_.limbs);
 }
 
 void ConvolvePlan::launch_kernel(const Stream& stream, const Buffers& buffers) const {
   const Driver& driver = stream.context.driver;
   ConvolveArguments a;
   describe_product(a, driver, buffers,
-                   transposes() ? transpose_weights(stream, buffers) : buffers.rhs);
+                   prepares_weights() ? prepare_weights(stream, buffers) : buffers.rhs);
   a.residual_maps = encode_output_maps(driver, a.output.epilogue.result, a.output_maps);
   encode_output_maps(driver, a.output.epilogue.residual, a.output_maps + a.residual_maps);
-  stream.launch(*kernels[0], grid(/*starts_early=*/transposes()), a);
+  stream.launch(*kernels[0], grid(/*starts_early=*/prepares_weights()), a);
 }
 
 }  // namespace hopper
 
 Plans plan_hopper(const Request& request, const Kernel& kernel) {
   return hopper::ConvolvePlan::offer(request, kernel, {});
+}
+
+Plans plan_hopper_tf32x3(const Request& request, const Kernel& kernel) {
+  return hopper::ConvolvePlan::offer(request, kernel, hopper::kTf32x3);
 }
 
 Plans plan_hopper_halo(const Request& request, const Kernel& kernel) {

@@ -36,8 +36,9 @@ class ConvolvePlan : public PipelinePlan {
     return problem_.operation == Operation::kForward && is_tf32(problem_.rhs_dtype);
   }
   bool k_contiguous() const { return problem_.operation != Operation::kForward || transposes(); }
+  bool prepares_weights() const { return transposes() || layout_.limbs > 1; }
   void describe_weights(const Device& device, int64_t columns);
-  const void* transpose_weights(const Stream& stream, const Buffers& buffers) const;
+  const void* prepare_weights(const Stream& stream, const Buffers& buffers) const;
 
   int steps_of(int phase) const;
   double steps_after_first_lap() const;

@@ -104,8 +104,8 @@ class WeightGradientPlan : public PipelinePlan {
   void launch_kernel(const Stream& stream, const Buffers& buffers) const override {
     const Driver& driver = stream.context.driver;
     WeightGradientArguments arguments = fixed_;
-    input_.encode_operand(arguments.input.map, driver, buffers.lhs);
-    output_gradient_.encode_operand(arguments.output_gradient, driver, buffers.rhs);
+    input_.encode_operand(arguments.input.map, driver, buffers.lhs, layout_.limbs);
+    output_gradient_.encode_operand(arguments.output_gradient, driver, buffers.rhs, layout_.limbs);
     arguments.output = output(buffers);
     output_map_.encode_result(arguments.result, driver, arguments.output.epilogue.result);
     arguments.buffering = buffering_;
@@ -127,6 +127,10 @@ Plans plan_hopper_weights(const Request& request, const Kernel& kernel) {
 
 Plans plan_hopper_tf32_weights(const Request& request, const Kernel& kernel) {
   return hopper::WeightGradientPlan::offer(request, kernel, hopper::kTf32Weights);
+}
+
+Plans plan_hopper_tf32x3_weights(const Request& request, const Kernel& kernel) {
+  return hopper::WeightGradientPlan::offer(request, kernel, hopper::kTf32x3Weights);
 }
 
 Plans plan_hopper_halo_weights(const Request& request, const Kernel& kernel) {

@@ -14,8 +14,9 @@ namespace jaxconv::cuda::hopper {
 
 inline constexpr int kSquareSide = 32, kSquareSpan = kSquareSide * sizeof(float);
 
-// For one warp. Each lane takes a channel, which becomes a row.
-__device__ inline void transpose_square(uint32_t square) {
+// For one warp. Each lane takes a channel, which becomes a row. `store(address, four values)`
+// writes it.
+__device__ inline void transpose_square(uint32_t square, auto store) {
   const int lane = ptx::lane_index();
   float values[kSquareSide];
 #pragma unroll
@@ -28,20 +29,19 @@ __device__ inline void transpose_square(uint32_t square) {
 #pragma unroll
   for (int vector = 0; vector < kSquareSide / 4; ++vector) {
     const float* first = values + vector / 2 * 8 + vector % 2;
-    ptx::store_shared_16(square + (row ^ vector * 16), {first[0], first[2], first[4], first[6]});
+    store(square + (row ^ vector * 16), float4{first[0], first[2], first[4], first[6]});
   }
 }
 
+// Brings a thread's share of A into registers.
 template <Layout kLayout>
-class ProductFromRegisters {
-  static constexpr int kFragments = kLayout.fragments(), kHalf = kLayout.k_blocks() / 2;
-  static constexpr Operand kA = kLayout.a_across_k(), kB = kLayout.b_along_k();
+class SquareReader {
+  static constexpr Operand kA = kLayout.a_across_k();
   static_assert(kA.rows == kSquareSide && kA.span == kSquareSpan);
 
  public:
-  __device__ explicit ProductFromRegisters(Accumulator<kLayout>& accumulator)
-      : accumulator_(accumulator) {
-    const int lane = ptx::lane_index(), row = accumulator.warp_row(0);
+  __device__ explicit SquareReader(const Partition<kLayout>& partition) {
+    const int lane = ptx::lane_index(), row = partition.warp_row(0);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int pixel = lane % 4 * 2 + i / 2, channel = row % kSquareSide + i % 2 * 8 + lane / 4;
@@ -49,6 +49,27 @@ class ProductFromRegisters {
                     swizzled(pixel * kSquareSpan + channel * 4, kSquareSpan);
     }
   }
+
+  __device__ void read(float (&a)[4], const Stage& stage, int fragment, int k_block) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      a[i] = ptx::load_shared(stage.a + offsets_[i] +
+                              Operand(kA).offset(fragment * kFragmentRows, k_block));
+    }
+  }
+
+ private:
+  uint32_t offsets_[4];  // Of the thread's four values of the first wgmma.
+};
+
+template <Layout kLayout>
+class ProductFromRegisters {
+  static constexpr int kFragments = kLayout.fragments(), kHalf = kLayout.k_blocks() / 2;
+  static constexpr Operand kB = kLayout.b_along_k();
+
+ public:
+  __device__ explicit ProductFromRegisters(Accumulator<kLayout>& accumulator)
+      : accumulator_(accumulator), reader_(accumulator) {}
 
   // A wgmma owns its registers until it ends, so one half of a step loads while the other runs.
   __device__ void add(const Stage& stage) {
@@ -62,10 +83,9 @@ class ProductFromRegisters {
   __device__ void add_half(const Stage& stage, int first_k_block) {
     float a[kHalf][kFragments][4];
 #pragma unroll
-    for (int i = 0; i < kHalf * kFragments * 4; ++i) {
-      const int k = i / 4 / kFragments, f = i / 4 % kFragments;
-      a[k][f][i % 4] = ptx::load_shared(stage.a + offsets_[i % 4] +
-                                        Operand(kA).offset(f * kFragmentRows, first_k_block + k));
+    for (int i = 0; i < kHalf * kFragments; ++i) {
+      const int k = i / kFragments, f = i % kFragments;
+      reader_.read(a[k][f], stage, f, first_k_block + k);
     }
     const uint64_t b = descriptor_of<kB>(stage.b, accumulator_.first_column());
     ptx::wgmma_fence();
@@ -79,7 +99,7 @@ class ProductFromRegisters {
   }
 
   Accumulator<kLayout>& accumulator_;
-  uint32_t offsets_[4];  // Of the thread's four values of the first wgmma.
+  const SquareReader<kLayout> reader_;
 };
 
 }  // namespace jaxconv::cuda::hopper

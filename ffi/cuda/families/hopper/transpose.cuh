@@ -14,9 +14,13 @@ struct Transpose {
   static constexpr int kBlocksPerMultiprocessor = 4;
   static constexpr int kSide = Arguments::kSide;
 
-  // One block turns one square.
   __device__ static void run(const Arguments& a) {
     ptx::let_next_kernel_start();
+    transpose(a, [&](int64_t index, float value) { a.destination[index] = value; });
+  }
+
+  // One block turns one square.
+  __device__ static void transpose(const Arguments& a, auto store) {
     auto& square = *reinterpret_cast<Arguments::Square*>(ptx::shared_memory());
     const int output_squares = ceil_div(a.outputs, kSide),
               input_squares = ceil_div(a.inputs, kSide);
@@ -39,7 +43,7 @@ struct Transpose {
       const int o = first + threadIdx.x / kSide;
       if (output + o >= a.outputs || input + lane >= a.inputs) continue;
       const int64_t row = (tap * a.outputs + output + o) * a.groups + group;
-      a.destination[row * a.inputs + input + lane] = square[lane][o];
+      store(row * a.inputs + input + lane, square[lane][o]);
     }
   }
 };

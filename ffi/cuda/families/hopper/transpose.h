@@ -14,4 +14,9 @@ struct TransposeArguments {
   int inputs, groups, outputs;
 };
 
+struct WeightLimbsArguments : TransposeArguments {
+  int elements;     // Of one limb. A workspace holds fewer than 2^31.
+  bool transposes;  // Or backward-data takes them in the order that they have.
+};
+
 }  // namespace jaxconv::cuda

@@ -86,12 +86,16 @@ class WeightGradientTile : public WorkTile<kTileLayout> {
   }
 
   __device__ void rework(RingOf<kLayout>& ring, int warp) const {
+    transpose_b(ring, warp, [](uint32_t at, float4 values) { ptx::store_shared_16(at, values); });
+  }
+
+  __device__ void transpose_b(RingOf<kLayout>& ring, int warp, auto store) const {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       ring.rework_next([&](const Stage& stage) {
 #pragma unroll 1
         for (int chunk = warp; chunk < kB.chunks; chunk += kWarpgroupWarps) {
-          transpose_square(stage.b + chunk * kB.chunk_bytes());
+          transpose_square(stage.b + chunk * kB.chunk_bytes(), store);
         }
         ptx::fence_async_proxy();
       });

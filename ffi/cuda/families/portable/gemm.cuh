@@ -9,7 +9,8 @@
 
 namespace jaxconv::cuda {
 
-template <Scheme kScheme, Operation kOperation, Dtype kDtype>
+template <Scheme kScheme, Operation kOperation, Dtype kDtype,
+          template <Dtype, int, int> class AccumulatorOf = Accumulator>
 struct PortableGemm {
   using Arguments = GemmArguments;
   static constexpr GemmLayout kLayout{kScheme};
@@ -45,7 +46,7 @@ struct PortableGemm {
   using AReader = FragmentReader<typename Loader::ATile, kDtype, Side::kLeft, Loader::kAAlongK>;
   using BReader = FragmentReader<typename Loader::BTile, kDtype, Side::kRight, Loader::kBAlongK>;
   using Operands = Fragments<kRowBlocks, kColumnBlocks>;
-  using Sums = Accumulator<kDtype, kRowBlocks, kColumnBlocks>;
+  using Sums = AccumulatorOf<kDtype, kRowBlocks, kColumnBlocks>;
 
   __device__ static int warp_m() {
     return threadIdx.x / 32 / (kN / kScheme.partition.n) * kScheme.partition.m;

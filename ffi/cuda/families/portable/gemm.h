@@ -65,9 +65,9 @@ struct GemmLayout {
   }
   // Borders are small, so the scheme with the smallest tile is the one that holds scalar.cuh too.
   constexpr bool has_scalar_body() const { return scheme.stage.n == 32; }
-  // As many as the registers allow.
-  constexpr int blocks_per_multiprocessor() const {
-    const int sums = scheme.partition.m * scheme.partition.n / 32;
+  // As many as the registers allow. A kernel that promotes its sums holds them twice.
+  constexpr int blocks_per_multiprocessor(bool promotes = false) const {
+    const int sums = (1 + promotes) * scheme.partition.m * scheme.partition.n / 32;
     return (sums > 64 ? 256 : sums > 32 ? 384 : 512) / threads();
   }
 };

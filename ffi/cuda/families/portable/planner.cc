@@ -14,6 +14,9 @@ constexpr int kTf32ReadInstructions = 10;  // For what one ldmatrix does in 16 b
 constexpr int kStepInstructions = 50, kSetupInstructions = 300;
 constexpr int kSumInstructions = 8;  // To finish and store one sum of each lane.
 
+// In tf32x3.cuh: to make the limbs of a value, and to promote a sum.
+constexpr int kLimbInstructions = 9, kPromotionInstructions = 5;
+
 constexpr int kACopySharedCycles = 2, kSumSharedCycles = 3;
 
 // Cycles of waiting. Copies of 2 bytes pass through registers, a few at a time.
@@ -151,9 +154,9 @@ class GemmPlanner : PointerPlanner<GemmLayout> {
     const Extent& stage = kernel_.scheme.stage;
     const bool is_scalar = a_.scalar.is_wanted;
     return {.grid = {tiles() * splits, layout_.threads(), is_scalar ? 0 : layout_.shared_bytes()},
-            .most_resident = layout_.blocks_per_multiprocessor(),
+            .most_resident = most_resident(),
             .cost = is_scalar ? scalar_cost(each) : block_cost(each),
-            .issued_flops = is_scalar ? 0 : 2. * stage.m * stage.n * step_k_ * steps,
+            .issued_flops = is_scalar ? 0 : 2. * products() * stage.m * stage.n * step_k_ * steps,
             .loaded_bytes = loaded_bytes(),
             .splits = splits,
             .bandwidth_share = kBandwidthShare};
@@ -196,9 +199,11 @@ class GemmPlanner : PointerPlanner<GemmLayout> {
     return a;
   }
 
+  int products() const { return kernel_.is_tf32x3() ? 3 : 1; }  // Of limbs, for each term.
+  int most_resident() const { return layout_.blocks_per_multiprocessor(kernel_.is_tf32x3()); }
+
   int64_t slots() const {
-    return resident_blocks(request_.device, layout_.shared_bytes(),
-                           layout_.blocks_per_multiprocessor()) *
+    return resident_blocks(request_.device, layout_.shared_bytes(), most_resident()) *
            request_.device.multiprocessors;
   }
 
@@ -240,22 +245,24 @@ class GemmPlanner : PointerPlanner<GemmLayout> {
     const auto& [tile, partition, stage, stages, swizzle, double_buffered, cluster] =
         kernel_.scheme;
     const double warps = layout_.threads() / 32, k_blocks = layout_.k_bytes() / 32;
-    const double mmas = k_blocks * stage.m * stage.n / (tile.m * tile.n);
+    const double mmas = products() * k_blocks * stage.m * stage.n / (tile.m * tile.n);
     const double blocks_read = k_blocks * warps * (partition.m + partition.n) / 16;
     // Copies by a whole warp.
     const double a_copies = stage.m * layout_.k_bytes() / (32. * a_.gathered.copy_bytes);
     const double b_copies = stage.n * layout_.k_bytes() / (32. * a_.dense.copy_bytes);
     const double located = a_.boundary.is_present * (a_copies + pixels_in_k_ * b_copies);
     const double compared = problem_.fusion.has(kSegments) * a_copies;
+    const double sums = stage.m * stage.n / 32.;
+    const double on_limbs = kernel_.is_tf32x3() * (4 * blocks_read * kLimbInstructions +
+                                                   k_blocks * sums * kPromotionInstructions);
     const double instructions =
-        (kLocatedCopyInstructions - kACopyInstructions) * located +
+        on_limbs + (kLocatedCopyInstructions - kACopyInstructions) * located +
         kSegmentInstructions * compared + mmas +
         blocks_read * (is_tf32(problem_.lhs_dtype) ? kTf32ReadInstructions : 1) +
         kACopyInstructions * a_copies + kBCopyInstructions * b_copies + kStepInstructions * warps;
     const double waited_copies =
         a_copies * (a_.gathered.copy_bytes == 2) + b_copies * (a_.dense.copy_bytes == 2);
     const double locating = (kLocatedCopyCycles * located + kSegmentCycles * compared) / warps;
-    const double sums = stage.m * stage.n / 32.;
     return {.tensor = steps * mmas * mma_cycles_,
             .issue = (steps * instructions + kSumInstructions * sums + kSetupInstructions * warps) /
                      kIssuedPerCycleInGemm,
@@ -282,16 +289,23 @@ Plans plan_portable(const Request& request, const Kernel& kernel) {
   return GemmPlanner(request, kernel, Coverage::kWhole).plans();
 }
 
-Border plan_border(const Request& whole) {
+Plans plan_portable_tf32x3(const Request& request, const Kernel& kernel) {
+  return plan_portable(request, kernel);
+}
+
+Border plan_border(const Request& whole, bool keeps_float32) {
   require_indexable(whole.problem);
   Request request = whole;
   Problem& problem = request.problem;
   if (problem.operation == Operation::kBackwardWeight) problem.result_dtype = Dtype::kFloat32;
+  // The scalar body keeps float32 anyway.
+  const bool is_scalar = problem.group_inputs() == 1;
+  const std::string_view family = keeps_float32 && !is_scalar ? "portable_tf32x3" : "portable";
   std::optional<Border> best;
   for (const Kernel& kernel : all_kernels()) {
     const GemmLayout layout{kernel.scheme};
-    if (kernel.family != "portable" || !kernel.serves(problem)) continue;
-    if (problem.group_inputs() == 1 && !layout.has_scalar_body()) continue;
+    if (kernel.family != family || !kernel.serves(problem)) continue;
+    if (is_scalar && !layout.has_scalar_body()) continue;
     if (layout.shared_bytes() > request.device.shared_bytes) continue;
     const Border border = GemmPlanner(request, kernel, Coverage::kBorder).border();
     if (!border.plan) return border;
