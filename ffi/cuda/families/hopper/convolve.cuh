@@ -171,18 +171,12 @@ class ConvolveTile : public WorkTile<Rows::kLayout> {
   __device__ void multiply_as(RingOf<kLayout>& ring, Accumulator<kLayout>& accumulator,
                               int count) const {
     constexpr Operand kA = kLayout.a_along_k();
-    auto next_k_blocks = k_block_counter();
+    int block = a_.channel_blocks.divmod(first_step).remainder;
     accumulator.sum_over(ring, count, [&](const Stage& stage) {
-      accumulator.template add_product<kDtype, kA, kB>(stage, next_k_blocks());
-    });
-  }
-
-  // Each call of it tells how many k-blocks the next step has.
-  __device__ auto k_block_counter() const {
-    return [this, block = a_.channel_blocks.divmod(first_step).remainder]() mutable {
       if (++block == a_.channel_blocks.value) block = 0;
-      return block == 0 ? a_.last_k_blocks : kLayout.k_blocks();
-    };
+      const int k_blocks = block == 0 ? a_.last_k_blocks : kLayout.k_blocks();
+      accumulator.template add_product<kDtype, kA, kB>(stage, k_blocks);
+    });
   }
 
  private:

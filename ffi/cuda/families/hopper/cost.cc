@@ -13,8 +13,8 @@ constexpr double kPhaseCycles = 500;  // For each buffer.
 
 // A warp's instructions in tf32x3.cuh, by the disassembly, and its waits. Nothing here has been
 // timed.
-constexpr double kLimbCycles = 10;      // For each value of A.
-constexpr double kPromotionCycles = 5;  // For each sum.
+constexpr double kLimbInstructions = 10;      // For each value of A.
+constexpr double kPromotionInstructions = 5;  // For each sum.
 constexpr double kTurnCycles = 200;
 
 // Where the helpers transpose B, they also make its limbs.
@@ -30,7 +30,8 @@ int loaded_bytes(const Layout& layout) {
 double cycles_between_turns(const Layout& layout) {
   const double values = layout.fragments() * layout.k_blocks() * 4;
   const double sums = layout.fragments() * layout.scheme.partition.n / 2;
-  return kTurnCycles + values * kLimbCycles + sums * kPromotionCycles;
+  const double instructions = values * kLimbInstructions + sums * kPromotionInstructions;
+  return kTurnCycles + instructions * kWarpgroupWarps / kIssuedPerCycle;
 }
 
 double step_cycles(const Layout& layout, const Work& work) {

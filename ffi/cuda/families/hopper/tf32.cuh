@@ -50,12 +50,14 @@ class SquareReader {
     }
   }
 
+  __device__ float value(const Stage& stage, int fragment, int k_block, int i) const {
+    return ptx::load_shared(stage.a + offsets_[i] +
+                            Operand(kA).offset(fragment * kFragmentRows, k_block));
+  }
+
   __device__ void read(float (&a)[4], const Stage& stage, int fragment, int k_block) const {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      a[i] = ptx::load_shared(stage.a + offsets_[i] +
-                              Operand(kA).offset(fragment * kFragmentRows, k_block));
-    }
+    for (int i = 0; i < 4; ++i) a[i] = value(stage, fragment, k_block, i);
   }
 
  private:
@@ -83,9 +85,9 @@ class ProductFromRegisters {
   __device__ void add_half(const Stage& stage, int first_k_block) {
     float a[kHalf][kFragments][4];
 #pragma unroll
-    for (int i = 0; i < kHalf * kFragments; ++i) {
-      const int k = i / kFragments, f = i % kFragments;
-      reader_.read(a[k][f], stage, f, first_k_block + k);
+    for (int i = 0; i < kHalf * kFragments * 4; ++i) {
+      const int k = i / 4 / kFragments, f = i / 4 % kFragments;
+      a[k][f][i % 4] = reader_.value(stage, f, first_k_block + k, i % 4);
     }
     const uint64_t b = descriptor_of<kB>(stage.b, accumulator_.first_column());
     ptx::wgmma_fence();

@@ -128,12 +128,20 @@ class ProductOfLimbs {
 template <Scheme kScheme>
 struct ConvolveLimbsTile : ConvolveTile<Im2colRows<kScheme, kTf32x3>> {
   using Base = ConvolveTile<Im2colRows<kScheme, kTf32x3>>;
-  using Base::Base, Base::kLayout;
+  using Base::kLayout;
+
+  __device__ ConvolveLimbsTile(const ConvolveArguments& a, int index) : Base(a, index), a_(a) {}
 
   __device__ void multiply(RingOf<kLayout>& ring, Accumulator<kLayout>& accumulator) const {
-    ProductOfLimbs<kLayout, RowReader<kLayout>>(accumulator)
-        .sum_over(ring, this->steps, this->k_block_counter());
+    int block = a_.channel_blocks.divmod(this->first_step).remainder;
+    ProductOfLimbs<kLayout, RowReader<kLayout>>(accumulator).sum_over(ring, this->steps, [&] {
+      if (++block == a_.channel_blocks.value) block = 0;
+      return block == 0 ? a_.last_k_blocks : kLayout.k_blocks();
+    });
   }
+
+ private:
+  const ConvolveArguments& a_;
 };
 
 template <Scheme kScheme>
