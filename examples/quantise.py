@@ -6,6 +6,7 @@ the comparison with float32 use views of one photograph; a real model needs a fe
 """
 
 import argparse
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,10 @@ import qwix
 from classify import MODEL, PHOTOGRAPH, ResNet50, load_image, load_variables, run
 
 import jaxconv
+
+DYNAMIC: Any = {"op_names": ["conv_general_dilated"], "weight_qtype": "int8", "act_qtype": "int8"}
+# With a zero point, the output of a ReLU uses all 256 values.
+STATIC: Any = DYNAMIC | {"act_static_scale": True, "act_calibration_method": "minmax"}
 
 
 def views_of(image: jax.Array, seed: int, count: int) -> jax.Array:
@@ -29,19 +34,21 @@ def views_of(image: jax.Array, seed: int, count: int) -> jax.Array:
     return jnp.stack(views)
 
 
-def quantised(variables: Any, calibration: jax.Array | None) -> tuple[Any, Any]:
+@jax.jit
+def ranges_in(variables: Any, images: jax.Array) -> Any:
+    """Of each convolution's input. qwix notes them in the forward pass of a training step."""
+    observer = qwix.quantize_model(ResNet50(), qwix.QtProvider([qwix.QtRule(**STATIC)]))
+    empty = jax.eval_shape(observer.init, jax.random.key(0), images)["quant_stats"]
+    start = variables | {"quant_stats": jax.tree.map(jnp.zeros_like, empty)}
+    forward = functools.partial(observer.apply, start, mutable="quant_stats")
+    with jaxconv.patch():
+        return jax.vjp(forward, images, has_aux=True)[2]["quant_stats"]
+
+
+def quantised(variables: Any, ranges: Any) -> tuple[Any, Any]:
     """The model and its variables. This is plain qwix, which knows nothing of jaxconv."""
-    rule = {"op_names": ["conv_general_dilated"], "weight_qtype": "int8", "act_qtype": "int8"}
-    options: Any = rule | {"act_static_scale": calibration is not None}
-    ranges = {}
-    if calibration is not None:
-        observer = qwix.quantize_model(ResNet50(), qwix.QtProvider([qwix.QtRule(**options)]))
-        key, x = jax.random.key(0), calibration
-        empty = jax.eval_shape(observer.init, key, x)["quant_stats"]
-        start = variables | {"quant_stats": jax.tree.map(jnp.zeros_like, empty)}
-        observe = jaxconv.optimize(lambda v, x: observer.apply(v, x, mutable="quant_stats")[1])
-        ranges = jax.jit(observe)(start, x)["quant_stats"]
-    model = qwix.quantize_model(ResNet50(), qwix.PtqProvider([qwix.QuantizationRule(**options)]))
+    rule = qwix.QuantizationRule(**STATIC if ranges else DYNAMIC)
+    model = qwix.quantize_model(ResNet50(), qwix.PtqProvider([rule]))
     shapes = jax.eval_shape(model.init, jax.random.key(0), jnp.zeros((1, 224, 224, 3)))["params"]
     return model, variables | {"params": qwix.quantize_params(variables["params"], shapes, ranges)}
 
@@ -57,8 +64,8 @@ def main() -> None:
     variables, views = load_variables(), views_of(x, seed=0, count=16)
     models = {
         "float32": (ResNet50(), variables),
-        "int8, dynamic": quantised(variables, None),
-        "int8, static": quantised(variables, views_of(x, seed=1, count=8)[:, 0]),
+        "int8, dynamic": quantised(variables, {}),
+        "int8, static": quantised(variables, ranges_in(variables, views_of(x, 1, 8)[:, 0])),
     }
 
     print(f"{'':14}{'Time':>10}{'Speed':>7}  {'Same class':12}{'Correlation':13}Runs on")
