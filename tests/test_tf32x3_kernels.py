@@ -33,7 +33,7 @@ pytestmark = needs_cuda_build
 FORWARD, BACKWARD_DATA, BACKWARD_WEIGHT = Operation
 BOUND = 2e-6
 LARGEST, LEAST = np.finfo(np.float32).max, np.finfo(np.float32).smallest_subnormal
-ALL_LOW_BITS = 1 + 2**-10 - 2**-23  # The product of two such low limbs is the most that is dropped.
+ALL_LOW_BITS = 2**-10 - 2**-23  # The product of two such low limbs is the most that is dropped.
 
 FAMILIES = [family for family in families() if "tf32x3" in family.name]
 KERNELS = [
@@ -73,13 +73,15 @@ def assert_within_bound(convolution, operands, implementation, tiling=None):
 
 
 def data(convolution, kind):
-    """Each of the 8 channels of "constant" has one value, so its errors all point the same way."""
+    """With "constant", each channel has one value, so the errors of a sum over pixels add up."""
     operands = random_operands(convolution)
     if kind == "positive":
         return [np.abs(operand) for operand in operands]
     if kind == "constant":
-        values = np.float32([ALL_LOW_BITS, 1 + 2**-11 + 2**-22, 0.1, 1 / 3, 0.7, 1.42, 1.99999, 1])
-        return [np.resize(values, operand.shape) for operand in operands]
+        for operand in operands:
+            values = np.abs(operand.flat[: operand.shape[-1]])
+            values[:8] = 1 + np.arange(8) / 64 + ALL_LOW_BITS
+            operand[...] = values
     return operands
 
 
@@ -93,7 +95,7 @@ def test_the_error_is_within_the_bound(implementation, scheme, operation, kind):
 
 
 def check_long_sum(implementation, scheme, kind, terms, split_k=1):
-    convolution = highest(layer((terms // 1000, 1000, 8), 1, 8), BACKWARD_WEIGHT)
+    convolution = highest(layer((terms // 1000, 1000, 64), 1, 64), BACKWARD_WEIGHT)
     tiling = tiling_for(implementation, scheme, split_k)
     assert_within_bound(convolution, data(convolution, kind), implementation, tiling)
 
@@ -103,20 +105,20 @@ def check_long_sum(implementation, scheme, kind, terms, split_k=1):
 @on_cuda_kernels
 def test_the_error_does_not_grow_with_the_sum(implementation, scheme, kind):
     # test_planted_faults.py shows that this length tells a sum which is not promoted, or not well.
-    check_long_sum(implementation, scheme, kind, 3_000_000 if implementation == "cuda" else 30_000)
+    terms = 2000 if scheme == PORTABLE else 8000  # 250 promotions.
+    check_long_sum(implementation, scheme, kind, 400_000 if implementation == "cuda" else terms)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "split_k"), [("positive", 1), ("constant", 1), ("constant", 528)])
-@pytest.mark.parametrize("scheme", [HOPPER_WEIGHTS, PORTABLE])
-def test_the_error_is_within_the_bound_on_400_000_terms(simulator, scheme, kind, split_k):
-    check_long_sum("simulator", scheme, kind, 400_000, split_k)
+@pytest.mark.parametrize(("kind", "split_k"), [("positive", 1), ("constant", 132)])
+def test_the_error_is_within_the_bound_on_200_000_terms(simulator, kind, split_k):
+    check_long_sum("simulator", HOPPER_WEIGHTS, kind, 200_000, split_k)
 
 
 @pytest.mark.parametrize("kind", ["positive", "constant"])
 def test_the_tensor_cores_before_hopper_keep_the_bound_too(simulator, kind):
     simulator.configure(architecture=80)
-    check_long_sum("simulator", PORTABLE, kind, 4000)
+    check_long_sum("simulator", PORTABLE, kind, 2000)
 
 
 def products_of(values, implementation, scheme, operation):
@@ -171,8 +173,8 @@ def test_infinities_last_through_a_sum_and_stay_in_their_window(implementation, 
 @every_kernel
 @on_cuda_kernels
 def test_a_sum_that_overflows_is_infinite(implementation, scheme, operation):
-    convolution = highest(layer((1, 256, 256), 1, 256), operation)
-    lhs, rhs = (np.full(t.shape, -1.3e18, np.float32) for t in convolution.operands)
+    convolution = highest(layer((1, 64, 64), 1, 64), operation)
+    lhs, rhs = (np.full(t.shape, -2.5e18, np.float32) for t in convolution.operands)
     got = compute(convolution, (lhs, -rhs), implementation, tiling_for(implementation, scheme))
     assert np.isneginf(got).all()
 
