@@ -144,7 +144,10 @@ def test_the_full_size_work_is_planned_and_skips_what_any_card_has_timed(run, mo
         run.attempted.update((finding.kind, finding.name) for finding in notes)
         notes = list(timings.timings(run))
     assert notes == []
-    assert len(benchmarks) == 108 + 36 + 108
+    highest = [benchmark for benchmark in benchmarks if benchmark.name.endswith("highest")]
+    assert len(benchmarks) - len(highest) == 108 + 36 + 108
+    assert {b.runners["xla"].timed for b in highest} == {True}
+    assert all(any("hopper_tf32x3" in name for name in b.runners) for b in highest)
     swept = {benchmark.name: benchmark.runners for benchmark in benchmarks}
     # The simulator has an H100's chip, so its present plans are the H100's.
     for layer in run.layers()[:18:6]:
@@ -170,7 +173,7 @@ def test_the_sanitizer_vouches_only_for_what_it_launched(run, executed):
     assert [f.name for f in findings if f.kind == journal.NOTE] == ["sanitizer expand"]
     found = {f.value["subject"]: f.failure for f in findings if f.kind == "outcomes"}
     assert {command[0] for command in executed} == {"compute-sanitizer"}
-    portable = {symbol for symbol in record.built_kernels() if "portable" in symbol}
+    portable = {s for s in record.built_kernels() if re.match(r"jaxconv_portable_\d", s)}
     assert {symbol for symbol in found if found[symbol]} == portable
     assert found.keys() - portable == {"jaxconv_reduce"}
 
