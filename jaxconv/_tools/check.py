@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 
 from jaxconv import _native
 from jaxconv._core.convolution import Convolution
@@ -67,7 +68,8 @@ def _name(trial: Trial) -> str:
     convolution, candidate = trial
     prologue = convolution.fusion.prologue
     per_image = " per image" if prologue and prologue.affine == "image" else ""
-    return f"{candidate.implementation} {convolution}{per_image}, {candidate.name}"
+    highest = " highest" * (lax.Precision.HIGHEST in convolution.precision)
+    return f"{candidate.implementation} {convolution}{per_image}{highest}, {candidate.name}"
 
 
 def untested_first(found: Iterable[Trial], statuses: Mapping[str, str]) -> list[Trial]:
