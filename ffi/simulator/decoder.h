@@ -14,7 +14,7 @@ struct Type {
   enum Kind { kBits, kUnsigned, kSigned, kFloat, kPredicate } kind;
   int bits;
   FloatFormat format{};
-  int count = 1;  // Two for f16x2 and bf16x2.
+  int count = 1;  // Two for f16x2 and its like.
 
   int bytes() const { return bits / 8; }
   // To 64 bits, by sign or by zeros.

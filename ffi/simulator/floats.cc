@@ -19,7 +19,7 @@ double FloatFormat::decode(uint64_t value) const {
   const int top = (1 << exponent_bits) - 1, exponent = value >> fraction_bits & top;
   const int64_t one = 1 << fraction_bits, fraction = value & (one - 1);
   double magnitude = fraction ? NAN : INFINITY;
-  if (exponent != top) {
+  if (exponent != top || (!has_infinity && fraction != one - 1)) {
     const int scale = std::max(exponent, 1) - 1 + min_exponent() - fraction_bits;
     magnitude = (exponent ? one + fraction : fraction) * power_of_two(scale);
   }
@@ -29,7 +29,7 @@ double FloatFormat::decode(uint64_t value) const {
 uint64_t FloatFormat::encode(double value, Rounding rounding) const {
   const uint64_t source = std::bit_cast<uint64_t>(value);
   if (*this == kF64) return source;
-  const uint64_t sign_bit = 1ull << (bits() - 1), infinity = sign_bit - (1ull << fraction_bits);
+  const uint64_t sign_bit = 1ull << (bits() - 1), infinity = past_largest();
   if (std::isnan(value)) return sign_bit - 1;  // The GPU's canonical NaN.
   const bool negative = source >> 63;
   const uint64_t sign = negative ? sign_bit : 0;

@@ -9,6 +9,7 @@ enum class Rounding { kNearestEven, kTowardZero, kDown, kUp, kNearestAway };
 
 struct FloatFormat {
   int exponent_bits = 0, fraction_bits = 0;
+  bool has_infinity = true;  // Or the top exponent has numbers too, and one NaN.
 
   constexpr int bits() const { return 1 + exponent_bits + fraction_bits; }
   constexpr int min_exponent() const { return 2 - (1 << (exponent_bits - 1)); }
@@ -19,9 +20,16 @@ struct FloatFormat {
   uint64_t encode(double value, Rounding rounding = Rounding::kNearestEven) const;
   // Subnormal values become zero.
   double flush(double value) const;
+  double largest() const { return decode(past_largest() - 1); }
+
+ private:
+  constexpr uint64_t past_largest() const {
+    return (1ull << (bits() - 1)) - (has_infinity ? 1ull << fraction_bits : 1);
+  }
 };
 
 inline constexpr FloatFormat kF16{5, 10}, kBf16{8, 7}, kTf32{8, 10}, kF32{8, 23}, kF64{11, 52};
+inline constexpr FloatFormat kE4m3{4, 3, false}, kE5m2{5, 2};
 
 // tf32 occupies the top of a word.
 inline constexpr int kTf32Shift = kF32.fraction_bits - kTf32.fraction_bits;

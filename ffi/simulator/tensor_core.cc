@@ -16,6 +16,8 @@ using Words = uint32_t __attribute__((vector_size(32), may_alias));
 constexpr int kZeroExponent = -1000, kSpecialExponent = 10000;
 // Between these, every term that counts is a normal float32 all the way.
 constexpr int kLowestPlain = -90, kHighestPlain = 100;
+// Of fp8's terms and sums on Hopper, as Microsoft's MMA-Sim has it. No probe has confirmed it yet.
+constexpr int kFp8FractionBits = 13;
 
 // Vectors go by reference, because the two builds would pass them in different registers.
 [[gnu::always_inline]] inline void exponents_of(const Words& bits, int lowest, Integers& result) {
@@ -98,6 +100,9 @@ JAXCONV_VECTORISED void widen(Panel& panel, int depth, FloatFormat format, uint3
       const Words subnormal = Words(__builtin_convertvector(Integers(fraction), Floats) * 0x1p-24f);
       const Words normal = (field == 31 ? 255 : field + 112) << 23 | fraction << 13;
       bits = (field == 0 ? subnormal : normal) | (bits >> 15) << 31;
+    } else if (format.bits() == 8) {
+      for (uint32_t& one : panel.values[k])
+        one = std::bit_cast<uint32_t>(float(format.decode(one)));
     } else {
       bits = format == kBf16 ? bits << 16 : bits >> kTf32Shift << kTf32Shift;
     }
@@ -106,28 +111,49 @@ JAXCONV_VECTORISED void widen(Panel& panel, int depth, FloatFormat format, uint3
   }
 }
 
+JAXCONV_VECTORISED void add_integers(const Panel& a, const Panel& b, int depth,
+                                     Floats (&sums)[kPanelWidth]) {
+  for (int row = 0; row < kPanelWidth; ++row) {
+    Words total = Words(sums[row]);
+    for (int k = 0; k < depth; ++k) total += a.values[k][row] * *(const Words*)b.values[k];
+    sums[row] = Floats(total);
+  }
+}
+
+void shorten(Floats (&sums)[kPanelWidth], int fraction_bits) {
+  const int dropped = kF32.fraction_bits - fraction_bits;
+  for (Floats& row : sums) row = row == row ? Floats(Words(row) >> dropped << dropped) : row;
+}
+
 }  // namespace
 
-TensorCore::TensorCore(int architecture, FloatFormat format, int depth)
-    : format(format),
+TensorCore::TensorCore(int architecture, Type type, int depth)
+    : type(type),
       depth(depth),
-      block_(std::min(depth, chip_of(architecture).summed_bytes / (format == kTf32 ? 4 : 2))),
-      fraction_bits_(chip_of(architecture).fraction_bits) {}
+      block_(std::min(depth, chip_of(architecture).summed_bytes / type.bytes())),
+      fraction_bits_(type.bits == 8 ? kFp8FractionBits : chip_of(architecture).fraction_bits) {}
+
+bool TensorCore::takes(Type a, Type b, Type sums) {
+  if (a.kind != b.kind || a.bits != b.bits || a.format != b.format || a.count > 1) return false;
+  if (a.kind == Type::kSigned) return a.bits == 8 && sums.kind == a.kind && sums.bits == 32;
+  return a.kind == Type::kFloat && a.format.bits() < 32 && sums.format == kF32;
+}
 
 void TensorCore::prepare(Panel& panel, bool negate) const {
-  widen(panel, depth, format, uint32_t(negate) << 31);
+  if (type.kind == Type::kFloat) return widen(panel, depth, type.format, uint32_t(negate) << 31);
+  for (auto& values : std::span(panel.values, depth)) {
+    for (uint32_t& value : values) value = int8_t(value);
+  }
 }
 
 void TensorCore::unpack(const Row& fragment, int half, Panel& panel) const {
+  const int in_word = 32 / type.bits;
+  const uint32_t mask = ~0u >> (32 - type.bits);
   for (int quad = 0; quad < 4; ++quad) {
-    const int word = 4 * half + quad;
-    for (int row = 0; row < kPanelWidth; ++row) {
-      const uint32_t bits = fragment[4 * row + quad];
-      if (format == kTf32) {
-        panel.values[word][row] = bits;
-      } else {
-        panel.values[2 * word][row] = bits & 0xffff;
-        panel.values[2 * word + 1][row] = bits >> 16;
+    for (int i = 0; i < in_word; ++i) {
+      auto& values = panel.values[(4 * half + quad) * in_word + i];
+      for (int row = 0; row < kPanelWidth; ++row) {
+        values[row] = fragment[4 * row + quad] >> i * type.bits & mask;
       }
     }
   }
@@ -138,7 +164,12 @@ void TensorCore::multiply_add(const Panel& a, const Panel& b, Row& even, Row& od
   uint32_t pairs[kLanes][2];
   for (int lane = 0; lane < kLanes; ++lane) pairs[lane][0] = even[lane], pairs[lane][1] = odd[lane];
   std::memcpy(sums, pairs, sizeof sums);
-  for (int k = 0; k < depth; k += block_) add_block(a, b, k, k + block_, fraction_bits_, sums);
+  if (type.kind == Type::kFloat) {
+    for (int k = 0; k < depth; k += block_) add_block(a, b, k, k + block_, fraction_bits_, sums);
+    if (fraction_bits_ < kF32.fraction_bits) shorten(sums, fraction_bits_);
+  } else {
+    add_integers(a, b, depth, sums);
+  }
   std::memcpy(pairs, sums, sizeof sums);
   for (int lane = 0; lane < kLanes; ++lane) even[lane] = pairs[lane][0];
   for (int lane = 0; lane < kLanes; ++lane) odd[lane] = pairs[lane][1];

@@ -4,7 +4,7 @@ import ctypes as c
 
 import numpy as np
 
-UINT16, FLOAT32, TFLOAT32 = 1, 7, 11  # CUtensorMapDataType
+UINT8, UINT16, FLOAT32, TFLOAT32 = 0, 1, 7, 11  # CUtensorMapDataType
 _MAX_DYNAMIC_SHARED = 8
 _CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALISATION = 4, 6
 
@@ -133,7 +133,7 @@ class Driver:
     ):
         """Innermost axis first. With `corners` it is im2col, and `box` is (channels, pixels)."""
         if strides is None:
-            strides = np.cumprod(sizes[:-1]) * (2 if dtype == UINT16 else 4)
+            strides = np.cumprod(sizes[:-1]) * {UINT8: 1, UINT16: 2}.get(dtype, 4)
         room = np.zeros(256, np.uint8)
         result = room[-room.ctypes.data % 128 :][:128]
         tensor = dtype, len(sizes), c.c_uint64(address), _array("u8", sizes), _array("u8", strides)

@@ -13,13 +13,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import probes_8bit
 import probes_matrix
 import probes_scalar
 import probes_tma
 from cuda_api import Driver, DriverError
 
 RECORD = "probes.json.xz"
-GROUPS = [probes_tma.PROBES, probes_matrix.PROBES, probes_scalar.PROBES]
+GROUPS = [probes_tma.PROBES, probes_matrix.PROBES, probes_scalar.PROBES, probes_8bit.PROBES]
 PROBES = {name: p for group in [*GROUPS, probes_tma.RISKY_PROBES] for name, p in group.items()}
 
 

@@ -33,7 +33,7 @@ def from_fragments(fragments):
     return np.ascontiguousarray(steps).reshape(threads // 2, -1)
 
 
-def _run(driver, ptx, memory, a, c, *descriptors):
+def run(driver, ptx, memory, a, c, *descriptors):
     # An accumulator's step is two floats where an operand's is one word.
     sums = driver.upload(to_fragments(c.view(np.uint64)))
     inputs = driver.upload(memory), driver.upload(to_fragments(a.view(np.uint32)))
@@ -62,7 +62,7 @@ def wgmma(driver, memory, a, b, c, dtype="f16", transposed=(0, 0), scales="1, 1"
         *("data", "fragments", "sums", "a", "b"),
     )
     fragments = a if in_registers else np.zeros((64, 8), np.uint32)
-    return _run(driver, ptx, memory, fragments, c, 0 if in_registers else a, b)
+    return run(driver, ptx, memory, fragments, c, 0 if in_registers else a, b)
 
 
 def mma(driver, a, b, c, dtype):
@@ -80,7 +80,7 @@ def mma(driver, a, b, c, dtype):
         *("data", "fragments", "sums"),
         target="sm_80",
     )
-    return _run(driver, ptx, np.tile(per_lane, 4), a, c)
+    return run(driver, ptx, np.tile(per_lane, 4), a, c)
 
 
 def addresses(driver, operand, transposed, **layout):

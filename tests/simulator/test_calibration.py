@@ -25,6 +25,7 @@ pytestmark = [pytest.mark.calibration, pytest.mark.timeout(900)]
 
 SOURCES = Path(__file__).parent / "calibration"
 TYPES = {"bfloat16": "cutlass::bfloat16_t", "float16": "cutlass::half_t", "float32": "float"}
+TYPES |= {"int8": "int8_t", "int32": "int32_t"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,16 +39,21 @@ class Variant:
     tma_store: bool = False
     architecture: int = 90
 
+    @property
+    def is_int8(self):
+        return self.dtype == "int8"
+
     def header(self):
         element = "cutlass::tfloat32_t" if self.dtype == "float32" else TYPES[self.dtype]
+        types = f"using Element = {element}; using Sum = {'int32_t' if self.is_int8 else 'float'};"
         if self.architecture < 90:
-            return f"using Element = {element};"
+            return types
         layout = f"cutlass::layout::TensorN{'DHW'[-self.rank :]}C"
         wgrad, depth = self.operator == "Wgrad", f"Shape<_{self.depth}>"
         schedule = "TmaWarpSpecialized" if self.tma_store else "NoSmemWarpSpecialized"
         return f"""
             constexpr auto kOperator = conv::Operator::k{self.operator};
-            using Element = {element};
+            {types}
             using Result = {TYPES[self.result]};
             using OperandLayout = {layout};
             using ResultLayout = {"cutlass::layout::TensorKCSR" if wgrad else layout};
@@ -63,6 +69,8 @@ VARIANTS = {
     "dgrad_2d": Variant("Dgrad", 2, "bfloat16", depth=32),
     "wgrad_2d": Variant("Wgrad", 2, "float16", cluster=(2, 1)),
     "fprop_2d_sm80": Variant("Fprop", 2, "bfloat16", architecture=80),
+    "fprop_2d_int8": Variant("Fprop", 2, "int8", 128, (2, 1), "int32"),
+    "fprop_2d_int8_sm80": Variant("Fprop", 2, "int8", result="int32", architecture=80),
 }
 
 # The last `rank` entries apply: sizes, taps, stride, dilation, low and high padding.
@@ -117,6 +125,8 @@ def reference(variant, geometry, channels, filters):
     random = np.random.default_rng(0)
 
     def draw(*shape):
+        if variant.is_int8:
+            return random.integers(-128, 128, shape, np.int32)
         return random.integers(-3, 4, shape).astype(np.float32)
 
     x, w = draw(2, *size, channels), draw(filters, *taps, channels)
@@ -147,10 +157,12 @@ def test_cutlass_is_exact_and_clean(name, geometry, simulator, driver, tmp_path_
     simulator.configure(variant.architecture, seed=CASES.index((name, geometry)), unconfirmed=guess)
     ptx, host = build(variant, tmp_path_factory.getbasetemp())
     rows = [row[-variant.rank :] for row in GEOMETRIES[geometry]]
-    channels, filters = 72, 88  # Ragged in every tile.
+    channels, filters = 144 if variant.is_int8 else 72, 88  # Ragged in every tile.
     *operands, want = reference(variant, rows, channels, filters)
     a, b = (driver.upload(operand.astype(jnp.dtype(variant.dtype))) for operand in operands)
-    result = driver.upload(np.full(want.shape, np.nan, jnp.dtype(variant.result)))
+    result = driver.upload(
+        np.full(want.shape, -1 if variant.is_int8 else np.nan, jnp.dtype(variant.result))
+    )
 
     described = np.array(
         [2, channels, filters, *(n for row in rows for n in (*row, 0, 0)[:3])], "i4"
@@ -171,4 +183,4 @@ def test_cutlass_is_exact_and_clean(name, geometry, simulator, driver, tmp_path_
         cluster=variant.cluster,
     )
     rounded = np.asarray(want).astype(jnp.dtype(variant.result))
-    np.testing.assert_array_equal(result.read().astype(np.float32), rounded.astype(np.float32))
+    np.testing.assert_array_equal(result.read().astype(float), rounded.astype(float))

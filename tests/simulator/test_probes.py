@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
+import probes_8bit
 import probes_matrix
 import probes_scalar
 import pytest
@@ -26,6 +27,9 @@ UNCONFIRMED = {
     "store_tf32": "a store through a tf32 map",
     "tiled_strides_descend": "a load through a map whose strides descend",
 }
+# No GPU has run these either, but the manual or MMA-Sim says what they give, and the simulator
+# follows. Kernels that rely on them are not the default until a card has checked them.
+AWAITED = probes_8bit.PROBES.keys() - RESULTS.keys()
 
 
 @pytest.mark.parametrize("name", RESULTS)
@@ -45,7 +49,9 @@ def test_every_probe_that_no_gpu_has_run_is_ready_for_one(simulator, driver):
         assert PROBES[name](driver).size
 
 
-@pytest.mark.parametrize("name", sorted(PROBES.keys() - RESULTS.keys() | UNCONFIRMED.keys()))
+@pytest.mark.parametrize(
+    "name", sorted(PROBES.keys() - RESULTS.keys() - AWAITED | UNCONFIRMED.keys())
+)
 def test_the_simulator_refuses_just_what_the_record_leaves_open(name, driver):
     assert name in UNCONFIRMED, "no GPU has run this: call refuse_unconfirmed, and list it above"
     use = UNCONFIRMED[name]
@@ -77,13 +83,13 @@ def exponent(value, lowest):
     return max(math.frexp(value)[1] - 1, lowest)
 
 
-def truncated_sum(a, b, c, lowest, bits):
+def truncated_sum(a, b, c, lowest, bits, sum_bits=23):
     """One block of a tensor core's sum, in exact arithmetic."""
     pairs = [(x, y) for x, y in zip(a, b, strict=True) if x and y]
     exponents = [exponent(x, lowest) + exponent(y, lowest) for x, y in pairs]
     unit = Fraction(2) ** (max([*exponents, exponent(c, -126) if c else -999]) - bits)
     total = unit * sum(int(Fraction(term) / unit) for term in [c, *(x * y for x, y in pairs)])
-    unit = Fraction(2) ** (exponent(total, -126) - 23)
+    unit = Fraction(2) ** (exponent(total, -126) - sum_bits)
     return float(int(total / unit) * unit)
 
 
@@ -105,6 +111,68 @@ def test_tensor_cores_truncate(dtype, architecture, kind, simulator, driver):
         assert got[row, column] == want
 
 
+FP8 = {"e4m3": jnp.float8_e4m3fn, "e5m2": jnp.float8_e5m2}
+
+
+def fp8_values(dtype, kind):
+    a, b, c = probes_8bit.fp8_operands(dtype, kind)
+    return *(x.view(FP8[dtype]).astype(float) for x in (a, b)), c.astype(float)
+
+
+@pytest.mark.parametrize("kind", probes_8bit.FP8_KINDS)
+@pytest.mark.parametrize("dtype", FP8)
+def test_terms_and_sums_of_fp8_keep_13_bits(dtype, kind, driver):
+    a, b, c = fp8_values(dtype, kind)
+    got = PROBES[f"rounding_wgmma_{dtype}_{kind}"](driver).view(np.float32)
+    for row, column in np.ndindex(24, 8):
+        with np.errstate(invalid="ignore"):
+            want = (a[row] * b[column]).sum()
+        if np.isfinite(want):
+            lowest = jnp.finfo(FP8[dtype]).minexp
+            want = truncated_sum(
+                a[row].tolist(), b[column].tolist(), c[row, column], lowest, 13, 13
+            )
+        np.testing.assert_equal(float(got[row, column]), want)
+
+
+def test_the_last_bit_of_fp8_shows_in_its_probe(driver):
+    small = (PROBES["fp8_last_bit"](driver).view(np.float32)[:, 0] - 1).reshape(4, 16)
+    kept = 2.0 ** -np.arange(16) * (np.arange(16) <= 13)
+    np.testing.assert_array_equal(small, [kept, -kept] * 2)
+
+
+def test_a_long_sum_of_fp8_loses_its_small_terms(driver):
+    a, b, c = fp8_values("e4m3", "positive")
+
+    def loss(times):
+        got = PROBES[f"rounding_wgmma_e4m3_{times}_times"](driver).view(np.float32)
+        return np.median(1 - got / (c + times * a @ b.T))
+
+    assert 0 < loss(4) < 2**-9
+    assert loss(144) > 2**-5
+
+
+@pytest.mark.parametrize("instruction", ["wgmma", "mma"])
+def test_sums_of_int8_are_exact_and_wrap(instruction, driver):
+    a, b, c = (x.astype(np.int64) for x in probes_8bit.int8_operands())
+    want = c + a @ b.T
+    assert (want != want.astype(np.int32)).any()
+    np.testing.assert_array_equal(PROBES[f"{instruction}_s8"](driver), want.astype(np.uint32))
+
+
+@pytest.mark.parametrize("dtype", FP8)
+def test_a_conversion_to_fp8_rounds_to_nearest_even_and_saturates(dtype, driver):
+    largest = float(jnp.finfo(FP8[dtype]).max)
+    pairs = np.stack([np.arange(128) / 16 - 2, probes_scalar.operands()[:, 0].view("f4")], 1)
+    got = PROBES[f"scalar_cvt.{dtype}x2"](driver).astype(np.uint16).view(FP8[dtype])
+    want = pairs.clip(-largest, largest).astype(FP8[dtype]).ravel()
+    np.testing.assert_array_equal(got.astype(float), want.astype(float))
+
+
+def bytes_of(words):
+    return words.copy().view("i1").reshape(-1, 4).astype("i4")
+
+
 def pair(dtype):
     def function(a, b, _):
         return np.stack([b, a], axis=1).astype(dtype).view(np.uint32)[:, 0]
@@ -123,6 +191,11 @@ NUMPY = {
     "cvt.f32.f16": ("u4", lambda a, *_: a.astype("u2").view("f2").astype("f4")),
     "mad.hi.s32": ("i4", lambda a, b, c: (a.astype("i8") * b >> 32).astype("i4") + c),
     "shr.s32": ("i4", lambda a, b, _: a >> np.minimum(b.view("u4"), 31).astype("i4")),
+    "dp4a": ("i4", lambda a, b, c: (bytes_of(a) * bytes_of(b)).sum(1, "i4") + c),
+    "cvt.pack": (
+        "i4",
+        lambda a, b, c: c << 16 | (a.clip(-128, 127) & 255) << 8 | b.clip(-128, 127) & 255,
+    ),
     "lop3.b32": ("u4", lambda a, b, c: c & b | ~c & a),
 }
 

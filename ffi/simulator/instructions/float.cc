@@ -146,8 +146,32 @@ void convert_integer(Decoder& d, Type to, Type from) {
       d, [outer = extender(to), inner = extender(from)](uint64_t x) { return outer(inner(x)); });
 }
 
+// Two words saturate to a byte each, and push the last operand up.
+void pack_bytes(Decoder& d, Type to, Type from) {
+  if (!d.take("sat") || to.bits != 8 || from.bits != 32 || d.type().bits != 32) d.unknown();
+  emit_scalar(d, d.out(0), [=](RawOperands x) {
+    const auto byte = [&](uint64_t bits) { return saturate(to, integer_value(from, bits)) & 255; };
+    return x[2] << 16 | byte(x[0]) << 8 | byte(x[1]);
+  });
+}
+
+// It has one form only.
+void convert_to_fp8(Decoder& d, Type to, Type from) {
+  d.need_architecture(89);
+  if (!d.take("rn") || !d.take("satfinite") || to.count != 2 || from.format != kF32) d.unknown();
+  emit_scalar(d, d.out(0), [format = to.format, limit = to.format.largest()](RawOperands x) {
+    const auto byte = [&](uint64_t bits) {
+      return format.encode(std::clamp(kF32.decode(bits), -limit, limit));  // NaN passes.
+    };
+    return byte(x[0]) << 8 | byte(x[1]);
+  });
+}
+
 void convert(Decoder& d) {
   const Type to = d.type(), from = d.type();
+  if (d.take("pack")) return pack_bytes(d, to, from);
+  if (to.format.bits() == 8) return convert_to_fp8(d, to, from);
+  if (from.format.bits() == 8) d.unknown();
   if (to.kind != Type::kFloat && from.kind != Type::kFloat) return convert_integer(d, to, from);
   const int to_integer = d.take_one({"rni", "rzi", "rmi", "rpi"});
   const Finish finish(d);

@@ -123,6 +123,14 @@ uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
   return result;
 }
 
+void dot_product_of_bytes(Decoder& d) {
+  if (d.type().kind != Type::kSigned || d.type().kind != Type::kSigned) d.unknown();
+  emit_map<uint32_t, uint32_t, uint32_t, uint32_t>(d, [](uint32_t a, uint32_t b, uint32_t sum) {
+    for (int shift = 0; shift < 32; shift += 8) sum += int8_t(a >> shift) * int8_t(b >> shift);
+    return sum;
+  });
+}
+
 void logic_table(Decoder& d) {
   d.type();
   emit_map<uint32_t, uint32_t, uint32_t, uint32_t>(
@@ -168,6 +176,7 @@ constexpr Decoder::Entry kInstructions[] = {
     {"neg", [](Decoder& d) { unary(d, [](auto a) { return -a; }); }},
     {"mul", multiply},
     {"mad", multiply},
+    {"dp4a", dot_product_of_bytes},
     {"div", [](Decoder& d) { scalar(d, divide); }},
     {"rem", [](Decoder& d) { scalar(d, remainder); }},
     {"min", [](Decoder& d) { extremum(d, false); }},

@@ -66,27 +66,37 @@ void move_matrix(Decoder& d) {
   });
 }
 
+// By one more instruction, on int8.
+bool could_overflow(const Row& sums) {
+  constexpr int64_t kSafe = INT32_MAX - kMaxDepth * 128 * 128;
+  return std::ranges::any_of(sums, [](int32_t sum) { return std::abs(int64_t{sum}) > kSafe; });
+}
+
 void multiply(Decoder& d) {
   d.ignore({"sync", "aligned", "row", "col"});
-  const int depth = 4 << d.need_one({"m16n8k4", "m16n8k8", "m16n8k16"});
+  const int depth = 4 << d.need_one({"m16n8k4", "m16n8k8", "m16n8k16", "m16n8k32"});
   const Type result = d.type(), type = d.type(), b_type = d.type(), addend = d.type();
   const std::vector<Register> targets = d.outs(0), a = d.ins(1), b = d.ins(2), c = d.ins(3);
+  const bool saturates = type.kind == Type::kSigned && d.take("satfinite");
   const size_t halves = depth * type.bytes() / kChunkBytes;
-  if (result.format != kF32 || addend.format != kF32 || type.format != b_type.format ||
-      (type.format != kF16 && type.format != kBf16 && type.format != kTf32) || halves > 2 ||
-      targets.size() != 4 || c.size() != 4 || a.size() != 2 * halves || b.size() != halves) {
+  if (!TensorCore::takes(type, b_type, result) || !TensorCore::takes(type, b_type, addend) ||
+      type.format.bits() == 8 || halves < 1 || halves > 2 || targets.size() != 4 || c.size() != 4 ||
+      a.size() != 2 * halves || b.size() != halves) {
     d.unknown();
   }
   d.converge();
   d.emit([=](Warp& warp, Mask lanes) {
     need_whole_warp(lanes);
-    const TensorCore core(warp.launch.settings.architecture, type.format, depth);
+    const TensorCore core(warp.launch.settings.architecture, type, depth);
     Panel rows[2], columns;
     for (size_t i = 0; i < a.size(); ++i) core.unpack(warp.rows[a[i].row], i / 2, rows[i % 2]);
     for (size_t i = 0; i < b.size(); ++i) core.unpack(warp.rows[b[i].row], i, columns);
     for (Panel* panel : {&rows[0], &rows[1], &columns}) core.prepare(*panel);
     Row sums[4];
     for (int i = 0; i < 4; ++i) sums[i] = warp.rows[c[i].row];
+    if (saturates && std::ranges::any_of(sums, could_overflow)) {
+      warp.launch.refuse_unconfirmed("a sum that may saturate");
+    }
     for (int i = 0; i < 2; ++i) core.multiply_add(rows[i], columns, sums[2 * i], sums[2 * i + 1]);
     for (int i = 0; i < 4; ++i) warp.rows[targets[i].row] = sums[i];
     warp.launch.counters.matrix_flops += 2 * 16 * 8 * depth;

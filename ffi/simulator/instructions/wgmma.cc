@@ -49,11 +49,11 @@ struct Descriptor {
 struct Wgmma {
   void operator()(Warp& warp, Mask lanes) const;
 
-  FloatFormat format;
+  Type type;
   int columns, depth;
   std::vector<Register> sums, a_fragments;
   Register a_descriptor, b_descriptor, accumulates;
-  bool negate_a, negate_b, transpose_a = false, transpose_b = false;
+  bool negate_a = false, negate_b = false, transpose_a = false, transpose_b = false;
 
  private:
   void claim_registers(Warp& warp) const;
@@ -74,6 +74,7 @@ void read_tile(Block& block, const Descriptor& tile, bool transposed, const Even
     std::memcpy(elements, block.place(offset, kChunkBytes, kChunkBytes).data(), kChunkBytes);
     block.storage.history.record(offset, kChunkBytes, event, readers);
   };
+  uint8_t bytes[16];
   uint16_t halves[8];
   uint32_t words[4];
   for (size_t p = 0; p < panels.size(); ++p) {
@@ -83,7 +84,10 @@ void read_tile(Block& block, const Descriptor& tile, bool transposed, const Even
       if (transposed) {
         read(tile.mn_major(p * kChunkBytes, i), halves);
         std::ranges::copy(halves, values[i]);
-      } else if (depth == kMaxDepth) {
+      } else if (depth == 2 * std::size(bytes)) {
+        read(tile.k_major(p * kPanelWidth + m, half * kChunkBytes), bytes);
+        for (int k = 0; k < 16; ++k) values[16 * half + k][m] = bytes[k];
+      } else if (depth == 2 * std::size(halves)) {
         read(tile.k_major(p * kPanelWidth + m, half * kChunkBytes), halves);
         for (int k = 0; k < 8; ++k) values[8 * half + k][m] = halves[k];
       } else {
@@ -114,7 +118,7 @@ void Wgmma::multiply(std::span<Warp* const> warps, Warp& last, Agent agent) cons
   Witness readers[kWarpgroupWarps];
   for (int w = 0; w < kWarpgroupWarps; ++w) readers[w] = warps[w]->knowledge.of_all();
   const Event event = last.event(Event::kWgmma, agent, last.wgmmas.issued);
-  const TensorCore core(last.launch.settings.architecture, format, depth);
+  const TensorCore core(last.launch.settings.architecture, type, depth);
   Panel a[kRows / kPanelWidth], all_b[kMaxColumns / kPanelWidth];
   const std::span b(all_b, columns / kPanelWidth);
 
@@ -178,21 +182,22 @@ void decode_multiply(Decoder& d) {
   Wgmma wgmma{};
   const std::string_view shape = d.take_prefixed('m');
   const Type result = d.type(), type = d.type(), b_type = d.type();
-  wgmma.format = type.format;
+  wgmma.type = type;
+  const bool is_integer = type.kind != Type::kFloat;
   wgmma.depth = kDepthBytes / type.bytes();
   if (shape.starts_with("m64n")) std::from_chars(shape.begin() + 4, shape.end(), wgmma.columns);
   if (shape != join({"m64n", wgmma.columns, "k", wgmma.depth}) || wgmma.columns % kPanelWidth ||
-      wgmma.columns > kMaxColumns || result.format != kF32 || type.format != b_type.format ||
-      (type.format != kF16 && type.format != kBf16 && type.format != kTf32)) {
+      wgmma.columns > kMaxColumns || !TensorCore::takes(type, b_type, result) ||
+      (is_integer && wgmma.columns > 32 && wgmma.columns % 16)) {
     d.unknown();
   }
   const bool a_in_registers = d.operand(1).kind == Operand::kList;
   if (!a_in_registers) wgmma.a_descriptor = d.in(1);
   wgmma.b_descriptor = d.in(2);
   wgmma.accumulates = d.in(3);
-  wgmma.negate_a = d.number(4) < 0;
-  wgmma.negate_b = d.number(5) < 0;
-  if (type.format != kTf32) {
+  wgmma.negate_a = !is_integer && d.number(4) < 0;
+  wgmma.negate_b = !is_integer && d.number(5) < 0;
+  if (type.bits == 16) {
     wgmma.transpose_a = !a_in_registers && d.number(6);
     wgmma.transpose_b = d.number(a_in_registers ? 6 : 7);
   }

@@ -10,12 +10,13 @@ using namespace cutlass;
 
 using Layout = layout::TensorNHWC;
 using Swizzle = gemm::threadblock::GemmIdentityThreadblockSwizzle<>;
-using Tile = gemm::GemmShape<64, 64, 32>;
+using Tile = gemm::GemmShape<64, 64, 64 / sizeof(Element)>;
+using Operator =
+    std::conditional_t<sizeof(Element) == 1, arch::OpMultiplyAddSaturate, arch::OpMultiplyAdd>;
 using Convolution = conv::kernel::DefaultConv2dFprop<
-    Element, Layout, Element, Layout, float, Layout, float, arch::OpClassTensorOp, arch::Sm80, Tile,
-    gemm::GemmShape<32, 32, 32>, gemm::GemmShape<16, 8, 32 / sizeof(Element)>,
-    epilogue::thread::LinearCombination<float, 4, float, float>, Swizzle, 3,
-    arch::OpMultiplyAdd>::Kernel;
+    Element, Layout, Element, Layout, Sum, Layout, Sum, arch::OpClassTensorOp, arch::Sm80, Tile,
+    gemm::GemmShape<32, 32, Tile::kK>, gemm::GemmShape<16, 8, 32 / sizeof(Element)>,
+    epilogue::thread::LinearCombination<Sum, 4, Sum, Sum>, Swizzle, 3, Operator>::Kernel;
 
 void* instantiated = reinterpret_cast<void*>(Kernel<Convolution>);
 
@@ -36,13 +37,13 @@ bool prepare(const Geometry* g, void* a, void* b, void* result, void*, Launch* l
       {g->low[0], g->high[0], g->low[1], g->high[1]}, {g->stride[0], g->stride[1]},
       {g->dilation[0], g->dilation[1]},
       Tensor4DCoord{g->batch, outputs(0), outputs(1), g->filters});
-  const auto output = packed<float>(result, problem.output_extent());
+  const auto output = packed<Sum>(result, problem.output_extent());
   const Convolution::Params params({problem,
                                     packed<Element>(a, problem.activation_extent()),
                                     packed<Element>(b, problem.filter_extent()),
                                     output,
                                     output,
-                                    {1.f, 0.f}});
+                                    {Sum(1), Sum(0)}});
   launch->set(Swizzle::get_grid_shape(params.grid_tiled_shape), Convolution::kThreadCount,
               sizeof(Convolution::SharedStorage), params);
   return true;

@@ -38,11 +38,11 @@ constexpr int kAlignment = 16 / sizeof(Element), kResultAlignment = 16 / sizeof(
 
 using Epilogue = epilogue::collective::CollectiveBuilder<
     cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, TileShape, Cluster,
-    epilogue::collective::EpilogueTileAuto, float, float, void, ResultLayout, kResultAlignment,
-    Result, ResultLayout, kResultAlignment, Schedule>::CollectiveOp;
+    epilogue::collective::EpilogueTileAuto, Sum, Sum, void, ResultLayout, kResultAlignment, Result,
+    ResultLayout, kResultAlignment, Schedule>::CollectiveOp;
 using Mainloop = conv::collective::CollectiveBuilder<
     cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, kOperator, Element, OperandLayout,
-    kAlignment, Element, OperandLayout, kAlignment, float, TileShape, Cluster,
+    kAlignment, Element, OperandLayout, kAlignment, Sum, TileShape, Cluster,
     conv::collective::StageCount<4>, conv::collective::KernelScheduleAuto>::CollectiveOp;
 constexpr int kRank = Mainloop::DispatchPolicy::NumSpatialDimensions;
 using Problem = conv::ConvProblemShape<kOperator, kRank>;
