@@ -260,7 +260,8 @@ void fold_width_into_channels(Problem& problem) {
   if (problem.groups != 1 || width.window() != width.kernel) return;
   // The others take a pixel or its channels as they are, at least in x.
   const bool reads_x = problem.operation != Operation::kBackwardData;
-  const uint32_t on_y = kKeptSumsStep | kNormStep | kStatisticsStep;
+  const uint32_t on_y =
+      kKeptSumsStep | kNormStep | kStatisticsStep | kImageScaleStep | kRequantiseStep;
   if (problem.fusion.steps() & ~(kScaleStep | kLateResidualStep | on_y * reads_x)) return;
   const int64_t n =
       std::gcd(std::gcd(width.stride, width.kernel), std::gcd(width.input, width.padding_low));
