@@ -24,7 +24,9 @@ import numpy as np
 
 from jaxconv import _native
 from jaxconv._core.convolution import Convolution
+from jaxconv._core.fusion import Requantise
 from jaxconv._core.params import ConvolutionParams, Operation
+from jaxconv._core.tensors import QUANTISED
 from jaxconv._primitives.primitive import run
 from jaxconv._tools.trials import fused
 from jaxconv._tuning.candidates import Candidate
@@ -81,9 +83,7 @@ def main_loops(blocks: list[Block]) -> set[int]:
     return {
         inside
         for index, block in enumerate(blocks)
-        if any(
-            i.opcode.startswith("HGMMA") and "x8x" not in i.opcode[:11] for i in block.instructions
-        )
+        if any(i.opcode[1:5] == "GMMA" and "x8x" not in i.opcode[:11] for i in block.instructions)
         for inside in min((loop for loop in loops if index in loop), key=len, default=())
     }
 
@@ -196,6 +196,29 @@ def print_families(build: Path) -> None:
     show("float32 3x3", wide, ({"portable"}, {"hopper_tf32_weights"}))
 
 
+def print_8_bits(build: Path) -> None:
+    """What a consumer's warp issues for one step, and for the rest of a requantising tile."""
+    steps = {"scale": "batch", "bias_dtype": np.dtype("float32"), "activation": "relu"}
+    kernels = [("hopper_int8_128x128x64_p128x128_c2", "int8", 128, (4, 8))]
+    kernels += [("hopper_8bit_128x256x64_p64x256_c2", t, 256, (4,)) for t in QUANTISED[:2]]
+    for scheme, dtype, outputs, warps in kernels:
+        # Each image gives a cluster one tile.
+        one, longer, more = (
+            issued(build, call, scheme, warps, with_main_loops=True)
+            for batch, inputs in ((2, 128), (2, 256), (4, 128))
+            for call in [
+                Convolution.of(
+                    ConvolutionParams((1,)), (batch, 256, inputs), (1, inputs, outputs), dtype
+                ).with_steps(**steps, requantise=Requantise(quantum="batch"))
+            ]
+        )
+        step, tile = ((other.total() - one.total()) / 4 for other in (longer, more))
+        wgmmas = sum(n for opcode, n in (longer - one).items() if "GMMA" in opcode) / 4
+        print(f"{scheme}, {dtype}: {step:.0f} for a step, {wgmmas:.0f} of them wgmma; ", end="")
+        print(f"{tile - step:.0f} for the rest of a tile")
+
+
 if __name__ == "__main__":
     print_tiles(Path(sys.argv[1]))
     print_families(Path(sys.argv[1]))
+    print_8_bits(Path(sys.argv[1]))

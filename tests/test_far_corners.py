@@ -11,6 +11,7 @@ import mmap
 import numpy as np
 import pytest
 from harness import assert_same, fusing, integer_operands, layer, run_only, variant
+from quantised import quantised
 
 from jaxconv import Operation, TilingScheme
 from jaxconv._core.fusion import Cotangent, Prologue
@@ -130,6 +131,13 @@ CASES = {
         *("hopper_fused_halo_weights", [BACKWARD_WEIGHT]),
         *(all_pixels(8), many_groups),
     ),
+    "hopper_int8": ("hopper_int8", BOTH, image(16), many_images),
+    "cooperative_int8": ("hopper_8bit", BOTH, image(16), many_images),
+    "halo_int8": ("hopper_int8_halo", BOTH, image(16), many_images),
+    "portable_int8": ("portable_int8", BOTH, image(16), many_images),
+    "unaligned_int8": ("portable_int8", BOTH, image(7), many_images),
+    "depthwise_int8": ("depthwise_int8", BOTH, image(16, groups=16), many_images),
+    "bytewise_int8": ("depthwise_int8", BOTH, image(15, groups=5), many_images),
     "portable": ("portable", BOTH, image(8), many_images),
     "portable_rows": ("portable", [FORWARD], series(1), long_rows),
     "portable_unaligned": ("portable", BOTH, image(7), many_images),
@@ -238,6 +246,9 @@ def test_the_far_corner_is_right(simulator, name, operation):
     small = fusing(
         fused(variant(forward, operation, dtype)), activation=None, **STEPS.get(name, {})
     )
+    if "int8" in name:
+        steps = {"scale": "image", "residual": True}
+        small = quantised(forward, "int8", dtype, operation == BACKWARD_DATA, **steps)
     huge, operands = grow(small), integer_operands(small)
     if name == "correlate_wide_x":  # The sums that this spoils are made again, element by element.
         operands[0][-1, -1, -1, -1] = np.inf

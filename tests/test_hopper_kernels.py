@@ -34,8 +34,12 @@ from jaxconv._tools.trials import fused
 
 pytestmark = needs_cuda_build
 
-# test_hopper_steps_kernels.py has the others.
-PLAIN = [f for f in families() if f.name.startswith("hopper") and not f.needs_steps]
+# test_hopper_steps_kernels.py and test_quantised_kernels.py have the others.
+PLAIN = [
+    f
+    for f in families()
+    if f.name.startswith("hopper") and not f.needs_steps and "int8" not in f.dtypes
+]
 SCHEMES = [scheme for family in PLAIN for scheme in family.schemes]
 LAYERS = {one.name: one for one in shipped_layers(gpu_sized=True)}
 

@@ -13,6 +13,7 @@ import jax
 import pytest
 import test_far_corners as far_corners
 import test_hopper_kernels as hopper_kernels
+import test_quantised_kernels as quantised
 import test_tf32x3_kernels as tf32x3
 from harness import check_example, simulated_trials
 
@@ -50,6 +51,11 @@ def long_sum(scheme, kind):
     return lambda *_: tf32x3.test_the_error_does_not_grow_with_the_sum("simulator", scheme, kind)
 
 
+def long_sum_of_fp8(*_):
+    scheme, dtype = quantised.WIDE, "float8_e4m3fn"
+    quantised.test_the_error_of_fp8_does_not_grow_with_the_sum("simulator", scheme, dtype)
+
+
 @dataclasses.dataclass(frozen=True)
 class Edit:
     header: str
@@ -80,6 +86,7 @@ FUSED, GATED = "hopper_fused_128x64x64_p128x64", "hopper_gated_halo_128x128x96_p
 FUSED_WEIGHTS = "hopper_fused_halo_weights_192x64x64_p192x64"
 TF32X3, LIMBS = "hopper_tf32x3_256x64x64_p128x64", "families/hopper/tf32x3.cuh"
 PROMOTION = "if (fabsf(sum) < INFINITY) recent -= moved;\n  total = sum;"
+EIGHT_BITS = "families/hopper/quantised_accumulator.cuh"
 FENCE = "ptx::fence_async_proxy();"
 KERNEL_OF_SYNCWARP = {
     **dict.fromkeys([("slabs", 0), ("slabs", 1)], FUSED),
@@ -221,6 +228,23 @@ FAULTS = {
         ]
         for scheme, suffix in [(tf32x3.HOPPER_WEIGHTS, ""), (tf32x3.PORTABLE, "_backward_weight")]
     },
+    "no_promotion_of_fp8": (
+        quantised.WIDE.name,
+        Edit(
+            EIGHT_BITS,
+            "k_block ? ptx::wgmma_fp8<kDtype, true>(piece, a, b)",
+            "true ? ptx::wgmma_fp8<kDtype, true>((float (&)[64])sums[64 * p], a, b)",
+        ),
+        *("the error is", long_sum_of_fp8),
+    ),
+    "no_turns_in_int8": (
+        *(quantised.PING_PONG.name, Edit(EIGHT_BITS, "ring.await_turn(Own::consumer());", "")),
+        *("jaxconv simulator", check),
+    ),
+    "early_quantised_reduce": (
+        *("dependent_quantised_reduce", Edit("families/reduce/quantised.cuh", DEPENDENCE, ";")),
+        *("before griddepcontrol.wait", check),
+    ),
     "summed_halo": (
         *(GATED, Edit("families/hopper/sight.cuh", ">= kHeight", "> kHeight")),
         *(WRONG, check),

@@ -1,4 +1,4 @@
-"""What autotune needs for 8 bits: data that means something, and a reference on any device."""
+"""Tuning in 8 bits: its data, its reference, and how its verdict lets the CUDA kernels run."""
 
 import functools
 
@@ -6,12 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import assert_same, layer
+from harness import assert_same, best_plan, check_example, h100, layer, needs_cuda_build
 from quantised import EPILOGUES, FP8, quantised
 
+import jaxconv
 from jaxconv._lowering import xla
 from jaxconv._primitives.primitive import run
-from jaxconv._tools.quantised_trials import quantised_operands
+from jaxconv._selection import cache
+from jaxconv._selection.cache import Tuned
+from jaxconv._system.cards import CARDS
+from jaxconv._tools.quantised_trials import quantised_layers, quantised_operands
 from jaxconv._tools.reference import reference
 from jaxconv._tuning import benchmark, candidates
 
@@ -68,3 +72,86 @@ def test_int32_sums_for_a_gpu_need_no_convolution_of_xla(forward, transposed):
     assert "stablehlo.convolution" not in f.lower(*call.operands).as_text()
     operands = quantised_operands(call)
     assert_same(f(*operands)[0], reference(call, *operands))
+
+
+WIDE = layer((8, 32, 32, 256), 3, 256, padding=1)
+H100 = CARDS["h100"].kind
+
+
+@pytest.fixture
+def no_measurements(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXCONV_CACHE_DIR", str(tmp_path / "user"))
+    monkeypatch.setattr(cache, "DEFAULT_TABLES", tmp_path)
+
+
+def row_of(call, device="h100"):
+    [row] = jaxconv.explain(functools.partial(run, call), *call.operands, device=device)
+    return row
+
+
+def won_by_ours(call):
+    return {cache.key_of(call.as_tuned()): Tuned(False, best_plan(call, h100())["scheme"], 1)}
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("dtype", ["int8", *FP8])
+def test_none_waits_for_autotune_on_that_card_and_layer(no_measurements, dtype):
+    call = quantised(WIDE, dtype, **EPILOGUES["kept_output"])
+    assert row_of(call).implementation == "xla"
+    assert "JAXCONV_AUTOTUNE=1" in row_of(call).reason
+    cache.store(cache.user_file(H100), H100, won_by_ours(call))
+    assert (row_of(call).implementation, row_of(call).reason) == ("cuda", "")
+    assert row_of(call, "h200").implementation == "xla"
+    assert row_of(quantised(FORWARD, dtype)).implementation == "xla"
+
+
+@needs_cuda_build
+@pytest.mark.parametrize(
+    "steps",
+    [
+        {"input_zero_point": True},
+        {"input_quantum": "image", "lhs": "bfloat16", "peak": "image"},
+        {"pad_modes": ("reflect", "reflect")},
+        {"norm": "rms", "epsilon": 1e-3},
+    ],
+    ids=["zero_point", "dynamic", "reflect", "norm"],
+)
+def test_the_verdict_reaches_the_call_that_is_left_when_steps_run_apart(no_measurements, steps):
+    call = quantised(WIDE, result="bfloat16", scale="batch", **steps)
+    cache.store(cache.user_file(H100), H100, won_by_ours(call.unfused()))
+    row = row_of(call)
+    assert (row.kernel[:6], row.reason[:6]) == ("hopper", "apart:")
+    # That call is lowered by itself, and may have another type.
+    for result in ("int32", "float32"):
+        assert row_of(quantised(WIDE, result=result)).implementation == "cuda"
+
+
+@needs_cuda_build
+def test_a_win_in_the_default_tables_vouches_for_that_family_and_type(no_measurements):
+    path, kind = cache.DEFAULT_TABLES / "nvidia-h200.json", CARDS["h200"].kind
+    larger = layer((16, 32, 32, 256), 3, 256, padding=1)
+    cache.store(path, kind, won_by_ours(quantised(larger, FP8[0])))
+    assert row_of(quantised(WIDE, FP8[0])).implementation == "cuda"
+    assert row_of(quantised(WIDE, FP8[1])).implementation == "xla"
+    cache.store(path, kind, {cache.key_of(quantised(FORWARD, FP8[0])): Tuned(use_xla=True)})
+    assert row_of(quantised(WIDE, FP8[0])).implementation == "xla"  # That one was wrong.
+
+
+def test_an_exported_program_names_our_kernels_only_for_int8(simulator):
+    def export(call):
+        f = jax.jit(functools.partial(run, call, implementation="simulator"))
+        return jax.export.export(f, disabled_checks=jaxconv.DISABLED_SAFETY_CHECKS)(*call.operands)
+
+    forward = layer((2, 6, 32), 3, 16)
+    call = quantised(forward, result="int32")
+    exported, operands = export(call), quantised_operands(call)
+    simulator.configure(architecture=80)
+    assert_same(exported.call(*operands), reference(call, *operands))
+    simulator.configure(architecture=90)
+    with pytest.raises(ValueError, match="only Hopper has kernels for float8_e5m2"):
+        export(quantised(forward, FP8[1]))
+
+
+def test_the_cpu_passes_the_int8_trials_of_check(on_cpu):
+    for call in quantised_layers(["int8"]):
+        check_example(call, "cpu", None)

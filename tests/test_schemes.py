@@ -26,6 +26,7 @@ from harness import (
 
 from jaxconv import Operation, _native
 from jaxconv._core.schemes import families
+from jaxconv._core.tensors import QUANTISED
 from jaxconv._tools.reference import reference
 from jaxconv._tools.trials import fused, with_further_steps, with_several_tiles
 
@@ -35,6 +36,7 @@ ALL_KERNELS = [
     for scheme in family.schemes
     for name in family.operations
     for dtype in family.dtypes
+    if dtype not in QUANTISED  # test_quantised_kernels.py has those.
 ]
 kernels = functools.partial(pytest.mark.parametrize, ("scheme", "operation", "dtype"))
 # The others decline a call without further steps. Their own files try more of those.

@@ -22,7 +22,7 @@ from jaxconv._tools.trials import SEVERAL_TILES, example, fused, trials
 pytestmark = needs_cuda_build
 
 # The blocks of these families take one tile and leave.
-ONE_TILE = ("portable", "portable_tf32x3", "depthwise")
+ONE_TILE = ("portable", "portable_tf32x3", "portable_int8", "depthwise", "depthwise_int8")
 
 # Each compiled kernel, in each of its operations. Without a dtype, one kernel serves them all.
 USES = [

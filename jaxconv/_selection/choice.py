@@ -1,6 +1,5 @@
 """The policy: our kernels or XLA, by what the caller asked for and what has been measured."""
 
-import functools
 from typing import Any
 
 from jaxconv import _native
@@ -10,7 +9,7 @@ from jaxconv._core.params import Operation, is_symbolic
 from jaxconv._core.schemes import TilingScheme
 from jaxconv._selection import precision, stages
 from jaxconv._selection.dispatch import Dispatch
-from jaxconv._selection.measured import Measured, look_up, tables
+from jaxconv._selection.measured import Measured, has_won_on_record, look_up, tables
 from jaxconv._selection.planning import (
     Choice,
     plan_cpu,
@@ -53,6 +52,13 @@ def unproven(convolution: Convolution, kernel: str, architecture: int) -> str | 
         case = "for a dense float32 weight gradient"
     elif is_dense and precision.filters_signals(convolution):
         case = "for one channel of float32"
+    elif convolution.is_quantised and not has_won_on_record(
+        kernel, convolution.rhs_dtype.name, architecture
+    ):
+        return (
+            f"no GPU on record has confirmed the {kernel} kernel in {convolution.rhs_dtype}, so it "
+            "runs only where autotune has checked and timed it; set JAXCONV_AUTOTUNE=1"
+        )
     else:
         return None
     return f"{case}, ours run only where they were measured to be faster; set JAXCONV_AUTOTUNE=1"
@@ -92,14 +98,21 @@ def _choose_freely(convolution: Convolution, dispatch: Dispatch, target: Target)
         if not measured.winner and (reason := thinness(convolution)):
             raise Declined(reason)
         return choice
-    plan = functools.partial(plan_measured, name="cuda", device=device, measured=measured)
-    choice = stages.best(convolution, plan, device.memory_bytes_per_second)
-    has_won = measured.winner == "jaxconv" and measured.scheme in ("", choice.scheme)
-    if not has_won and (reason := unproven(convolution, choice.kernel, device.architecture)):
-        raise Declined(reason)
-    if not has_won and (reason := precision.slowness(convolution, choice.plan, device)):
-        raise Declined(reason)
-    return choice
+
+    def vouched_for(choice: Choice) -> Choice:
+        has_won = measured.winner == "jaxconv" and measured.scheme in ("", choice.scheme)
+        if not has_won and (reason := unproven(convolution, choice.kernel, device.architecture)):
+            raise Declined(reason)
+        if not has_won and (reason := precision.slowness(convolution, choice.plan, device)):
+            raise Declined(reason)
+        return choice
+
+    def plan(call: Convolution) -> Choice:
+        choice = plan_measured(call, "cuda", device, measured)
+        # Rather than leave all to XLA, run a step apart from the kernel that was checked.
+        return vouched_for(choice) if call.is_quantised else choice
+
+    return vouched_for(stages.best(convolution, plan, device.memory_bytes_per_second))
 
 
 def _choose_named(
@@ -138,7 +151,7 @@ def _choose_named(
         measured = look_up(convolution, name, tables(name, kind, target.across_hosts, device))
 
     def plan(call: Convolution) -> Choice:
-        if must_travel and not call.fusion.is_basic:
+        if must_travel and (call.is_quantised or not call.fusion.is_basic):
             _require_portable(call, device)
         return plan_measured(call, name, device, measured, is_named=True)
 
@@ -147,7 +160,13 @@ def _choose_named(
 
 def _require_portable(convolution: Convolution, device: Any) -> None:
     """Only the portable kernel is sure to run on another GPU, and at another size."""
-    scheme = next(s.name for s in TilingScheme.compiled() if s.kernel == "portable")
+    if convolution.is_quantised and convolution.rhs_dtype.name != "int8":
+        raise Declined(
+            f"only Hopper has kernels for {convolution.rhs_dtype}, but an exported program must "
+            "run on any GPU and at any size; name a tiling if it need not"
+        )
+    family = "portable_int8" if convolution.is_quantised else "portable"
+    scheme = next(s.name for s in TilingScheme.compiled() if s.kernel == family)
     try:
         _native.cuda.plans(convolution.problem(), device, scheme, 1)
     except ValueError as reason:

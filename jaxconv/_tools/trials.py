@@ -17,18 +17,23 @@ from jaxconv._core.schemes import families
 from jaxconv._selection.precision import any_scheme
 from jaxconv._selection.support import KERNEL_DTYPES
 from jaxconv._tools.float32_trials import with_highest_precision, with_low_limbs
+from jaxconv._tools.quantised_trials import (
+    Shape,
+    quantised_layers,
+    quantised_layers_to_repeat,
+    quantised_operands,
+)
 from jaxconv._tools.reference import references
 from jaxconv._tuning.candidates import Candidate
 
 Trial = tuple[Convolution, Candidate]
-_Shape = tuple[tuple[int, ...], tuple[int, ...], dict[str, Any]]
 
 # From a block's third tile on, it has reused each of its stages, and passed the turn both ways.
 SEVERAL_TILES = 3
 _DISTINCT = 7  # So many images or groups make up a large example.
 
 # x, w and the geometry. Most sizes are ragged, and between them these reach every kernel.
-_SHAPES: tuple[_Shape, ...] = (
+_SHAPES: tuple[Shape, ...] = (
     ((2, 19, 21, 64), (3, 3, 64, 64), {"padding": 1}),
     ((3, 32, 16, 72), (3, 3, 72, 40), {"padding": 1}),
     ((3, 9, 11, 136), (3, 3, 136, 200), {"padding": 1, "stride": 2}),
@@ -52,7 +57,7 @@ _SHAPES: tuple[_Shape, ...] = (
 
 # Each kernel takes the first of these that it can, repeated until every block has several tiles.
 # They have few channels, so that this stays small on a large GPU.
-_SHAPES_TO_REPEAT: tuple[_Shape, ...] = (
+_SHAPES_TO_REPEAT: tuple[Shape, ...] = (
     ((3, 15, 17, 24), (1, 3, 24, 40), {"padding": (0, 1), "stride": 2}),  # Two phases lack taps.
     # In 3D no tile takes several images, so fewer fill the GPU.
     ((2, 2, 7, 10, 3), (1, 3, 3, 3, 24), {"padding": (0, 1, 1)}),
@@ -67,7 +72,7 @@ _SHAPES_TO_REPEAT: tuple[_Shape, ...] = (
 )
 
 # For the further steps. In the second, each image fills whole tiles.
-_SHAPES_FOR_STEPS: tuple[_Shape, ...] = (
+_SHAPES_FOR_STEPS: tuple[Shape, ...] = (
     ((3, 9, 11, 72), (1, 1, 72, 56), {}),
     ((2, 32, 8, 40), (3, 3, 40, 56), {"padding": 1}),
     ((2, 2, 9, 10, 32), (3, 3, 3, 32, 24), {"padding": ((2, 0), 1, 1)}),
@@ -104,7 +109,7 @@ _WEIGHT_GRADIENT_STEPS: tuple[dict[str, Any], ...] = (
 )
 
 
-def _variants(shape: _Shape) -> Iterator[Convolution]:
+def _variants(shape: Shape) -> Iterator[Convolution]:
     x, w, geometry = shape
     for dtype, operation in itertools.product(KERNEL_DTYPES, Operation):
         params = ConvolutionParams(w[:-2], **geometry, operation=operation)
@@ -137,7 +142,7 @@ def with_further_steps(convolution: Convolution) -> Iterator[Convolution]:
         yield plain.with_steps(**steps)
 
 
-def _with_further_steps(shapes: Sequence[_Shape]) -> Iterator[Convolution]:
+def _with_further_steps(shapes: Sequence[Shape]) -> Iterator[Convolution]:
     for convolution in itertools.chain(*map(_variants, shapes)):
         if convolution.lhs_dtype.name == "bfloat16":
             yield from with_further_steps(convolution)
@@ -145,6 +150,11 @@ def _with_further_steps(shapes: Sequence[_Shape]) -> Iterator[Convolution]:
 
 def _needs_steps(plan: dict[str, Any]) -> bool:
     return any(family.needs_steps for family in families() if family.name == plan["family"])
+
+
+def _has_common_steps(convolution: Convolution) -> bool:
+    """Whether every kernel of its type has them. They treat each image by itself."""
+    return convolution.fusion.is_basic or convolution.is_quantised
 
 
 def _convolutions() -> Iterator[Convolution]:
@@ -188,9 +198,13 @@ def _busy_trials(implementation: str, device: Any) -> list[Trial]:
     found: dict[Convolution, list[Trial]] = {}  # Trials that share an example follow each other.
     covered: set[tuple[Any, ...]] = set()
     basic = with_highest_precision(map(fused, itertools.chain(*map(_variants, _SHAPES_TO_REPEAT))))
-    for convolution in (*basic, *_with_further_steps(_SHAPES_TO_REPEAT)):
+    for convolution in (
+        *basic,
+        *_with_further_steps(_SHAPES_TO_REPEAT),
+        *quantised_layers_to_repeat(),
+    ):
         for plan in _plans(convolution, device, split_k=1):
-            if not (convolution.fusion.is_basic or _needs_steps(plan)):
+            if not (_has_common_steps(convolution) or _needs_steps(plan)):
                 continue
             uses = {
                 (plan["symbol"], convolution.operation),
@@ -206,7 +220,7 @@ def _busy_trials(implementation: str, device: Any) -> list[Trial]:
 def _ragged_trials(implementation: str, device: Any) -> Iterator[Trial]:
     """Each shape by default and in each family; each kernel in each type, split and whole."""
     covered: set[tuple[Any, ...]] = set()
-    for convolution in with_highest_precision(_convolutions()):
+    for convolution in (*with_highest_precision(_convolutions()), *quantised_layers()):
         plans = _plans(convolution, device) + _plans(convolution, device, split_k=2)
         for rank, plan in enumerate(plans):
             uses = {
@@ -234,7 +248,8 @@ def trials(implementation: str) -> list[Trial]:
     """What to run. The simulator is left with two multiprocessors: filling more takes too long."""
     if implementation == "cpu":
         further = _with_further_steps(_SHAPES_FOR_STEPS[1:4:2])
-        return [(convolution, Candidate("cpu")) for convolution in (*_convolutions(), *further)]
+        every = (*_convolutions(), *further, *quantised_layers(["int8"]))
+        return [(convolution, Candidate("cpu")) for convolution in every]
     if implementation == "cuda":
         device = _native.cuda.local_device()
     else:
@@ -260,15 +275,25 @@ def example(convolution: Convolution) -> tuple[list[np.ndarray], list[np.ndarray
     # A large one is drawn from a few images or groups, so that its reference stays cheap.
     to_weights = convolution.operation == Operation.BACKWARD_WEIGHT
     count, axis = (groups, -1) if to_weights else (batch, 0)
-    if count > 2 * _DISTINCT and convolution.fusion.is_basic:
+    if count > 2 * _DISTINCT and _has_common_steps(convolution):
         few = (batch, _DISTINCT) if to_weights else (_DISTINCT, groups)
-        operands, [want] = example(_resized(convolution, *few))
+        operands, wanted = example(_resized(convolution, *few))
         repeat = functools.partial(
             _repeated, picks=generator.integers(0, _DISTINCT, count), axis=axis
         )
         pairs = zip(operands, convolution.operands, strict=True)
-        return [a if a.shape == t.shape else repeat(a) for a, t in pairs], [repeat(want)]
-    operands = []
+        return [a if a.shape == t.shape else repeat(a) for a, t in pairs], list(map(repeat, wanted))
+    operands = (
+        quantised_operands(convolution)
+        if convolution.is_quantised
+        else _small_integers(convolution)
+    )
+    results = references(convolution, *operands)
+    return operands, [results[t.name].astype(t.dtype) for t in convolution.result_tensors]
+
+
+def _small_integers(convolution: Convolution) -> list[np.ndarray]:
+    generator, operands = np.random.default_rng(0), []
     for tensor in convolution.operand_tensors:
         values = generator.integers(-2, 3, tensor.shape)
         if tensor.name == "segments":  # They count up from zero.
@@ -276,8 +301,7 @@ def example(convolution: Convolution) -> tuple[list[np.ndarray], list[np.ndarray
         operands.append(values.astype(tensor.dtype))
     if lax.Precision.HIGHEST in convolution.precision:
         operands = with_low_limbs(convolution, operands)
-    results = references(convolution, *operands)
-    return operands, [results[t.name].astype(t.dtype) for t in convolution.result_tensors]
+    return operands
 
 
 def fault_in(convolution: Convolution, results: Sequence[np.ndarray]) -> str | None:

@@ -115,8 +115,8 @@ def random_operands(convolution: Convolution) -> tuple[Random, ...]:
     spread: dict[str, dict[str, Any]] = {}
     if convolution.is_quantised:
         is_int8 = convolution.rhs_dtype == jnp.int8
-        terms = math.prod(convolution.w_shape) / max(1, convolution.result.shape[-1])
-        spread["scale"] = {"scale": 0, "mean": 1 / (math.sqrt(terms) * _INT8_VARIANCE**is_int8)}
+        typical_sum = math.sqrt(convolution.terms) * _INT8_VARIANCE**is_int8
+        spread["scale"] = {"scale": 0, "mean": 1 / typical_sum}
         for side in ("input", "result"):
             spread[f"{side}_quantum"] = {"scale": 0, "mean": 1 / 32 if is_int8 else 1}
             spread[f"{side}_zero_point"] = {"scale": 0, "mean": -3 * is_int8}

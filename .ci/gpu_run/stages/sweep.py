@@ -1,13 +1,18 @@
-"""Times our best few plans for each layer against each other, and in full float32 against lax."""
+"""Times our best few plans for each layer against each other.
+
+In full float32 and in 8 bits it times lax too.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+import jax.numpy as jnp
 from jax import lax
 
 from gpu_run.journal import Finding
 from gpu_run.run import Run
 from jaxconv._core.convolution import Convolution
+from jaxconv._core.tensors import QUANTISED
 from jaxconv._primitives import primitive
 from jaxconv._selection.cache import key_of
 from jaxconv._selection.choice import unproven
@@ -45,12 +50,26 @@ def _in_full_float32(run: Run) -> Iterator[tuple[str, Convolution]]:
                 yield f"{layer.name} {operation} float32 highest", convolution
 
 
+def _in_8_bits(run: Run) -> Iterator[tuple[str, Convolution]]:
+    """With a bfloat16 result, so that each differs from that type's row only in its operands."""
+    for dtype in QUANTISED:
+        for layer in run.layers():
+            convolution = layer.convolution("forward").with_operand_dtype(jnp.dtype(dtype))
+            yield f"{layer.name} forward {dtype}", convolution
+
+
+def _times_lax(convolution: Convolution) -> bool:
+    """No other stage times lax on such a call."""
+    return convolution.is_quantised or bool(tf32_ban(convolution))
+
+
 def _convolutions(run: Run) -> Iterator[tuple[str, Convolution]]:
     def bare(dtype: str) -> Iterator[tuple[str, Convolution]]:
         for layer in _layers(run):
             for operation in OPERATIONS:
                 yield f"{layer.name} {operation} {dtype}", layer.convolution(operation, dtype)
 
+    yield from _in_8_bits(run)
     yield from _in_full_float32(run)
     yield from bare("bfloat16")
     for layer in _layers(run):
@@ -61,7 +80,7 @@ def _convolutions(run: Run) -> Iterator[tuple[str, Convolution]]:
 def _benchmark(name: str, convolution: Convolution, ours: Sequence[Candidate]) -> Benchmark:
     """XLA only vouches for the results: its autotuning would take most of the sweep's time."""
     benchmark = benchmark_of(primitive.run, name, convolution, ours)
-    if tf32_ban(convolution):  # No other stage times lax at this precision.
+    if _times_lax(convolution):
         return benchmark
     reference = Runner(benchmark.runners[XLA].function, {"xla_gpu_autotune_level": 0}, timed=False)
     return dataclasses.replace(benchmark, runners={**benchmark.runners, XLA: reference})
@@ -89,7 +108,7 @@ def sweep(run: Run) -> Iterator[Finding]:
             "bare": key_of(convolution.unfused()),
             "candidates": [_describe(convolution, c, results[c.name]) for c in ours],
         }
-        if tf32_ban(convolution):
+        if _times_lax(convolution):
             row["lax_seconds"] = results[XLA].seconds
         failures = (f"{who}: {result.failure}" for who, result in results.items() if result.failure)
         finding = Finding("sweep", name, row, "; ".join(failures) or None)

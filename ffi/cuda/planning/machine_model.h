@@ -95,7 +95,8 @@ inline double operand_bytes(const Problem& problem) {
 
 // What the main kernel moves at the result's end: partial sums, or else result and residual.
 inline double result_bytes(const Problem& problem, int splits) {
-  const int size = size_of(problem.result_dtype) * (1 + problem.fusion.has(kResidual));
+  const int outputs = problem.fusion.has(kResidual) + problem.fusion.has(kKeptOutput);
+  const int size = size_of(problem.result_dtype) + outputs * size_of(problem.output_dtype());
   return double(problem.result_elements()) * (splits > 1 ? splits * sizeof(float) : size);
 }
 

@@ -31,14 +31,16 @@ void require_indexable(const Problem& problem) {
 }
 
 int copy_bytes(const Request& request, int64_t run) {
-  const int64_t bytes = run * size_of(request.problem.lhs_dtype) | request.alignment;
-  require(bytes % 2 == 0, "copies at least 2 aligned bytes at a time");
-  return bytes % 16 == 0 ? 16 : bytes % 4 == 0 ? 4 : 2;
+  const int size = size_of(request.problem.lhs_dtype), least = std::min(size, 2);
+  const int64_t bytes = run * size | request.alignment;
+  require(bytes % least == 0, "copies at least 2 aligned bytes at a time");
+  return bytes % 16 == 0 ? 16 : bytes % 4 == 0 ? 4 : least;
 }
 
 Destination destination_for(const Request& request, int splits, int width, int64_t run) {
   const Problem& problem = request.problem;
-  require(problem.result_dtype == problem.lhs_dtype || problem.result_dtype == Dtype::kFloat32,
+  require(problem.result_dtype == problem.lhs_dtype || problem.result_dtype == Dtype::kFloat32 ||
+              is_quantised(problem.rhs_dtype),
           "gives float32 or the operands' type, not ", name_of(problem.result_dtype));
   const int access_bytes = std::min(16, width * size_of(problem.result_dtype));
   return {.part_stride = part_stride(problem),

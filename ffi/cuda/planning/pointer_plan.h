@@ -31,7 +31,8 @@ class PointerPlanner {
  protected:
   PointerPlanner(const Request& request, const Kernel& kernel, uint32_t own_steps = 0)
       : request_(request), problem_(request.problem), kernel_(kernel), layout_{kernel.scheme} {
-    require_steps(problem_.fusion, kCommonSteps | kKeptSumsStep | own_steps);
+    const bool keeps_sums = !is_quantised(problem_.rhs_dtype);
+    require_steps(problem_.fusion, common_steps(problem_) | keeps_sums * kKeptSumsStep | own_steps);
   }
 
   const Request& request_;
@@ -57,9 +58,11 @@ struct PointerPlan : Plan {
     Arguments bound = arguments;
     bound.bind(static_cast<const char*>(buffers.lhs), static_cast<const char*>(buffers.rhs));
     if constexpr (requires { bound.bind_steps(buffers); }) bound.bind_steps(buffers);
-    bound.destination.epilogue =
-        split_k == 1 ? epilogue_of(problem, buffers)
-                     : Epilogue{.result = buffers.workspace, .result_dtype = Dtype::kFloat32};
+    bound.destination.epilogue = epilogue_of(problem, buffers, split_k);
+    if constexpr (requires { bound.quantised; }) {
+      bound.quantised = quantised_steps_of(problem, buffers);
+      bound.destination.aligned &= are_steps_aligned(buffers);
+    }
     stream.launch(*kernels[0], grid, bound);
     if (split_k > 1) launch_reduce(stream, problem, buffers, *this);
   }

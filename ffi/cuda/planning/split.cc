@@ -30,6 +30,11 @@ Epilogue epilogue_of(const Problem& problem, const Buffers& buffers) {
                        activation.kind != Activation::kNone};
 }
 
+Epilogue epilogue_of(const Problem& problem, const Buffers& buffers, int splits) {
+  if (splits == 1) return epilogue_of(problem, buffers);
+  return {.result = buffers.workspace, .result_dtype = sums_dtype(problem)};
+}
+
 int64_t part_stride(const Problem& problem) {
   return round_up(problem.result_elements(), ReduceArguments::kElementsPerThread);
 }
@@ -57,13 +62,17 @@ std::vector<int> split_candidates(const Request& request, int64_t tiles, int64_t
 void add_split(Plan& plan, const Request& request, int splits) {
   plan.split_k = splits;
   if (splits == 1) return;
-  plan.kernels.push_back(&auxiliary_kernel(reduces_early(plan) ? "dependent_reduce" : "reduce"));
+  plan.kernels.push_back(&auxiliary_kernel(
+      concat(reduces_early(plan) ? "dependent_" : "",
+             is_quantised(request.problem.rhs_dtype) ? "quantised_" : "", "reduce")));
   plan.workspace_bytes = splits * part_bytes(request.problem);
   plan.seconds += kLaunchSeconds + memory_seconds(request.device, plan.workspace_bytes);
 }
 
 void launch_reduce(const Stream& stream, const Problem& problem, const Buffers& buffers,
                    const Plan& plan) {
+  if (is_quantised(problem.rhs_dtype))
+    return launch_quantised_reduce(stream, problem, buffers, plan);
   launch_reduce(stream, problem, buffers, *plan.kernels.back(), buffers.workspace, plan.split_k);
 }
 

@@ -1,16 +1,24 @@
-// Split-K, for every family: the main kernel writes float32 partial sums to the workspace, and a
+// Split-K, for every family: the main kernel writes 32-bit partial sums to the workspace, and a
 // second launch adds them in a fixed order and runs the epilogue.
 #pragma once
 
 #include "cuda/common/epilogue.h"
-#include "cuda/planning/plan.h"
+#include "cuda/planning/quantised.h"
 
 namespace jaxconv::cuda {
 
 // What EpilogueSteps does in every kernel.
 inline constexpr uint32_t kCommonSteps = kScaleStep | kLateResidualStep;
 
+// Those, and what every kernel of the problem's type adds to them.
+inline uint32_t common_steps(const Problem& problem) {
+  return kCommonSteps | is_quantised(problem.rhs_dtype) * kQuantisedSteps;
+}
+
 Epilogue epilogue_of(const Problem& problem, const Buffers& buffers);
+
+// That of a plan's main kernel, which has no steps if the sum is split.
+Epilogue epilogue_of(const Problem& problem, const Buffers& buffers, int splits);
 
 // Floats from one part to the next. Each part is laid out like the result.
 int64_t part_stride(const Problem& problem);

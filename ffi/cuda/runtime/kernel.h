@@ -33,12 +33,14 @@ struct Kernel {
   // It keeps float32 at three times the work (common/limbs.cuh), so it runs only if asked for.
   bool is_tf32x3() const { return family.find("tf32x3") != family.npos; }
 
-  // No kernel mixes its operands' types, and each writes that type or float32.
+  // No kernel mixes its operands' types, and each writes that type or float32. One for 8 bits
+  // writes whatever such a Problem may ask for.
   bool serves(const Problem& problem) const {
     const Dtype dtype = problem.lhs_dtype;
     return std::ranges::count(operations, problem.operation) && std::ranges::count(dtypes, dtype) &&
            problem.rhs_dtype == dtype &&
-           (problem.result_dtype == dtype || problem.result_dtype == Dtype::kFloat32);
+           (is_quantised(dtype) || problem.result_dtype == dtype ||
+            problem.result_dtype == Dtype::kFloat32);
   }
 };
 

@@ -58,7 +58,7 @@ double step_cycles(const Layout& layout, const Work& work) {
 }
 
 double storing_cycles(const Layout& layout, const Work& work, Dtype written) {
-  if (layout.has_slabs()) return kTileCycles + work.finishing;
+  if (work.finishing > 0) return kTileCycles + work.finishing;
   const int buffers = layout.buffers_in_partition(size_of(written));
   return kTileCycles + buffers * (kRoundCycles + work.has_phases * kPhaseCycles);
 }

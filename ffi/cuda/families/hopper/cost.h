@@ -16,7 +16,7 @@ struct Work {
   double straddling;   // The share that lie in two lines of the cache.
   bool has_phases;
   int clusters;  // That run at once.
-  // In the fused kernels: the helpers' cycles for a step, and a consumer's for its slabs.
+  // The helpers' cycles for a step, and a consumer's for its slabs, in the kernels that have those.
   double reworking = 0, finishing = 0;
 };
 

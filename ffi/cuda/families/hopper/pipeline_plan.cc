@@ -80,7 +80,7 @@ void PipelinePlan::split_into(const Request& request, int splits) {
   seconds += own_seconds_;
   workspace_bytes = round_up(workspace_bytes, kWorkspaceAlignment) + own_workspace_bytes_;
   const bool reads_residual = splits == 1 && original_.fusion.has(kResidual);
-  buffering_ = layout_.has_slabs()
+  buffering_ = work_.finishing > 0  // Slabs need no buffers.
                    ? Buffering{.stages = FastDivisor(layout_.scheme.stages)}
                    : share_out_memory(
                          layout_, size_of(written_dtype()), reads_residual,
@@ -100,10 +100,7 @@ TensorMap PipelinePlan::output_map(int64_t x, int64_t y, int64_t z, int width) c
 }
 
 Output PipelinePlan::output(const Buffers& buffers) const {
-  const Epilogue epilogue =
-      split_k > 1 ? Epilogue{.result = buffers.workspace, .result_dtype = Dtype::kFloat32}
-                  : epilogue_of(original_, buffers);
-  return {.epilogue = epilogue,
+  return {.epilogue = epilogue_of(original_, buffers, split_k),
           .columns = int(problem_.result_channels() / problem_.groups),
           .channels = int(problem_.result_channels()),
           .channel_period = FastDivisor(original_.result_channels()),

@@ -50,7 +50,7 @@ void ConvolvePlan::describe_weights(const Device& device, int64_t columns) {
       {b.span / size_of(problem_.lhs_dtype), 1, b.rows / layout_.scheme.cluster, 1});
   if (!prepares_weights()) return;
   kernels.push_back(&auxiliary_kernel(layout_.limbs > 1 ? "weight_limbs" : "transpose"));
-  const size_t bytes = problem_.w_elements() * sizeof(float);
+  const size_t bytes = problem_.rhs_bytes();
   own_workspace_bytes_ = layout_.limbs * bytes;
   own_seconds_ = kLaunchSeconds + memory_seconds(device, bytes + own_workspace_bytes_);
 }
@@ -137,14 +137,14 @@ int ConvolvePlan::encode_output_maps(const Driver& driver, const void* tensor,
 }
 
 const void* ConvolvePlan::prepare_weights(const Stream& stream, const Buffers& buffers) const {
-  constexpr int kSide = TransposeArguments::kSide;
   const TransposeArguments arguments{.source = static_cast<const float*>(buffers.rhs),
                                      .destination = static_cast<float*>(own_workspace(buffers)),
+                                     .taps = int(problem_.taps()),
                                      .inputs = int(problem_.group_inputs()),
                                      .groups = int(problem_.groups),
-                                     .outputs = int(problem_.group_outputs())};
-  const Grid grid{.blocks = problem_.taps() * problem_.groups * ceil_div(arguments.inputs, kSide) *
-                            ceil_div(arguments.outputs, kSide),
+                                     .outputs = int(problem_.group_outputs()),
+                                     .of_bytes = is_quantised(problem_.rhs_dtype)};
+  const Grid grid{.blocks = arguments.blocks(),
                   .threads = TransposeArguments::kThreads,
                   .shared_bytes = sizeof(TransposeArguments::Square)};
   if (layout_.limbs > 1) {

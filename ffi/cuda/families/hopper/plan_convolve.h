@@ -27,18 +27,19 @@ class ConvolvePlan : public PipelinePlan {
   void describe_product(ConvolveArguments& arguments, const Driver& driver, const Buffers& buffers,
                         const void* weights) const;
 
+  // wgmma reads only 16-bit types across K.
+  bool transposes() const {
+    return problem_.operation == Operation::kForward && size_of(problem_.rhs_dtype) != 2;
+  }
+  const void* prepare_weights(const Stream& stream, const Buffers& buffers) const;
+
   Gather gather_;
   int64_t depth_;  // Channels of a group in the reduction.
 
  private:
-  // wgmma reads tf32 only along K.
-  bool transposes() const {
-    return problem_.operation == Operation::kForward && is_tf32(problem_.rhs_dtype);
-  }
   bool k_contiguous() const { return problem_.operation != Operation::kForward || transposes(); }
   bool prepares_weights() const { return transposes() || layout_.limbs > 1; }
   void describe_weights(const Device& device, int64_t columns);
-  const void* prepare_weights(const Stream& stream, const Buffers& buffers) const;
 
   int steps_of(int phase) const;
   double steps_after_first_lap() const;

@@ -31,7 +31,7 @@ class FusedPlan : public ConvolvePlan {
     if (fusion.has(tallied())) keep_to_columns();
     if (fusion.has(second())) describe_second();
     work_.reworking = reworking_cycles(fusion, layout_);
-    work_.finishing = finishing_cycles(fusion, layout_);
+    work_.finishing = finishing_cycles(fusion, layout_, layout_.registers().consumer_runs);
   }
 
   bool is_value() const { return layout_.fuses == Fuses::kValue; }

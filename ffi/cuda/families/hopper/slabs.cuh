@@ -1,8 +1,8 @@
-// The way out of the fused kernels:
+// The way out of the fused kernels, and of those for 8 bits:
 //
 //   sums --st.shared--> the warp's slab --ld.shared--> runs --steps--> 16-byte stores
 //
-// A slab is a few whole rows of a warp's sums, still in float32. On the way through it, a thread
+// A slab is a few whole rows of a warp's sums, still in 32 bits. On the way through it, a thread
 // trades its scattered pairs for a run of eight channels, which is the same in every row. So the
 // steps are a short loop, sums over pixels need no other lane, and any row can go to any pixel.
 #pragma once
@@ -13,25 +13,27 @@
 
 namespace jaxconv::cuda::hopper {
 
-// `Steps` finishes runs of sums, and tallies what it needs of them: see value_steps.cuh.
-template <class Tile, class Steps>
+// `Steps` finishes kRuns runs of sums at a time, and may tally them: see value_steps.cuh.
+template <class Tile, class Steps, class Sums = Accumulator<Tile::kLayout>,
+          int kRuns = Tile::kLayout.registers().consumer_runs>
 class SlabExit {
   static constexpr Layout kLayout = Tile::kLayout;
   using Own = Partition<kLayout>;
   static constexpr Slab kSlab = kLayout.slab();
   static constexpr int kRowLanes = kSlab.row_lanes(), kRowsAtOnce = 32 / kRowLanes;
   static constexpr int kSlabs = Own::kFragments * kWarpRows / kSlab.rows;
-  static constexpr int kRuns = kLayout.registers().consumer_runs;
   static_assert(Own::kColumns == kLayout.scheme.stage.n && kSlab.rows % (kRuns * kRowsAtOnce) == 0);
 
  public:
   static constexpr bool kHasBarriers = false;
 
-  __device__ SlabExit(const FusedArguments& a, int warp) : a_(a), partition_{warp} {}
+  __device__ SlabExit(const Tile::Arguments& a, int warp) : a_(a), partition_{warp} {}
 
   __device__ __forceinline__ void run(const Tile& tile, RingOf<kLayout>& ring, bool) {
-    Steps::for_each_operand(a_, [&](const void* tensor) { prefetch(tile, tensor); });
-    Accumulator<kLayout> accumulator(partition_.warp);
+    Steps::for_each_operand(a_, [&](const void* tensor, int size = size_of(kFusedDtype)) {
+      prefetch(tile, tensor, size);
+    });
+    Sums accumulator(partition_.warp);
     tile.multiply(ring, accumulator);
 
     // Registers cannot be indexed, so the loop asks of every later slab whether it is the next.
@@ -43,15 +45,17 @@ class SlabExit {
       __syncwarp();
       write_one_of<1>(slab + 1, accumulator.sums);
     }
-    if (a_.tally.partials.data) hand_in(tile);
+    if constexpr (requires { a_.tally; }) {
+      if (a_.tally.partials.data) hand_in(tile);
+    }
   }
 
   __device__ static void drain() {}
 
  private:
   // As far as L2, while the tile is multiplied.
-  __device__ void prefetch(const Tile& tile, const void* tensor) const {
-    constexpr int kLineColumns = kWidestSpan / 2;
+  __device__ void prefetch(const Tile& tile, const void* tensor, int size) const {
+    const int line_columns = size == 2 ? kWidestSpan / 2 : kWidestSpan / 4;
     if (!tensor) return;
     const int lane = ptx::lane_index();
     const int end = min(tile.column + Own::kColumns, a_.output.columns);
@@ -59,15 +63,15 @@ class SlabExit {
     for (int fragment = lane / kWarpRows; fragment < Own::kFragments; fragment += 32 / kWarpRows) {
       const int pixel = tile.pixel(partition_.warp_row(fragment) + lane % kWarpRows);
 #pragma unroll 1
-      for (int column = tile.column; pixel >= 0 && column < end; column += kLineColumns) {
-        ptx::prefetch_line(static_cast<const uint16_t*>(tensor) +
-                           a_.output.element(pixel, 0, column));
+      for (int column = tile.column; pixel >= 0 && column < end; column += line_columns) {
+        ptx::prefetch_line(static_cast<const char*>(tensor) +
+                           a_.output.element(pixel, tile.group, column) * size);
       }
     }
   }
 
   template <int kFirst>
-  __device__ void write_one_of(int slab, const Own::Sums& sums) const {
+  __device__ void write_one_of(int slab, const auto& sums) const {
     if constexpr (kFirst < kSlabs) {
       slab == kFirst ? write<kFirst>(sums) : write_one_of<kFirst + 1>(slab, sums);
     }
@@ -75,7 +79,7 @@ class SlabExit {
 
   // See partition.cuh for which sums a thread has.
   template <int kIndex>
-  __device__ void write(const Own::Sums& sums) const {
+  __device__ void write(const auto& sums) const {
     constexpr int kFragment = kIndex * kSlab.rows / kWarpRows;
     constexpr int kFirstRow = kIndex * kSlab.rows % kWarpRows;
     const int lane = ptx::lane_index();
@@ -86,8 +90,9 @@ class SlabExit {
       const uint32_t first = start() + Slab(kSlab).offset(row, 0, lane % 4 * 2);
 #pragma unroll
       for (int run = 0; run < Own::kColumns / kRun; ++run) {
-        const float* pair = sums + kFragment * Own::kFragmentSums + 4 * run + 2 * half;
-        ptx::store_shared_pair(first + Slab(kSlab).offset(0, run, 0), pair[0], pair[1]);
+        const auto* pair = sums + kFragment * Own::kFragmentSums + 4 * run + 2 * half;
+        ptx::store_shared_pair(first + Slab(kSlab).offset(0, run, 0), std::bit_cast<float>(pair[0]),
+                               std::bit_cast<float>(pair[1]));
       }
     }
   }
@@ -146,7 +151,7 @@ class SlabExit {
     return ptx::shared_base() + kLayout.slabs_start() + partition_.warp * kSlab.bytes();
   }
 
-  const FusedArguments& a_;
+  const Tile::Arguments& a_;
   const Own partition_;
   Steps steps_;
 };

@@ -68,7 +68,7 @@ double activation_cycles(const Nonlinearity& activation) {
 void require_own_steps(const Problem& problem, const Variant& variant) {
   const Fusion& fusion = problem.fusion;
   const uint32_t own = own_steps(variant.fuses);
-  require_steps(fusion, kCommonSteps | own);
+  require_steps(fusion, common_steps(problem) | own);
   if (!own) return;
   require(fusion.steps() & own, "is for calls with more steps");
   require(is_input_gradient(fusion) == (variant.fuses == Fuses::kInputGradient),
@@ -131,10 +131,7 @@ Gate gate_of(const Problem& problem, const Buffers& buffers) {
 
 // XLA aligns every buffer so, and an instance is a whole number of runs.
 void require_aligned_channels(const Buffers& buffers) {
-  for (size_t i = 0; i < kFusedTensors.size(); ++i) {
-    require(reinterpret_cast<uintptr_t>(buffers.fused[i]) % 16 == 0, kFusedTensors[i].name,
-            " must be aligned to 16 bytes");
-  }
+  require(are_steps_aligned(buffers), "the tensors of the steps must be aligned to 16 bytes");
 }
 
 double reworking_cycles(const Fusion& fusion, const Layout& layout) {
@@ -148,19 +145,19 @@ double reworking_cycles(const Fusion& fusion, const Layout& layout) {
          (kBatchCycles + has_second * kL2LatencyCycles + runs * run);
 }
 
-double finishing_cycles(const Fusion& fusion, const Layout& layout) {
+double finishing_cycles(const Fusion& fusion, const Layout& layout, int runs_at_once) {
   const auto count = [&](auto... tensors) { return (fusion.has(tensors) + ...); };
   const bool gates = fusion.has(kGateStep);
   const int read = count(kResidual) + gates * count(kInput, kInputResidual);
   const double run =
-      kRunCycles + kTensorCycles * (read + count(kKeptSums, kResidualGradient)) +
-      kOperandCycles * (count(kBias, kScale, kNormScale) + 2 * gates * count(kInputScale)) +
+      kRunCycles + kTensorCycles * (read + count(kKeptSums, kResidualGradient, kKeptOutput)) +
+      kOperandCycles * (count(kBias, kScale, kNormScale, kResultQuantum, kResultZeroPoint) +
+                        2 * gates * count(kInputScale)) +
       kSumCycles * (count(kMean, kVariance, kScaleGradient, kNormScale) +
                     (fusion.epilogue.norm == Norm::kLayer)) +
       activation_cycles(gates ? fusion.prologue.activation : fusion.epilogue.activation);
   const int runs = layout.fragments() * kWarpRows * layout.slab().row_lanes() / 32;
-  return runs * run +
-         runs / layout.registers().consumer_runs * (kBatchCycles + (read > 0) * kL2LatencyCycles);
+  return runs * run + runs / runs_at_once * (kBatchCycles + (read > 0) * kL2LatencyCycles);
 }
 
 }  // namespace jaxconv::cuda::hopper

@@ -28,6 +28,6 @@ void require_aligned_channels(const Buffers& buffers);
 
 // The helpers' cycles for one load, and a consumer's for the slabs of a tile.
 double reworking_cycles(const Fusion& fusion, const Layout& layout);
-double finishing_cycles(const Fusion& fusion, const Layout& layout);
+double finishing_cycles(const Fusion& fusion, const Layout& layout, int runs_at_once);
 
 }  // namespace jaxconv::cuda::hopper

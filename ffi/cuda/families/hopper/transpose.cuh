@@ -1,4 +1,5 @@
-// tf32 wgmma needs the reduction contiguous, so a float32 forward pass first turns its weights.
+// In tf32 and in 8 bits wgmma needs the reduction contiguous, so such a forward pass first turns
+// its weights.
 #pragma once
 
 #include "cuda/common/ptx/grid.cuh"
@@ -16,6 +17,7 @@ struct Transpose {
 
   __device__ static void run(const Arguments& a) {
     ptx::let_next_kernel_start();
+    if (a.of_bytes) return turn_piece(a);
     transpose(a, [&](int64_t index, float value) { a.destination[index] = value; });
   }
 
@@ -44,6 +46,31 @@ struct Transpose {
       if (output + o >= a.outputs || input + lane >= a.inputs) continue;
       const int64_t row = (tap * a.outputs + output + o) * a.groups + group;
       store(row * a.inputs + input + lane, square[lane][o]);
+    }
+  }
+
+ private:
+  // One thread turns one piece, in its registers. A workspace holds fewer than 2^31 bytes.
+  __device__ static void turn_piece(const Arguments& a) {
+    constexpr int kInputs = Arguments::kPieceInputs, kOutputs = Arguments::kPieceOutputs;
+    const int index = blockIdx.x * kThreads + threadIdx.x, words = a.groups * a.outputs / kOutputs;
+    const int row = index / words * kInputs, column = index % words * kOutputs;
+    const int tap = row / a.inputs, input = row % a.inputs;
+    if (tap >= a.taps) return;
+    const uint32_t* source =
+        reinterpret_cast<const uint32_t*>(a.source) + row * words + index % words;
+    uint32_t rows[kInputs];
+#pragma unroll
+    for (int i = 0; i < kInputs; ++i) rows[i] = source[i * words];
+
+    const int group = column / a.outputs, output = column % a.outputs;
+#pragma unroll
+    for (int o = 0; o < kOutputs; ++o) {
+      const auto pair = [&](int i) { return __byte_perm(rows[i], rows[i + 1], 0x40 + 0x11 * o); };
+      const auto word = [&](int i) { return __byte_perm(pair(i), pair(i + 2), 0x5410); };
+      const int first = ((tap * a.outputs + output + o) * a.groups + group) * a.inputs + input;
+      reinterpret_cast<uint4*>(a.destination)[first / kInputs] = {word(0), word(4), word(8),
+                                                                  word(12)};
     }
   }
 };

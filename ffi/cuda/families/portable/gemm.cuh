@@ -21,6 +21,14 @@ struct PortableGemm {
     if constexpr (kLayout.has_scalar_body()) {
       if (a.scalar.is_wanted) return ScalarProduct<kOperation, kDtype, kThreads>::run(a);
     }
+    run(a, [&](int part, int channel, int count) {
+      constexpr bool kHasSteps = kOperation != Operation::kBackwardWeight;
+      return Writer<kDtype, kGemmWriteWidth, kHasSteps>(a.destination, part, channel, count);
+    });
+  }
+
+  // `writer_at(part, channel, count)` gives what finishes a thread's run of channels.
+  __device__ static void run(const Arguments& a, auto writer_at) {
     const GemmBlock block(a, kScheme.stage);
     const Im2col<kOperation> im2col(a, block.phase);
     Sums sums;
@@ -33,7 +41,7 @@ struct PortableGemm {
     spread(sums);
     tabulate_result_rows(a, block, im2col);
     __syncthreads();
-    finish(a, block);
+    finish(a, block, writer_at);
   }
 
  private:
@@ -164,11 +172,10 @@ struct PortableGemm {
     }
   }
 
-  __device__ static void finish(const Arguments& a, const GemmBlock& block) {
+  __device__ static void finish(const Arguments& a, const GemmBlock& block, auto writer_at) {
     constexpr int kRun = kGemmWriteWidth, kRowStep = kThreads * kRun / kN, kBatch = 4;
     const int column = threadIdx.x * kRun % kN, n = block.n + column;
-    const Writer<kDtype, kRun, kOperation != Operation::kBackwardWeight> writer(
-        a.destination, block.part, block.group * a.n + n, a.n - n);
+    const auto writer = writer_at(block.part, block.group * a.n + n, a.n - n);
 #pragma unroll 1
     for (int first = threadIdx.x * kRun / kN; first < kM; first += kBatch * kRowStep) {
       float sums[kBatch][kRun];

@@ -1,6 +1,6 @@
 // Plans for the portable kernel, which takes every convolution.
 #include "core/error.h"
-#include "cuda/families/portable/gemm.h"
+#include "cuda/families/portable/int8.h"
 #include "cuda/families/portable/plan_boundary.h"
 #include "cuda/planning/bordered.h"
 #include "cuda/planning/pointer_plan.h"
@@ -19,7 +19,7 @@ constexpr int kLimbInstructions = 9, kPromotionInstructions = 5;
 
 constexpr int kACopySharedCycles = 2, kSumSharedCycles = 3;
 
-// Cycles of waiting. Copies of 2 bytes pass through registers, a few at a time.
+// Cycles of waiting. Copies of 1 or 2 bytes pass through registers, a few at a time.
 constexpr int kStepCycles = 200, kSumCycles = 4, kWaitCycles = 300, kCopiesInWait = 4;
 
 // With a boundary, copies start one after another.
@@ -85,8 +85,10 @@ std::vector<PhaseKind> phase_kinds(const GemmArguments& a) {
   return kinds;
 }
 
-struct BoundGemmArguments : GemmArguments {
+template <class Arguments>
+struct Bound : Arguments {
   void bind_steps(const Buffers& buffers) {
+    GemmBoundary& boundary = this->boundary;
     boundary.gathered.state = boundary.dense.state = static_cast<char*>(buffers.fused[kState]);
     boundary.segments = static_cast<const float*>(buffers.fused[kSegments]);
   }
@@ -111,7 +113,7 @@ class GemmPlanner : PointerPlanner<GemmLayout> {
   Plans plans() const {
     Plans plans;
     for (int splits : split_candidates(request_, tiles(), longest_steps_, slots())) {
-      plans.push_back(make_plan(request_, kernel_, split_into(splits), workload(splits)));
+      plans.push_back(plan_of(splits, workload(splits)));
     }
     return plans;
   }
@@ -119,34 +121,38 @@ class GemmPlanner : PointerPlanner<GemmLayout> {
   // The request's result is float32 if it is a weight gradient's.
   Border border() const {
     if (a_.pixels == 0) return {};
-    const auto plan_of = [&](int parts) {
+    const auto in_parts = [&](int parts) {
       Workload work = workload(parts);
       work.splits = 1;  // The bordered plan adds the parts.
       work.result_share = pixels_in_k_ ? parts : pixel_share();
-      return make_plan(request_, kernel_, split_into(parts), work);
+      return plan_of(parts, work);
     };
-    if (!pixels_in_k_) return {plan_of(1)};
+    if (!pixels_in_k_) return {in_parts(1)};
 
     const auto seconds = [&](const Border& border) {
       return border.plan->seconds +
              memory_seconds(request_.device, border.parts * part_bytes(problem_));
     };
     const int64_t fitting = kMaxWorkspaceBytes / 2 / part_bytes(problem_);
-    Border best{plan_of(1), 1};
+    Border best{in_parts(1), 1};
     for (int parts = 2; parts <= std::min(fitting, longest_steps_); parts *= 2) {
-      const Border split{plan_of(parts), parts};
+      const Border split{in_parts(parts), parts};
       if (seconds(split) < seconds(best)) best = split;
     }
     return best;
   }
 
  private:
-  BoundGemmArguments split_into(int splits) const {
-    BoundGemmArguments a{a_};
+  std::shared_ptr<const Plan> plan_of(int splits, const Workload& work) const {
+    GemmArguments a = a_;
     a.splits = splits;
     a.destination = destination_for(request_, splits, kGemmWriteWidth,
                                     a.scalar.is_wanted ? problem_.result_channels() : a.n);
-    return a;
+    if (!is_quantised(problem_.rhs_dtype)) {
+      return make_plan(request_, kernel_, Bound<GemmArguments>{a}, work);
+    }
+    const bool is_transposed = problem_.operation == Operation::kBackwardData;
+    return make_plan(request_, kernel_, Bound<Int8GemmArguments>{{a, {}, is_transposed}}, work);
   }
 
   Workload workload(int splits) const {
@@ -261,7 +267,7 @@ class GemmPlanner : PointerPlanner<GemmLayout> {
         blocks_read * (is_tf32(problem_.lhs_dtype) ? kTf32ReadInstructions : 1) +
         kACopyInstructions * a_copies + kBCopyInstructions * b_copies + kStepInstructions * warps;
     const double waited_copies =
-        a_copies * (a_.gathered.copy_bytes == 2) + b_copies * (a_.dense.copy_bytes == 2);
+        a_copies * (a_.gathered.copy_bytes < 4) + b_copies * (a_.dense.copy_bytes < 4);
     const double locating = (kLocatedCopyCycles * located + kSegmentCycles * compared) / warps;
     return {.tensor = steps * mmas * mma_cycles_,
             .issue = (steps * instructions + kSumInstructions * sums + kSetupInstructions * warps) /
@@ -287,6 +293,10 @@ class GemmPlanner : PointerPlanner<GemmLayout> {
 Plans plan_portable(const Request& request, const Kernel& kernel) {
   require_indexable(request.problem);
   return GemmPlanner(request, kernel, Coverage::kWhole).plans();
+}
+
+Plans plan_portable_int8(const Request& request, const Kernel& kernel) {
+  return plan_portable(request, kernel);
 }
 
 Plans plan_portable_tf32x3(const Request& request, const Kernel& kernel) {
