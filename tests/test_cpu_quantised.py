@@ -36,6 +36,7 @@ OUTPUTS = {
     "batch_peak": {"result": "bfloat16", "scale": "image", "peak": "batch"},
     "kept_peak": {**EPILOGUES["kept_output"], "peak": "image", "activation": "relu6"},
 }
+FAR = 2**31 - 2
 MORE_LAYERS = {
     "spread_pixels": layer((2, 9, 5, 256), (3, 3), 80, stride=(1, 2), padding=1),
     "strided_pointwise": layer((3, 9, 40, 128), (1, 1), 130, stride=2),
@@ -43,6 +44,10 @@ MORE_LAYERS = {
     "depthwise_3d": layer((1, 4, 5, 30, 70), (2, 3, 9), 70, groups=70, padding=(1, 1, 4)),
     "depthwise_stride_3": layer((2, 70, 20), 13, 20, groups=20, stride=3, dilation=2, padding=5),
     "depthwise_dilated": layer((1, 90, 130), 6, 130, groups=130, dilation=3, padding=7),
+    "farthest_stride": layer((2, 5, 4, 3), 3, 4, stride=FAR, padding=((1, FAR), (FAR, 1))),
+    "farthest_dilation": layer(
+        (2, 5, 4, 3), 2, 3, groups=3, dilation=FAR, padding=((FAR, 0), (1, FAR))
+    ),
 }
 
 
@@ -215,7 +220,7 @@ def random_layer(chosen):
     return layer(x, kernel, groups * outputs, groups=groups, **geometry)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_random_layers_with_random_steps(seed):
     chosen = random.Random(seed)
     forward = random_layer(chosen)

@@ -11,6 +11,7 @@ namespace {
 
 constexpr double kLineBytes = 64;
 constexpr double kWrite = 5;  // For each vector of the result.
+constexpr double kList = 8;   // For each pixel of the first box that a thread takes.
 
 // A search starts from no more than this, so that no size of a layout overflows.
 constexpr int64_t kMostPixels = 1 << 14, kMostTaps = 1 << 12, kMostChannels = 1 << 14;
@@ -38,13 +39,6 @@ double count_rows(const Int8Layout& layout, const Block& block) {
   return std::min({planes * block.pixels[1] * round_up(width, kMatrixSide),
                    planes * round_up(plane, kMatrixSide),
                    round_up((block.images - 1) * layout.rows.size() * row + image, kMatrixSide)});
-}
-
-// For one word of one row, and one vector of outputs.
-double product_cycles(const Plan& plan, const Int8Layout& layout, int64_t vectors) {
-  if (layout.by_matrices) return (vectors == 1 ? 1.6 : 1.2) / layout.step_words;
-  const double cycles = plan.products == Products::kWidened ? 0.7 : kMultiplyAdd;
-  return layout.is_depthwise ? 1 : vectors == 1 ? cycles + 0.4 : cycles;
 }
 
 class Int8Costs {
@@ -90,8 +84,8 @@ class Int8Costs {
         (layout.is_depthwise ? patch_rows * layout.row_bytes / (lanes * kWordBytes) * kCopy : 0);
 
     const double multiply =
-        rows * vectors * (words * product_cycles(plan_, layout, vectors) + (chunks > 1 ? 4 : 1)) +
-        rows / layout.tile_rows * ceil_div(block.outputs, kInt8Strip) * (kNewTile + 2 * runs);
+        rows * vectors * (words * layout.product_cycles(vectors) + (chunks > 1 ? 4 : 1)) +
+        rows / layout.tile_rows * ceil_div(block.outputs, layout.strip) * (kNewTile + 2 * runs);
     const double write = pixels * (vectors * kWrite + kNewRow);
 
     // What stays is made once for a stretch of tasks, and again by each thread that joins in.
@@ -102,15 +96,17 @@ class Int8Costs {
     const double cycles =
         chunks * (pack * share_of_tasks(plan_.weights_stay, boxes) + multiply + kNewBlock +
                   stage * share_of_tasks(!plan_.weights_stay && plan_.by_group(), output_blocks)) +
-        write + kNewBlock;
+        write + kNewBlock + pixels * kList * std::min(1.0, threads / tasks);
 
     // What streams through, and is fetched a task ahead, pushes the rest out of the cache too.
     const double written_bytes = pixels * block.outputs * size_of(problem.output_dtype());
     const double sums_bytes =
-        chunks > 1 ? (rows + layout.tile_rows) * round_up(block.outputs, kInt8Strip) * 4 : 0;
-    const double bytes = packed_bytes + layout.patch_bytes(block.images) + sums_bytes +
-                         (read_bytes + written_bytes) / 2 + 20.0 * block.images * block.outputs +
-                         32 * pixels + 8 * words * layout.terms;
+        chunks > 1 ? (rows + layout.tile_rows) * round_up(block.outputs, layout.strip) * 4 : 0;
+    const bool repacks = !plan_.weights_stay || chunks > 1 || boxes == 1;
+    const double bytes = packed_bytes * (repacks ? 2 : 1) + layout.patch_bytes(block.images) +
+                         sums_bytes + (read_bytes + written_bytes) / 2 +
+                         20.0 * block.images * block.outputs + 32 * pixels +
+                         8 * words * layout.terms;
     return {tasks, cycles, bytes / plan_.l2_bytes, mean_phase_};
   }
 
@@ -130,7 +126,7 @@ std::pair<Estimate, int64_t> search_blocks(Plan& plan, const Machine& machine, i
   const Block whole{all.images, all.pixels, sizes(largest_live_phase(plan.problem), &Axis::kernel),
                     channels.inputs * plan.bundle,
                     plan.by_group() ? channels.outputs * plan.bundle : channels.all_outputs()};
-  Block granule{.inputs = kMatrixSide * kWordBytes, .outputs = kInt8Strip};
+  Block granule{.inputs = kMatrixSide * kWordBytes, .outputs = kOutputGranule};
   if (plan.products == Products::kMatrices) granule.pixels[2] = kMatrixSide;
 
   const Int8Costs costs(plan, whole);

@@ -14,7 +14,8 @@ Int8Layout::Int8Layout(const Plan& plan, const Axes& axes, const Block& block)
     : is_depthwise(plan.kernel.lanes == Lanes::kChannels),
       by_matrices(plan.products == Products::kMatrices),
       terms(plan.products == Products::kWidened ? 2 : 4),
-      tile_rows(by_matrices ? 2 * kMatrixSide : kTileRows),
+      strip(std::min<int64_t>(round_up(block.outputs, kMostLanes), by_matrices ? 256 : 128)),
+      tile_rows(by_matrices ? 2 * kMatrixSide : kTileRows * std::max<int64_t>(128 / strip, 1)),
       pixels(block.pixels),
       taps(at_most(sizes(axes, &Axis::kernel), block.taps)),
       pitch(is_depthwise ? block.outputs : block.inputs),
@@ -89,6 +90,12 @@ int64_t Int8Layout::patch_bytes(int64_t images) const {
   return images * image_bytes + (by_matrices ? kMatrixSide * pixel_bytes : 0) + kSpareBytes;
 }
 
+double Int8Layout::product_cycles(int64_t vectors) const {
+  if (by_matrices) return (vectors == 1 ? 2.0 : 1.5) / step_words;
+  // One vector has too few sums to hide their latency.
+  return is_depthwise ? 1 : (terms == 2 ? 0.7 : 0.5) + (vectors == 1 ? 0.4 : 0);
+}
+
 void Int8Pixels::list(const Int8Layout& layout, const Strides& result, int64_t images,
                       const Point& sizes) {
   places.clear(), results.clear(), tiles.clear();
@@ -102,7 +109,7 @@ void Int8Pixels::list(const Int8Layout& layout, const Strides& result, int64_t i
       Tile& tile = tiles.back();
       tile.pixels.end = number + 1;
       if (!layout.by_matrices) {
-        if (tile.pixels.size() <= kTileRows) return tile.pixels.size() - 1;
+        if (tile.pixels.size() <= layout.tile_rows) return tile.pixels.size() - 1;
       } else if (position - half_start < kMatrixSide) {
         return position - half_start + (tile.second_half ? kMatrixSide : 0);
       } else if (!tile.second_half) {

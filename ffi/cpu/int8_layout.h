@@ -26,8 +26,8 @@ inline constexpr int kWordBytes = 4;
 // One of AMX's registers has so many rows, of so many words.
 inline constexpr int kMatrixSide = 16;
 
-// So many channels of a tile are multiplied, and then written, together.
-inline constexpr int64_t kInt8Strip = 64;
+// Blocks of outputs are multiples of this, which is a cache line of a row of w.
+inline constexpr int64_t kOutputGranule = 64;
 
 // Where a tap's terms start among those of a chunk, and where its weights start in w.
 struct TapTerms {
@@ -48,10 +48,14 @@ class Int8Layout {
   int64_t slot(int64_t tap) const { return is_in_order ? tap * dilation_ : columns.slot(tap); }
   // With room for what the last tile reads past the last pixel.
   int64_t patch_bytes(int64_t images) const;
+  // An estimate, for one word of one row and one of so many vectors of outputs.
+  double product_cycles(int64_t vectors) const;
 
   const bool is_depthwise, by_matrices;
   const int terms;      // In a word.
-  const int tile_rows;  // The pixels that are multiplied at a time.
+  const int64_t strip;  // The outputs that are multiplied, and then written, together.
+  const int64_t
+      tile_rows;  // Likewise the pixels. A narrow strip takes more, to pay for finding them.
   const Point pixels, taps;
   int64_t pitch;  // The elements of a slot.
 

@@ -18,6 +18,19 @@ struct Strip {
   Range columns;
 };
 
+// Those of a strip, from its first column on.
+struct StripSums {
+  const char* rows;
+  int64_t pitch;
+  const char* of_padding;
+};
+
+[[gnu::noinline]] inline void activate_all(Nonlinearity activation, Vector* values, int count) {
+  with_activation(activation, [&](auto activate) JAXCONV_INLINED {
+    for (int v = 0; v < count; ++v) values[v] = activate(values[v]);
+  });
+}
+
 class Epilogue {
  public:
   Epilogue(const Plan& plan, const Buffers& buffers, PeakLock& peak_lock)
@@ -57,9 +70,14 @@ class Epilogue {
     }
   }
 
-  [[gnu::always_inline]] void write(const Strip& strip, const char* sums, const char* padding_sums,
-                                    Queue& ahead) const {
-    ahead = (this->*write_)(strip, sums, padding_sums + strip.columns.begin * kWordBytes, ahead);
+  // It asks for the rest of the lines ahead as it goes.
+  void write(const Strip& strip, StripSums sums, Queue ahead) const {
+    (this->*write_)(strip, sums, ahead);
+  }
+
+  // For each element, in all the tensors that `write` touches.
+  int64_t bytes() const {
+    return (fusion_.has(kResidual) + bool(output_)) * size_of(dtype_) + bool(requantised_);
   }
 
   // What `write` will touch.
@@ -126,24 +144,23 @@ class Epilogue {
     return load_as<Words>(sums + byte) - load_as<Words>(padding_sums + byte);
   }
 
-  Queue write_int32(const Strip& strip, const char* sums, const char* padding_sums,
-                    Queue ahead) const {
+  void write_int32(const Strip& strip, StripSums sums, Queue ahead) const {
+    const int64_t lines_for_pixel = ceil_div(ahead.end - ahead.next, std::ssize(strip.places));
     const int64_t count = strip.columns.size();
     float* const first = static_cast<float*>(output_) + first_ + strip.columns.begin;
     for (size_t p = 0; p < strip.places.size(); ++p) {
-      const char* const own = sums + strip.places[p].row * kSumsPitch;
+      const char* const own = sums.rows + strip.places[p].row * sums.pitch;
       float* const to = first + strip.results[p];
       for (int64_t i = 0; i < count; i += kLanes) {
-        SomeLanes(count - i).store(to + i, Vector(exact(own, padding_sums, i)));
+        SomeLanes(count - i).store(to + i, Vector(exact(own, sums.of_padding, i)));
       }
-      ahead.ask(kLinesForPixel);
+      ahead.ask(lines_for_pixel);
     }
-    return ahead;
   }
 
   template <class T>
-  Queue write_floats(const Strip& strip, const char* sums, const char* padding_sums,
-                     Queue ahead) const {
+  void write_floats(const Strip& strip, StripSums sums, Queue ahead) const {
+    const int64_t lines_for_pixel = ceil_div(ahead.end - ahead.next, std::ssize(strip.places));
     const T* const residual = static_cast<const T*>(buffers_.fused[kResidual]);
     T* const output = static_cast<T*>(output_);
     int8_t* const requantised = requantised_;
@@ -155,7 +172,7 @@ class Epilogue {
     float* const first_rows = rows_ + strip.columns.begin;
 
     for (size_t p = 0; p < strip.places.size(); ++p) {
-      const char* const own = sums + strip.places[p].row * kSumsPitch;
+      const char* const own = sums.rows + strip.places[p].row * sums.pitch;
       float* const rows = first_rows + strip.places[p].image * image_pitch;
       const int64_t pixel = first + strip.results[p];
 
@@ -170,16 +187,18 @@ class Epilogue {
         const auto add_residual = [&](Vector& x, int64_t i)
                                       JAXCONV_INLINED { x += lanes.load(residual + pixel + i); };
         each([&](Vector& x, int64_t i) JAXCONV_INLINED {
-          x = multiply_add(__builtin_convertvector(Ints(exact(own, padding_sums, i)), Vector),
+          x = multiply_add(__builtin_convertvector(Ints(exact(own, sums.of_padding, i)), Vector),
                            load(rows + kScales * pitch + i), load(rows + kBiases * pitch + i));
         });
         if (early) each(add_residual);
         if (activation.kind == Activation::kRelu) {
           each([](Vector& x, int64_t) JAXCONV_INLINED { x = at_least(x, Vector{}); });
         } else if (activation.kind != Activation::kNone) {
-          with_activation(activation, [&](auto activate) JAXCONV_INLINED {
-            each([&](Vector& x, int64_t) JAXCONV_INLINED { x = activate(x); });
-          });
+          // A copy, or the values would have to live in memory for the other steps too.
+          Vector copy[kVectors];
+          each([&](Vector& x, int64_t i) JAXCONV_INLINED { copy[(i - column) / kLanes] = x; });
+          activate_all(activation, copy, kVectors);
+          each([&](Vector& x, int64_t i) JAXCONV_INLINED { x = copy[(i - column) / kLanes]; });
         }
         if (late) each(add_residual);
         if (output) {
@@ -206,13 +225,9 @@ class Epilogue {
       for (; i < count; i += kLanes) {
         write_some.template operator()<1>(i, std::min<int64_t>(count - i, kLanes));
       }
-      ahead.ask(kLinesForPixel);
+      ahead.ask(lines_for_pixel);
     }
-    return ahead;
   }
-
-  // A pixel of a strip has up to nine lines, and the next task's input needs some too.
-  static constexpr int kLinesForPixel = 12;
 
   const Fusion& fusion_;
   const Buffers& buffers_;
@@ -223,8 +238,7 @@ class Epilogue {
   float* const rows_;
   void* const output_;
   int8_t* const requantised_;
-  Queue (Epilogue::*write_)(const Strip&, const char*, const char*,
-                            Queue) const = &Epilogue::write_int32;
+  void (Epilogue::*write_)(const Strip&, StripSums, Queue) const = &Epilogue::write_int32;
 
   Range images_, channels_;
   int64_t first_ = 0;

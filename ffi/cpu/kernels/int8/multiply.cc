@@ -77,11 +77,11 @@ class Worker {
       packed_ = task.outputs, staged_ = {task.box, task.inputs};
 
       later_lines_.clear();
-      if (chunk + 1 < chunks) {
-        stager_.list_lines(window_of(task, chunk + 1), later_lines_);
-      } else if (next && next->phase == task.phase &&
-                 staged_ != std::pair(next->box, next->inputs)) {
-        stager_.list_lines(window_of(*next, 0), later_lines_);
+      const int64_t spare = spare_lines(task.outputs.size(), chunk == chunks - 1);
+      if (spare > 0 && chunk + 1 < chunks) {
+        stager_.list_lines(window_of(task, chunk + 1), spare, later_lines_);
+      } else if (spare > 0 && next && next->phase == task.phase && next->box != task.box) {
+        stager_.list_lines(window_of(*next, 0), spare, later_lines_);
       }
       multiply(task.outputs.size(), chunk == 0, chunk == chunks - 1);
     }
@@ -133,57 +133,75 @@ class Worker {
     if (!runs_.empty()) stager_.stage(window, patch_);
   }
 
+  // Whether so many bytes outgrow the threads' caches. If not, prefetching only costs time.
+  bool is_far(int64_t bytes) const { return bytes > 2 * plan_.l2_bytes * plan_.threads; }
+
+  // How many cache lines of input can come while this chunk is multiplied, beside the result's.
+  int64_t spare_lines(int64_t outputs, bool writes) const {
+    constexpr int kLineCycles = 14;
+    if (!is_far(plan_.problem.lhs_bytes())) return 0;
+    const int64_t vectors = ceil_div(outputs, kLanes);
+    const double words =
+        pixels_.tiles.size() * layout_->tile_rows * runs_.size() * weights_.run_words();
+    const int64_t written = writes * std::ssize(pixels_.places) * outputs * epilogue_.bytes();
+    return int64_t(words * vectors * layout_->product_cycles(vectors)) / kLineCycles -
+           written / kCacheLine;
+  }
+
   Strip strip_of(const Int8Pixels::Tile& tile, int64_t first, int64_t outputs) const {
     return {std::span(pixels_.places).subspan(tile.pixels.begin, tile.pixels.size()),
             std::span(pixels_.results).subspan(tile.pixels.begin, tile.pixels.size()),
-            {first, std::min(first + kInt8Strip, outputs)}};
+            {first, std::min(first + layout_->strip, outputs)}};
   }
 
   [[gnu::noinline]] void multiply(int64_t outputs, bool is_first, bool is_last) {
     const std::span tiles = pixels_.tiles;
-    const int64_t strips = std::ssize(tiles) * ceil_div(outputs, kInt8Strip);
+    const int64_t width = layout_->strip, pitch = spread_pitch(width) * kWordBytes;
+    const int64_t strips = std::ssize(tiles) * ceil_div(outputs, width);
     // If no sums wait for a later chunk, all strips use the same memory.
-    const int64_t strip_bytes = layout_->tile_rows * kSumsPitch;
+    const int64_t strip_bytes = layout_->tile_rows * pitch;
     const int64_t sums_step = is_first && is_last ? 0 : strip_bytes;
     char* sums = scratch_bytes(Buffer::kSums, strip_bytes + strips * sums_step);
 
+    // The hardware follows a stream of whole pixels nearly as well.
+    const bool is_one_stream = outputs <= width && outputs == phase_.result.step[2];
+    const int64_t written = plan_.problem.result_elements() * epilogue_.bytes();
+    const bool fetches = is_last && is_far(is_one_stream ? written / 2 : written);
+
     for (size_t t = 0; t < tiles.size(); ++t) {
-      for (int64_t first = 0; first < outputs; first += kInt8Strip, sums += sums_step) {
+      for (int64_t first = 0; first < outputs; first += width, sums += sums_step) {
         const Strip strip = strip_of(tiles[t], first, outputs);
         lines_.clear();
-        if (is_last && first + kInt8Strip < outputs) {
-          epilogue_.list_lines(strip_of(tiles[t], first + kInt8Strip, outputs), lines_);
-        } else if (is_last && t + 1 < tiles.size()) {
+        if (fetches && first + width < outputs) {
+          epilogue_.list_lines(strip_of(tiles[t], first + width, outputs), lines_);
+        } else if (fetches && t + 1 < tiles.size()) {
           epilogue_.list_lines(strip_of(tiles[t + 1], 0, outputs), lines_);
         }
-        lines_.add(later_lines_.take_share(strips), 0);
+        if (later_lines_.size() > 0) lines_.add(later_lines_.take_share(strips), 0);
         Queue ahead = lines_.all();
 
-        multiply(tiles[t], first,
+        multiply(tiles[t], strip,
                  {runs_, weights_.run_words(), weights_.columns().from(first), strip.columns.size(),
-                  sums, !is_first},
+                  sums, pitch, !is_first},
                  ahead);
-        if (is_last) epilogue_.write(strip, sums, weights_.padding_sums(), ahead);
+        if (is_last)
+          epilogue_.write(strip, {sums, pitch, weights_.padding_sums() + first * kWordBytes},
+                          ahead);
       }
     }
   }
 
-  [[gnu::always_inline]] void multiply(const Int8Pixels::Tile& tile, int64_t column,
+  [[gnu::always_inline]] void multiply(const Int8Pixels::Tile& tile, const Strip& strip,
                                        const Product& product, Queue& ahead) {
-    const char* const patch = patch_ + (layout_->is_depthwise ? column * kWordBytes : 0);
-    const auto in_patch = [&](int64_t pixel) { return patch + pixels_.places[pixel].source; };
     if (amx::kIsBuilt && Format::kTerms == 4 && layout_->by_matrices) {
-      return matrices_.multiply(in_patch(tile.pixels.begin),
-                                tile.second_half ? in_patch(tile.second_half) : nullptr, product,
-                                ahead);
-    }
-    PixelRows rows;
-    for (int r = 0; r < kTileRows; ++r)
-      rows[r] = in_patch(std::min(tile.pixels.begin + r, tile.pixels.end - 1));
-    if (layout_->is_depthwise) {
-      multiply_in_vectors<Format, true>(rows, tile.pixels.size(), product, ahead);
+      const char* const bottom = patch_ + pixels_.places[tile.second_half].source;
+      matrices_.multiply(patch_ + strip.places[0].source, tile.second_half ? bottom : nullptr,
+                         product, ahead);
+    } else if (layout_->is_depthwise) {
+      multiply_in_vectors<Format, true>(patch_ + strip.columns.begin * kWordBytes, strip.places,
+                                        product, ahead);
     } else {
-      multiply_in_vectors<Format, false>(rows, tile.pixels.size(), product, ahead);
+      multiply_in_vectors<Format, false>(patch_, strip.places, product, ahead);
     }
   }
 

@@ -7,15 +7,14 @@
 
 namespace jaxconv::cpu::JAXCONV_ISA::int8 {
 
-inline constexpr int64_t kSumsPitch = kInt8Strip * kWordBytes;  // From one row to the next.
-
 struct Product {
   std::span<const int32_t> runs;  // In bytes after a pixel.
   int64_t run_words;
   Columns weights;
   int64_t outputs;
   char* sums;
-  bool adds;  // To what an earlier chunk left there.
+  int64_t sums_pitch;  // In bytes.
+  bool adds;           // To what an earlier chunk left there.
 };
 
 using PixelRows = std::array<const char*, kTileRows>;
@@ -26,11 +25,12 @@ template <class Format, bool kIsDepthwise, int kRows, int kVectors>
                                        int64_t output, Queue ahead) {
   const PixelRows rows = pixels;
   char* const to = product.sums + output * kWordBytes;
+  const int64_t sums_pitch = product.sums_pitch;
   Words sums[kRows][kVectors];
   JAXCONV_UNROLL
   for (int i = 0; i < kRows * kVectors; ++i) {
     const int r = i / kVectors, v = i % kVectors;
-    sums[r][v] = product.adds ? load_as<Words>(to + r * kSumsPitch + v * kVectorBytes) : Words{};
+    sums[r][v] = product.adds ? load_as<Words>(to + r * sums_pitch + v * kVectorBytes) : Words{};
   }
 
   auto [weights, pitch] = product.weights.from(output);
@@ -66,23 +66,32 @@ template <class Format, bool kIsDepthwise, int kRows, int kVectors>
   JAXCONV_UNROLL
   for (int i = 0; i < kRows * kVectors; ++i) {
     const int r = i / kVectors, v = i % kVectors;
-    store_words(to + r * kSumsPitch + v * kVectorBytes, sums[r][v]);
+    store_words(to + r * sums_pitch + v * kVectorBytes, sums[r][v]);
   }
   return ahead;
 }
 
-// A ragged tile repeats its last row.
+// Six rows at a time. Where fewer are left, the last is repeated.
 template <class Format, bool kIsDepthwise>
-JAXCONV_INLINE void multiply_in_vectors(const PixelRows& rows, int64_t height,
-                                        const Product& product, Queue& ahead) {
+JAXCONV_INLINE void multiply_in_vectors(const char* patch,
+                                        std::span<const Int8Pixels::Place> places, Product product,
+                                        Queue& ahead) {
   constexpr int kLeastRows = kIsDepthwise ? kTileRows : kRowsAtOnce;
-  for (int64_t output = 0; output < product.outputs; output += kPanelWidth) {
-    with_constant<kPanelVectors>(ceil_div(product.outputs - output, kLanes), [&]<int kVectors>() {
-      with_constant<kTileRows / kLeastRows>(ceil_div(height, kLeastRows), [&]<int kParts>() {
-        ahead = multiply_panel<Format, kIsDepthwise, kParts * kLeastRows, kVectors>(rows, product,
-                                                                                    output, ahead);
+  for (int64_t first = 0; first < std::ssize(places); first += kTileRows) {
+    const int64_t height = std::ssize(places) - first;
+    PixelRows rows;
+    JAXCONV_UNROLL
+    for (int64_t r = 0; r < kTileRows; ++r)
+      rows[r] = patch + places[first + std::min(r, height - 1)].source;
+    for (int64_t output = 0; output < product.outputs; output += kPanelWidth) {
+      with_constant<kPanelVectors>(ceil_div(product.outputs - output, kLanes), [&]<int kVectors>() {
+        with_constant<kTileRows / kLeastRows>(ceil_div(height, kLeastRows), [&]<int kParts>() {
+          ahead = multiply_panel<Format, kIsDepthwise, kParts * kLeastRows, kVectors>(
+              rows, product, output, ahead);
+        });
       });
-    });
+    }
+    product.sums += kTileRows * product.sums_pitch;
   }
 }
 
@@ -130,11 +139,11 @@ class Matrices {
   [[gnu::always_inline]] Queue multiply(const char* top, const char* bottom, const Product& product,
                                         int64_t output, Queue ahead) const {
     const auto sums = [&](int half, int vector) JAXCONV_INLINED {
-      return product.sums + half * kMatrixSide * kSumsPitch +
+      return product.sums + half * kMatrixSide * product.sums_pitch +
              (output + vector * kLanes) * kWordBytes;
     };
     amx::for_each_sums<kHalves, kVectors>([&]<int kSums, int h, int v>() JAXCONV_INLINED {
-      product.adds ? amx::load<kSums>(sums(h, v), kSumsPitch) : amx::zero<kSums>();
+      product.adds ? amx::load<kSums>(sums(h, v), product.sums_pitch) : amx::zero<kSums>();
     });
     auto [weights, pitch] = product.weights.from(output);
     const int64_t step = step_words_ * kWordBytes, run_bytes = product.run_words * kWordBytes;
@@ -150,7 +159,7 @@ class Matrices {
       }
     }
     amx::for_each_sums<kHalves, kVectors>([&]<int kSums, int h, int v>() JAXCONV_INLINED {
-      amx::store<kSums>(sums(h, v), kSumsPitch);
+      amx::store<kSums>(sums(h, v), product.sums_pitch);
     });
     return ahead;
   }

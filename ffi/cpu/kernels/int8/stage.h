@@ -74,12 +74,13 @@ class Stager {
     }
   }
 
-  // What `stage` would read.
-  [[gnu::noinline]] void list_lines(const Window& window, Lines& lines) {
+  // What `stage` would read, until there are so many lines.
+  [[gnu::noinline]] void list_lines(const Window& window, int64_t most, Lines& lines) {
     locate(window);
     for (int64_t image = window.box.images.begin; image < window.box.images.end; ++image) {
       for (int64_t row : rows_) {
         for (const auto [offset, count] : columns_.list) {
+          if (lines.size() >= most) return;
           if (row < 0 || offset < 0) continue;
           const int64_t first = image * strides_.image_step + row + offset;
           lines.add_rows(input_.data, input_.dtype, Range{0, window.channels.size()} + first, count,

@@ -27,7 +27,7 @@ class Weights {
         is_depthwise_(!plan.by_group()),
         by_term_(is_depthwise_ ||
                  (plan.problem.operation == Operation::kForward && plan.bundle == 1)),
-        most_outputs_(round_up(plan.block.outputs, kInt8Strip)),
+        most_outputs_(round_up(plan.block.outputs, kOutputGranule)),
         padding_sums_(scratch_bytes(Buffer::kResultSums, most_outputs_ * kWordBytes)) {}
 
   void clear_padding_sums() { std::memset(padding_sums_, 0, most_outputs_ * kWordBytes); }

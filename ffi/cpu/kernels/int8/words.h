@@ -85,8 +85,10 @@ struct InBytes {
     asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(input), "v"(weights));
 #elif defined(JAXCONV_INTRINSIC)
     asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(input), "x"(weights));
+#elif defined(__ARM_FEATURE_DOTPROD) && defined(__aarch64__)
+    asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(input), "w"(weights));
 #elif defined(__aarch64__)
-    asm(".arch_extension dotprod\n sdot %0.4s, %1.16b, %2.16b"
+    asm(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b"
         : "+w"(sums)
         : "w"(input), "w"(weights));
 #else
