@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxconv import _native
 from jaxconv._system.devices import cores, on_gpu
+from jaxconv._tools.bench.quantised import result_dtype
 from jaxconv._tuning.benchmark import Benchmark, Random, Runner, run_benchmarks
 
 _MATRIX_SIDE = 8192
@@ -47,7 +48,10 @@ def flops_per_second(dtype: str) -> float | None:
     if on_gpu():
         matrix = Random((_MATRIX_SIDE, _MATRIX_SIDE), dtype)
         # With both operands along the reduction, which tf32 needs for its full speed.
-        product = Runner(lambda a, b: a @ b.T, {"xla_gpu_enable_triton_gemm": False})
+        product = Runner(
+            lambda a, b: jnp.matmul(a, b.T, preferred_element_type=result_dtype(dtype)),
+            {"xla_gpu_enable_triton_gemm": False},
+        )
         seconds = _seconds(f"{dtype} product", product, matrix, matrix)
         return seconds and 2 * _MATRIX_SIDE**3 / seconds
     with ThreadPoolExecutor(cores()) as threads:

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from jaxconv._core.tensors import QUANTISED
 from jaxconv._selection.support import KERNEL_DTYPES
 from jaxconv._system.settings import keyword
 from jaxconv._tools.bench.layers import OPERATIONS, Layer, custom_layer
@@ -36,8 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "random)")  # fmt: skip
     add("--seed", type=int, default=0, metavar="N", help="of the random layers (default: 0)")
     add("--list", action="store_true", help="show what the names stand for, and measure nothing")
-    add("--dtype", action="append", type=keyword, choices=KERNEL_DTYPES, default=[],
-        help="may be repeated (default: bfloat16 on a GPU, float32 on a CPU)")  # fmt: skip
+    add("--dtype", action="append", type=keyword, choices=[*KERNEL_DTYPES, *QUANTISED], default=[],
+        help="may be repeated (default: bfloat16 on a GPU, float32 on a CPU); the 8-bit types "
+        "have only the layers' forward rows")  # fmt: skip
+    add("--precision", type=keyword, choices=["highest"],
+        help="of float32 on both sides (default: JAX's)")  # fmt: skip
     add("--operation", action="append", type=keyword, choices=[*OPERATIONS, *MODES], default=[],
         help="of the layers or of the models; may be repeated (default: all of each)")  # fmt: skip
     add("--implementation", type=keyword, choices=["cuda", "cpu", "simulator"],
@@ -88,6 +92,7 @@ def request_from(options: argparse.Namespace) -> Request:
         implementation=options.implementation,
         jobs=options.jobs,
         seed=options.seed,
+        precision=options.precision,
     )
     request.workloads(gpu_sized=False)  # Refuses a misspelt name at once.
     return request

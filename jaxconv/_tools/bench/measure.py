@@ -5,6 +5,7 @@ import fnmatch
 import functools
 import importlib.util
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxconv import _native
+from jaxconv._core.tensors import QUANTISED
 from jaxconv._frontend.drop_in import conv_general_dilated
 from jaxconv._optimizer.optimize import optimize
 from jaxconv._selection.cache import key_of
@@ -22,6 +24,7 @@ from jaxconv._tools.bench import ceilings
 from jaxconv._tools.bench.engines import ConstantWeights, installed_engines
 from jaxconv._tools.bench.layers import OPERATIONS, RANDOM, Layer, shipped_layers
 from jaxconv._tools.bench.models import MODES, Model, shipped_models
+from jaxconv._tools.bench.quantised import InFloats, result_dtype
 from jaxconv._tools.bench.random_layers import random_layers
 from jaxconv._tools.environment import describe_environment
 from jaxconv._tools.explain import explain
@@ -41,7 +44,12 @@ _QUICK_BUDGET = TimingBudget(host_rounds=4, max_seconds=0.05, turn_seconds=0.003
 _DENSE = ("wide", "narrow", "3d")  # Of stride 1, where `optimize` may use Winograd's algorithm.
 _SECOND_BUDGET = TimingBudget(host_rounds=20, max_seconds=0.3, turn_seconds=0.005)
 _SUSPECT = 0.9  # Of lax's speed.
+_HIGHEST_TOLERANCE = 2.0**-14  # Of a float32 layer. Operands in tf32 would miss it.
 _FUSION = "xla_gpu_experimental_enable_conv_fusion"
+
+
+def _usual_dtype() -> str:
+    return "bfloat16" if on_gpu() else "float32"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +63,7 @@ class Request:
     implementation: str | None = None
     jobs: int = 1
     seed: int = 0  # Of the random layers.
+    precision: str | None = None
 
     def resolved(self) -> "Request":
         implementation = self.implementation or ("cuda" if on_gpu() else "cpu")
@@ -64,17 +73,23 @@ class Request:
                 f"--implementation {implementation} does not run on JAX's device, which is a "
                 f"{'GPU' if on_gpu() else 'CPU'}; {way_out}"
             )
+        if implementation == "cpu" and (
+            fp8 := sorted(set(self.dtypes) & set(QUANTISED) - {"int8"})
+        ):
+            raise ValueError(f"the CPU kernels take no {fp8[0]}; try --dtype int8")
         return dataclasses.replace(
             self,
-            dtypes=list(dict.fromkeys(self.dtypes)) or ["bfloat16" if on_gpu() else "float32"],
+            dtypes=list(dict.fromkeys(self.dtypes)) or [_usual_dtype()],
             operations=list(dict.fromkeys(self.operations)),
             implementation=implementation,
         )
 
-    def operations_of(self, work: Layer | Model) -> list[str]:
+    def operations_of(self, work: Layer | Model, dtype: str) -> list[str]:
         """Naming an operation of the layers leaves the models be, and the other way round."""
         every = MODES if isinstance(work, Model) else OPERATIONS
         chosen = [operation for operation in self.operations if operation in every] or list(every)
+        if dtype in QUANTISED:  # Such a layer is only ever a value.
+            return [o for o in chosen if o == "forward"]
         return [o for o in chosen if isinstance(work, Layer) or o == work.operation]
 
     def workloads(self, gpu_sized: bool) -> list[Layer | Model]:
@@ -160,7 +175,44 @@ def _layer_benchmark(
         from jaxconv._tools.bench.onednn import OneDnn
 
         runners["onednn"] = OneDnn(peer, layer=layer, operation=operation, dtype=dtype)
-    return Benchmark(name, layer.operands(operation, dtype), runners, tolerance_for(dtype))
+    is_precise = request.precision and dtype == "float32"
+    tolerance = _HIGHEST_TOLERANCE if is_precise else tolerance_for(dtype)
+    return Benchmark(name, layer.operands(operation, dtype), runners, tolerance)
+
+
+def _quantised_benchmark(name: str, layer: Layer, dtype: str, request: Request) -> Benchmark:
+    def forward(convolve: Any, **options: Any) -> Callable[..., Any]:
+        return layer.function("forward", functools.partial(convolve, **options))
+
+    implementation = None if layer.kind == RANDOM else request.implementation
+    typed = functools.partial(forward, preferred_element_type=result_dtype(dtype))
+    runners = _lax_runners(typed(lax.conv_general_dilated), layer.rank == 3)
+    if on_gpu():  # There lax may refuse these types.
+        sound = Runner(typed(conv_general_dilated, implementation="xla"), timed=False)
+        runners = {"reference": sound, **runners}
+    runners["jaxconv"] = Runner(typed(conv_general_dilated, implementation=implementation))
+    in_floats = forward(conv_general_dilated, implementation=implementation)
+    runners[_usual_dtype()] = InFloats(in_floats, dtype=_usual_dtype(), checked=False)
+    if implementation == "cpu" and not layer.transposed and importlib.util.find_spec("torch"):
+        from jaxconv._tools.bench.onednn import OneDnnInt8
+
+        runners["onednn"] = OneDnnInt8(in_floats, layer=layer, operation="forward", dtype=dtype)
+    return Benchmark(name, layer.operands("forward", dtype), runners, tolerance_for(dtype))
+
+
+def _at_precision(benchmark: Benchmark, precision: str) -> Benchmark:
+    def precise(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*inputs: Any) -> Any:
+            with jax.default_matmul_precision(precision):
+                return function(*inputs)
+
+        return call
+
+    runners = {
+        name: dataclasses.replace(runner, function=precise(runner.function))
+        for name, runner in benchmark.runners.items()
+    }
+    return dataclasses.replace(benchmark, runners=runners)
 
 
 def _model_benchmark(name: str, model: Model, dtype: str, request: Request) -> Benchmark:
@@ -192,9 +244,14 @@ class Task:
 
     @functools.cached_property
     def benchmark(self) -> Benchmark:
-        if isinstance(self.work, Model):
-            return _model_benchmark(self.name, self.work, self.dtype, self.request)
-        return _layer_benchmark(self.name, self.work, self.operation, self.dtype, self.request)
+        name, work, dtype, request = self.name, self.work, self.dtype, self.request
+        if isinstance(work, Model):
+            found = _model_benchmark(name, work, dtype, request)
+        elif dtype in QUANTISED:
+            found = _quantised_benchmark(name, work, dtype, request)
+        else:
+            found = _layer_benchmark(name, work, self.operation, dtype, request)
+        return _at_precision(found, request.precision) if request.precision else found
 
     @functools.cached_property
     def row(self) -> Row:
@@ -202,7 +259,10 @@ class Task:
         row: Row = {"name": work.name, "kind": work.kind, "operation": self.operation}
         row |= {"dtype": self.dtype, "x": work.x}
         if isinstance(work, Layer):
-            size = work.elements * jnp.dtype(self.dtype).itemsize
+            element, result = (
+                jnp.dtype(t).itemsize for t in (self.dtype, result_dtype(self.dtype))
+            )
+            size = work.elements * element + math.prod(work.y) * (result - element)
             row |= {"w": work.w, "flops": work.flops, "bytes": size}
             if work.kind == RANDOM:
                 calls = explain(self.benchmark.runners["jaxconv"].function, *self._shapes)
@@ -229,7 +289,7 @@ def tasks_of(request: Request, workloads: Sequence[Layer | Model]) -> list[Task]
         Task(work, operation, dtype, request)
         for dtype in request.dtypes
         for work in workloads
-        for operation in request.operations_of(work)
+        for operation in request.operations_of(work, dtype)
     ]
 
 
@@ -239,6 +299,7 @@ def header_for(request: Request, tasks: Sequence[Task]) -> Row:
         "implementation": request.implementation,
         "jobs": request.jobs,
         **({"seed": request.seed} if any(task.work.kind == RANDOM for task in tasks) else {}),
+        **({"precision": request.precision} if request.precision else {}),
         "planned_rows": len(tasks),
         "rivals": sorted({name for task in tasks for name in task.benchmark.runners}),
         "bytes_per_second": ceilings.bytes_per_second(),
@@ -266,6 +327,8 @@ def measure(request: Request, done: Collection[str]) -> Iterator[tuple[str, Row]
     """Yields the report's header and then its rows, leaving out what is `done`."""
     request = request.resolved()
     tasks = tasks_of(request, request.workloads(on_gpu()))
+    if not tasks and set(request.dtypes) <= set(QUANTISED):
+        raise ValueError(f"in {request.dtypes[0]}, only the forward rows of layers are measured")
     if HEADER not in done:
         yield HEADER, header_for(request, tasks)
     yield from time_tasks([task for task in tasks if task.name not in done], request.jobs)

@@ -53,6 +53,9 @@ class OneDnn(Runner):
         return [self._to_torch(n, a, self.copies) for n, a in zip(names, inputs, strict=True)]
 
     def export_result(self, result: torch.Tensor) -> Any:
+        return jnp.asarray(self._from_torch(result), self.dtype)
+
+    def _from_torch(self, result: torch.Tensor) -> np.ndarray:
         layer, name = self.layer, OPERATIONS[self.operation][2]
         array = (result.squeeze(2) if layer.rank == 1 else result).float().numpy()
         array = array.transpose(np.argsort(self._axes(name)))
@@ -60,7 +63,7 @@ class OneDnn(Runner):
         if name == "x":
             sides = zip(self._uneven_padding(), layer.x, strict=True)
             array = array[tuple(slice(low, low + size) for (low, _), size in sides)]
-        return jnp.asarray(array, self.dtype)
+        return array
 
     def _options(self) -> tuple[Any, ...]:
         """From `stride` to `groups`, as aten::convolution takes them. 1D runs as 2D."""
@@ -115,3 +118,43 @@ class OneDnn(Runner):
         backend = torch._C._select_conv_backend(x, w, None, *self._options())
         # The transposed backend follows the plain one, and has no name in Python.
         return int(backend) == int(torch._C._ConvBackend.Mkldnn) + self.layer.transposed
+
+
+class OneDnnInt8(OneDnn):
+    """Gets what it is fastest with: packed weights, and an unsigned input with no zero point.
+
+    So its input is x + 128, and the sums of that offset are subtracted for the check. PyTorch
+    gives no int32, so the result is float32, which has the same size.
+    """
+
+    copies = 1
+
+    def compile(self, shapes: Sequence[Any]) -> Callable[..., Any]:
+        return lambda x, w, offsets: (self._convolve(x, w), offsets)
+
+    def import_inputs(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        x, w = super().import_inputs(inputs)
+        stride, padding, dilation, *_, groups = self._options()
+        packed = torch.ops.onednn.qconv_prepack(
+            w.contiguous(), self._scales[0], 1.0, 0, stride, padding, dilation, groups, x.shape
+        )
+        unsigned = x.view(torch.uint8) ^ 128
+        return unsigned, packed, self._convolve(torch.full_like(unsigned, 128), packed)
+
+    def export_result(self, result: Any) -> Any:
+        sums, offsets = result
+        return jnp.asarray(self._from_torch(sums - offsets), "int32")
+
+    @functools.cached_property
+    def _scales(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """With the weights' zero points."""
+        return torch.ones(self.layer.w[-1]), torch.zeros(self.layer.w[-1], dtype=torch.int64)
+
+    @functools.cached_property
+    def _arguments(self) -> tuple[Any, ...]:
+        stride, padding, dilation, *_, groups = self._options()
+        result: tuple[Any, ...] = 1.0, 0, torch.float32, "none", [], ""
+        return *self._scales, None, stride, padding, dilation, groups, *result
+
+    def _convolve(self, x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+        return torch.ops.onednn.qconv_pointwise.default(x, 1.0, 0, w, *self._arguments)

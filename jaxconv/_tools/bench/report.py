@@ -15,8 +15,15 @@ from jaxconv._tools.bench.layers import RANDOM
 
 Row = dict[str, Any]
 
-# Each peer, and the runners of which it is the fastest. "serial" is jaxconv on one thread.
-_PEERS = {"lax": ("lax", "lax_fused", "lax_nhwc"), "oneDNN": ("onednn",), "serial": ("serial",)}
+# Each peer, and the runners of which it is the fastest. "serial" is jaxconv on one thread, and the
+# last two are jaxconv in a float type, beside a row in 8 bits.
+_PEERS = {
+    "lax": ("lax", "lax_fused", "lax_nhwc"),
+    "oneDNN": ("onednn",),
+    "serial": ("serial",),
+    "f32": ("float32",),
+    "bf16": ("bfloat16",),
+}
 # Other ways to run a model than `optimize`, with their titles.
 WAYS = {"lax": "lax", "patch": "patch()", "by_hand": "fused by hand", "bare": "bare convolutions"}
 # The peers of a deployed model. Like them, "constants" runs `optimize` with constant weights.
@@ -129,6 +136,10 @@ class Report:
         return list(dict.fromkeys([*self.header["flops_per_second"], *of_rows]))
 
     @property
+    def _dtype_width(self) -> int:
+        return max(map(len, ["bfloat16", *self.dtypes]))
+
+    @property
     def machine(self) -> str:
         environment = self.header["environment"]
         return environment["processor" if environment["device"] == "cpu" else "device"]
@@ -157,6 +168,8 @@ class Report:
         for dtype, rate in header["flops_per_second"].items():
             ceilings.append(f"{_number(rate, '.3g', 1e-12)} TFLOP/s in {dtype}")
         facts = {**header["environment"], "implementation": header["implementation"]}
+        if "precision" in header:
+            facts["precision"] = header["precision"]
         return [*(f"{k}: {v}" for k, v in facts.items()), f"ceilings: {', '.join(ceilings)}"]
 
     def titles(self) -> list[str]:
@@ -178,7 +191,7 @@ class Report:
 
     def line(self, row: Row | None = None) -> str:
         """One line of the plain table, with our slowest kernel if known; the titles by default."""
-        text = _aligned(self.cells(row) if row else self.titles(), (18, 15, 8))
+        text = _aligned(self.cells(row) if row else self.titles(), (18, 15, self._dtype_width))
         if row and row["kind"] != "model" and (kernels := row["results"]["jaxconv"]["kernels"]):
             text += "  " + max(kernels, key=kernels.get).removeprefix("jaxconv_")[:60]
         return text
@@ -274,7 +287,7 @@ class Report:
         return notes
 
     def ending(self) -> list[str]:
-        summary = [_aligned(cells, (8, 15)) for cells in self.summary()]
+        summary = [_aligned(cells, (self._dtype_width, 15)) for cells in self.summary()]
         tables = (
             *map(_columns, (self.models(), self.engines(), self.optimized(), self.slowest())),
             summary,
