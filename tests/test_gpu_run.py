@@ -261,7 +261,7 @@ def test_a_run_is_killed_resumed_and_folded(tmp_path, capsys):
     passed = {(o.test, o.subject) for o in records.outcomes.values() if o.card == "simulator"}
     assert {test for test, _ in passed} == {"check", "sanitizer", "suite", "probes"}
     assert {("check", "jaxconv_reduce"), ("sanitizer", "jaxconv_reduce")} <= passed
-    assert (len(records.timings["simulator"]), len(records.sweep["simulator"])) == (8, 10)
+    assert (len(records.timings["simulator"]), len(records.sweep["simulator"])) == (8, 11)
     assert records.profiles["simulator"]
     table = defaults.table(records, "simulator")
     for key, row in defaults.timed_layers(records, "simulator").items():

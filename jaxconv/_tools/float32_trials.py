@@ -15,7 +15,8 @@ def with_highest_precision(convolutions: Iterable[Convolution]) -> Iterator[Conv
     """Each of them, and each in float32 once more at the highest precision."""
     for convolution in convolutions:
         yield convolution
-        if convolution.lhs_dtype == np.float32 == convolution.rhs_dtype:
+        is_depthwise = convolution.w_shape[-2] == 1  # Its kernels are the same at any precision.
+        if convolution.lhs_dtype == np.float32 == convolution.rhs_dtype and not is_depthwise:
             yield convolution.replace(precision=(lax.Precision.HIGHEST,) * 2)
 
 
