@@ -44,6 +44,7 @@ MORE_LAYERS = {
     "depthwise_3d": layer((1, 4, 5, 30, 70), (2, 3, 9), 70, groups=70, padding=(1, 1, 4)),
     "depthwise_stride_3": layer((2, 70, 20), 13, 20, groups=20, stride=3, dilation=2, padding=5),
     "depthwise_dilated": layer((1, 90, 130), 6, 130, groups=130, dilation=3, padding=7),
+    "taps_mostly_on_padding": layer((1, 33, 33, 64), 3, 16, dilation=24, padding=24),
     "farthest_stride": layer((2, 5, 4, 3), 3, 4, stride=FAR, padding=((1, FAR), (FAR, 1))),
     "farthest_dilation": layer(
         (2, 5, 4, 3), 2, 3, groups=3, dilation=FAR, padding=((FAR, 0), (1, FAR))

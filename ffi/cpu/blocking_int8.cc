@@ -41,12 +41,36 @@ double count_rows(const Int8Layout& layout, const Block& block) {
                    round_up((block.images - 1) * layout.rows.size() * row + image, kMatrixSide)});
 }
 
+// Sizes that no phase exceeds, with the padding of the first phase's live taps.
+Axes live_axes(const Problem& problem) {
+  const Point taps = sizes(largest_live_phase(problem), &Axis::kernel);
+  return with_taps(under_live_taps({largest_phase(problem)}).axes, taps);
+}
+
+// The share of the taps that the average box multiplies, judging by some boxes on each axis.
+double live_share(const Axes& axes, const Block& block) {
+  double share = 1;
+  for (int i = 0; i < kMaxRank; ++i) {
+    const Axis& axis = axes[i];
+    if (axis.kernel == 1) continue;
+    const int64_t boxes = ceil_div(axis.output, block.pixels[i]),
+                  some = std::min<int64_t>(boxes, 8);
+    int64_t taps = 0;
+    for (int64_t n = 0; n < some; ++n) {
+      BlockIndex box((2 * n + 1) * boxes / (2 * some));
+      taps += live_taps(axis, box.take(axis.output, block.pixels[i])).size();
+    }
+    share *= std::max(1.0 * taps / some, 1.0) / axis.kernel;
+  }
+  return share;
+}
+
 class Int8Costs {
  public:
   Int8Costs(const Plan& plan, const Block& whole)
       : plan_(plan),
         whole_(whole),
-        axes_(largest_live_phase(plan.problem)),
+        axes_(live_axes(plan.problem)),
         phases_(count_phases(plan.problem)),
         mean_phase_(mean_phase(plan.problem)),
         bundles_(plan.by_group() ? ceil_div(plan.problem.groups, plan.bundle) : 1) {}
@@ -93,10 +117,13 @@ class Int8Costs {
       if (!stays || chunks > 1) return 1.0;
       return std::min(1.0, std::max(1 / stretch, threads / tasks));
     };
+    // Boxes whose live taps differ cannot share their weights.
+    const double live = live_share(axes_, block);
+    const double per_chunk =
+        live * (multiply + pack * share_of_tasks(plan_.weights_stay && live == 1, boxes)) +
+        stage * share_of_tasks(!plan_.weights_stay && plan_.by_group(), output_blocks) + kNewBlock;
     const double cycles =
-        chunks * (pack * share_of_tasks(plan_.weights_stay, boxes) + multiply + kNewBlock +
-                  stage * share_of_tasks(!plan_.weights_stay && plan_.by_group(), output_blocks)) +
-        write + kNewBlock + pixels * kList * std::min(1.0, threads / tasks);
+        chunks * per_chunk + write + kNewBlock + pixels * kList * std::min(1.0, threads / tasks);
 
     // What streams through, and is fetched a task ahead, pushes the rest out of the cache too.
     const double written_bytes = pixels * block.outputs * size_of(problem.output_dtype());
@@ -145,8 +172,10 @@ std::pair<Estimate, int64_t> search_blocks(Plan& plan, const Machine& machine, i
 
 double block_int8(Plan& plan, const Machine& machine, int64_t threads) {
   plan.products = plan.isa.int8_products();
-  if (!plan.by_group()) plan.products = std::min(plan.products, Products::kBytes);
   const Channels channels(plan.problem);
+  // So short a sum is bound by the writing of its result, and small tiles write more evenly.
+  const bool is_short = channels.groups == 1 && plan.problem.taps() * channels.inputs <= 16;
+  if (!plan.by_group() || is_short) plan.products = std::min(plan.products, Products::kBytes);
 
   Plan trial = plan;
   double best = INFINITY;

@@ -96,6 +96,11 @@ double Int8Layout::product_cycles(int64_t vectors) const {
   return is_depthwise ? 1 : (terms == 2 ? 0.7 : 0.5) + (vectors == 1 ? 0.4 : 0);
 }
 
+Range live_taps(Axis axis, Range outputs) {
+  axis.padding_low -= outputs.begin * axis.stride, axis.output = outputs.size();
+  return live_taps(Axes{axis})[0];
+}
+
 void Int8Pixels::list(const Int8Layout& layout, const Strides& result, int64_t images,
                       const Point& sizes) {
   places.clear(), results.clear(), tiles.clear();

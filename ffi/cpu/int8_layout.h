@@ -77,6 +77,9 @@ class Int8Layout {
   bool joins_;  // The taps along the width are one run.
 };
 
+// The taps outside these read nothing but padding for those outputs.
+Range live_taps(Axis axis, Range outputs);
+
 // The pixels of a box, in the tiles that the microkernels take.
 //
 // AMX takes two halves of 16 evenly spaced rows. A half goes on past the end of a row of the box

@@ -60,28 +60,32 @@ class Worker {
 
   void run(const Task& task, const std::optional<Task>& next) {
     if (!layout_ || task.phase != phase_number_) start_phase(task.phase);
-    const Box box = within(phase_, boxes_[task.box]);
+    const Window whole = window_of(task);
+    const Box& box = whole.box;
     // The smaller phases and the last bundle leave some tasks empty.
     if (empty(box.pixels) || task.outputs.empty()) return;
     list_pixels(box);
     epilogue_.select(box.images, task.outputs,
                      phase_.result.at(corner(box.pixels), box.images.begin));
 
-    const int64_t chunks = count_chunks(task);
+    const int64_t chunks = count_chunks(whole);
     for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-      const Window window = window_of(task, chunk);
+      const Window window = chunk_of(whole, chunk);
       stager_.select(*layout_, window.channels);
       // With one chunk, the weights or the patch may be left from the last task.
-      if (chunks > 1 || packed_ != task.outputs) pack(window, task.outputs, chunk == 0);
+      const std::tuple weights(task.outputs, window.chunk.weights.origin, taps_of(window));
+      if (chunks > 1 || packed_ != weights) pack(window, task.outputs, chunk == 0);
       if (chunks > 1 || staged_ != std::pair(task.box, task.inputs)) stage(window);
-      packed_ = task.outputs, staged_ = {task.box, task.inputs};
+      packed_ = weights, staged_ = {task.box, task.inputs};
+      // The padding's sums are then those of all the chunks.
+      if (chunks > 1) packed_ = {};
 
       later_lines_.clear();
       const int64_t spare = spare_lines(task.outputs.size(), chunk == chunks - 1);
       if (spare > 0 && chunk + 1 < chunks) {
-        stager_.list_lines(window_of(task, chunk + 1), spare, later_lines_);
+        stager_.list_lines(chunk_of(whole, chunk + 1), spare, later_lines_);
       } else if (spare > 0 && next && next->phase == task.phase && next->box != task.box) {
-        stager_.list_lines(window_of(*next, 0), spare, later_lines_);
+        stager_.list_lines(chunk_of(window_of(*next), 0), spare, later_lines_);
       }
       multiply(task.outputs.size(), chunk == 0, chunk == chunks - 1);
     }
@@ -104,29 +108,39 @@ class Worker {
     pixels_.list(*layout_, phase_.result, shape.first, shape.second);
   }
 
-  Point all_taps() const { return sizes(phase_.axes, &Axis::kernel); }
+  static Point taps_of(const Window& window) { return sizes(window.chunk.axes, &Axis::kernel); }
   int64_t chunk_inputs() const {
     return plan_.by_group() ? plan_.block.inputs : plan_.block.outputs;
   }
 
-  // A phase without taps still has its zeros to write.
-  int64_t count_chunks(const Task& task) const {
-    return std::max<int64_t>(
-        count_blocks(all_taps(), layout_->taps) * ceil_div(task.inputs.size(), chunk_inputs()), 1);
+  // All of a task's sum, but for the taps that read only padding.
+  Window window_of(const Task& task) const {
+    const Box box = within(phase_, boxes_[task.box]);
+    Ranges taps;
+    for (int i = 0; i < kMaxRank; ++i) taps[i] = live_taps(phase_.axes[i], box.pixels[i]);
+    return {under_taps(phase_, taps), box, task.inputs};
   }
 
-  Window window_of(const Task& task, int64_t chunk) const {
-    BlockIndex index(chunk);
-    const Range inputs = index.take(task.inputs.size(), chunk_inputs()) + task.inputs.begin;
-    const bool has_taps = volume(all_taps()) > 0;
-    return {has_taps ? under_taps(phase_, index.take(all_taps(), layout_->taps)) : phase_,
-            within(phase_, boxes_[task.box]), inputs};
+  // A box without taps still has its zeros to write.
+  int64_t count_chunks(const Window& whole) const {
+    return std::max<int64_t>(count_blocks(taps_of(whole), layout_->taps) *
+                                 ceil_div(whole.channels.size(), chunk_inputs()),
+                             1);
+  }
+
+  Window chunk_of(const Window& whole, int64_t number) const {
+    BlockIndex index(number);
+    const Range inputs = index.take(whole.channels.size(), chunk_inputs()) + whole.channels.begin;
+    const Point taps = taps_of(whole);
+    return {
+        volume(taps) > 0 ? under_taps(whole.chunk, index.take(taps, layout_->taps)) : whole.chunk,
+        whole.box, inputs};
   }
 
   void pack(const Window& window, Range outputs, bool is_first) {
     if (is_first) weights_.clear_padding_sums();
     weights_.pack(*layout_, window.chunk, window.channels, outputs, stager_.padding());
-    layout_->list_runs(sizes(window.chunk.axes, &Axis::kernel), runs_);
+    layout_->list_runs(taps_of(window), runs_);
   }
 
   void stage(const Window& window) {
@@ -214,9 +228,9 @@ class Worker {
   int64_t phase_number_ = 0;
   Phase phase_;
   std::optional<Int8Layout> layout_;
-  Range packed_;                      // The outputs.
-  std::pair<int64_t, Range> staged_;  // The box and the inputs.
-  std::pair<int64_t, Point> listed_;  // The images and the sizes of a box.
+  std::tuple<Range, int64_t, Point> packed_;  // The outputs, the first tap, and how many taps.
+  std::pair<int64_t, Range> staged_;          // The box and the inputs.
+  std::pair<int64_t, Point> listed_;          // The images and the sizes of a box.
 
   char* patch_ = nullptr;
   Int8Pixels pixels_;
