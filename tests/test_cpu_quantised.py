@@ -260,10 +260,19 @@ def test_real_layers_give_many_cores_even_work_and_need_no_workspace(cores):
             assert one["workspace_bytes"] == 0
 
 
-def test_thin_layers_in_int8_stay_with_the_kernels():
-    forward = layer((1, 64, 64, 4), 1, 4)
-    assert thinness(forward)
+@pytest.mark.parametrize(
+    ("forward", "is_ours"),
+    [
+        (layer((1, 64, 64, 8), 1, 8), True),
+        (layer((3000, 2, 2, 3), 3, 3, padding=1), True),
+        (layer((1, 4000, 1), 4000, 1), True),
+        (layer((1, 64, 64, 3), 1, 3), False),
+        (layer((1, 4000, 1), 5, 1), False),
+    ],
+    ids=str,
+)
+def test_only_the_very_thinnest_layers_go_to_xla(forward, is_ours):
+    assert thinness(forward) or not is_ours  # In floats, they would go.
     call = quantised(forward, result="int32")
-    assert custom_calls(jax.jit(lambda *arrays: run(call, *arrays)).lower(*call.operands)) == [
-        "cpu"
-    ]
+    lowered = jax.jit(lambda *arrays: run(call, *arrays)).lower(*call.operands)
+    assert custom_calls(lowered) == ["cpu"] * is_ours

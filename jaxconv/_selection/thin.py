@@ -16,10 +16,24 @@ _FEW = 16  # Channels, which is one vector of AVX-512.
 
 def thinness(convolution: Convolution) -> str | None:
     """Why `None` leaves to XLA what the CPU kernels could run, until they are measured faster."""
-    if convolution.is_quantised:  # XLA is slow at these, however thin.
-        return None
-    case = _few_channels(convolution) or _few_sums(convolution) or _few_taps(convolution)
+    if convolution.is_quantised:
+        case = _few_products(convolution)
+    else:
+        case = _few_channels(convolution) or _few_sums(convolution) or _few_taps(convolution)
     return f"on a CPU, XLA is faster for {case}" if case else None
+
+
+def _few_products(convolution: Convolution) -> str | None:
+    """In int8, XLA is many times slower at all but the very thinnest."""
+    *kernel, _, outputs = convolution.w_shape
+    if _pixels(convolution) < _MANY:
+        return None
+    if set(kernel) == {1}:
+        is_thin = math.prod(convolution.w_shape) <= _FEW and _is_product(convolution)
+        return "a 1x1 layer of so few channels" if is_thin else None
+    is_filter = convolution.operation == Operation.FORWARD and convolution.x_shape[-1] == 1
+    is_thin = is_filter and math.prod(kernel) <= 9 and outputs <= 4
+    return "so short a filter of one channel" if is_thin else None
 
 
 def _few_channels(convolution: Convolution) -> str | None:
