@@ -275,4 +275,4 @@ def test_only_the_very_thinnest_layers_go_to_xla(forward, is_ours):
     assert thinness(forward) or not is_ours  # In floats, they would go.
     call = quantised(forward, result="int32")
     lowered = jax.jit(lambda *arrays: run(call, *arrays)).lower(*call.operands)
-    assert custom_calls(lowered) == ["cpu"] * is_ours
+    assert custom_calls(lowered) == ["cpu" if is_ours else "xla"]
