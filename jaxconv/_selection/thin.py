@@ -24,7 +24,7 @@ def thinness(convolution: Convolution) -> str | None:
 
 
 def _few_products(convolution: Convolution) -> str | None:
-    """In int8, XLA is many times slower at all but the very thinnest."""
+    """In int8, XLA is slow at layers of few channels, but for the very thinnest."""
     *kernel, _, outputs = convolution.w_shape
     if _pixels(convolution) < _MANY:
         return None
