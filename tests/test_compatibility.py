@@ -12,8 +12,9 @@ import sys
 import jax
 import numpy as np
 import pytest
-from harness import integers
+from harness import assert_same_trees, integers
 from programs.export_fixture import program
+from programs.export_quantised_fixture import program as in_int8
 from programs.export_steps_fixture import program as with_steps
 from programs.pickle_fixture import values
 from unfused import assert_close_trees
@@ -104,6 +105,15 @@ def test_a_program_exported_with_the_second_version_of_the_call_still_runs(imple
         want = jax.jit(lambda *arrays: with_steps(*arrays, "xla"))(*arrays)
     # In the gradients, a GPU rounds what is no longer an integer to tf32.
     assert_close_trees(loaded.call(*arrays), want, 2e-5 if implementation == "cpu" else 4e-3)
+
+
+def test_a_program_exported_with_int8_still_runs(implementation):
+    loaded = jax.export.deserialize((DATA / f"exported_v2_int8_{implementation}.bin").read_bytes())
+    assert f"jaxconv_{implementation}_v2" in loaded.mlir_module()
+    arrays = integers((3, 9, 8, 16)), integers((3, 2, 16, 16))
+    with jax.default_device(jax.devices("cpu")[0]):
+        want = jax.jit(lambda *arrays: in_int8(*arrays, "xla"))(*arrays)
+    assert_same_trees(loaded.call(*arrays), want)
 
 
 def test_what_the_first_release_pickled_still_loads():

@@ -284,7 +284,7 @@ BAD = {
     "upsample_axes": ({"upsample": (2, 2, 2)}, "upsample is.*2 spatial axes"),
     "input_scale": ({"input_scale": np.ones(8)}, r"input_scale is.*\(4,\), or \(2, 4\)"),
     "complex_shift": ({"input_shift": np.ones(4, complex)}, "input_shift is complex.*real"),
-    "scale": ({"scale": np.ones((2, 8))}, r"scale is.*shape \(8,\)\. "),
+    "scale": ({"scale": np.ones((3, 8))}, r"scale is.*shape \(8,\), or \(2, 8\)"),
     "function": ({"input_activation": jnp.sin}, "input_activation is.*Use one of"),
     "keyword": ({"activation": partial(jax.nn.relu, x=1)}, "activation is"),
     "slope": ({"activation": partial(jax.nn.leaky_relu, negative_slope=np.nan)}, "activation is"),

@@ -87,7 +87,7 @@ FAULTS = {
     "short_x": (tensor("operands", 0, lambda x: x[:, :1]), "needs the batch"),
     "empty_x": (tensor("operands", 0, lambda x: x[:, :0]), "sizes must be"),
     "flat_x": (tensor("operands", 0, lambda x: x.reshape(1, -1)), "must have 4 axes"),
-    "integer_x": (tensor("operands", 0, lambda x: x.astype(np.int32)), "must be bfloat16"),
+    "integer_x": (tensor("operands", 0, lambda x: x.astype(np.uint32)), "must be bfloat16"),
     "narrow_w": (tensor("operands", 1, lambda w: w.astype(np.float16)), "differ in type"),
     "short_bias": (tensor("operands", 2, lambda b: b[:, 1:]), "bias is"),
     "scalar_bias": (tensor("operands", 2, lambda b: b[0, 0]), "leading axis"),

@@ -178,6 +178,7 @@ CASES = {
         lambda x: (scaled(to_int8(x / 2)) + 1) * PER_IMAGE,
         ["quantise scale bias"],
     ),
+    "weakly_typed": (lambda x: convolve(to_int8(x / 2)) * 0.5 * jnp.bfloat16(2), ["quantise"]),
     "peak_of_each_channel": (
         lambda x: jnp.abs(scaled(to_int8(x / 2))).max((1, 2)),
         ["quantise scale"],
@@ -202,3 +203,33 @@ def test_sums_that_may_wrap_stay_integers():
 
     assert run_only("cpu", jaxconv.optimize(f), x, w) == -(2.0**31)
     assert "may wrap in int32" in jaxconv.explain(jaxconv.optimize(f), x, w)[0].reason
+
+
+def test_the_channels_may_be_symbolic():
+    def f(x, w):
+        return jaxconv.conv(x, w, preferred_element_type="int32").astype("float32")
+
+    [channels] = jax.export.symbolic_shape("c")
+    shapes = [jax.ShapeDtypeStruct(s, np.int8) for s in [(2, 6, 5, channels), (3, 3, channels, 4)]]
+    exported, x = jax.export.export(jax.jit(jaxconv.optimize(f)))(*shapes), X.astype(np.int8)
+    assert_same_trees(exported.call(x, W), f(x, W))
+
+
+def to_fp8(x):
+    return jnp.clip(x, -448, 448).astype(jnp.float8_e4m3fn)
+
+
+def fp8_sums():
+    x, w = (jnp.ones(shape, jnp.float8_e4m3fn) for shape in [(1, 2, 4), (1, 4, 2)])
+    return jaxconv.conv(x, w, preferred_element_type="float32")
+
+
+def test_the_peak_of_requantised_fp8_is_not_the_outputs():
+    assert jaxconv.optimize(lambda: jnp.abs(to_fp8(fp8_sums() / 0.125)).max())() == 32
+
+
+def test_a_factor_of_zero_before_fp8_keeps_its_gradient():
+    def f(factors):
+        return to_fp8(fp8_sums() * factors).astype("float32").sum()
+
+    assert jax.grad(jaxconv.optimize(f))(jnp.array([0.0, 1.0])).tolist() == [8, 8]

@@ -57,7 +57,6 @@ def test_zero_points_and_requantising(function, implementation, quantum):
     got = run_only(implementation, lambda x, w: function(x, w, stride=2, **options), X, W)
 
     y = centred * SCALE[0] * 0.25 + 3
-    y = y.astype(jnp.bfloat16).astype(np.float32) if implementation == "xla" else y
     quantum = np.asarray(quantum)[:, None, None] if np.ndim(quantum) == 2 else np.asarray(quantum)
     assert got.dtype == np.int8
     assert_same(got, np.rint(y / quantum + 11).clip(-128, 127))
@@ -97,6 +96,28 @@ def test_so_many_terms_that_int32_could_overflow_go_to_xla():
     assert run_only("xla", f, x, w) == 2.0**31
     with pytest.raises(ValueError, match="131072 products could overflow int32"):
         f(x, w, implementation="cpu")
+
+
+def test_a_zero_point_does_not_make_long_sums_wrap():
+    x, w = np.full((1, 1, 2**17), -128, np.int8), np.full((1, 2**17, 1), -128, np.int8)
+    f = functools.partial(conv, input_zero_point=64, preferred_element_type="float32")
+    assert run_only("xla", f, x, w) == 1.5 * 2**31
+
+
+@pytest.mark.parametrize("implementation", ["cpu", "xla"])
+def test_sums_meet_float16_only_after_the_epilogue(implementation):
+    x, w = np.full((1, 1, 8), 127, np.int8), np.full((1, 8, 1), 127, np.int8)
+    f = functools.partial(conv, x, w, implementation=implementation)
+    assert f(bias=np.float32([-129000]), preferred_element_type="float16") == 32
+    assert f(residual=np.zeros((1, 1, 1), np.float16), result_quantum=2048) == 63
+
+
+@pytest.mark.parametrize("implementation", ["cpu", "xla"])
+def test_a_zero_point_cancels_exactly(implementation):
+    x, w = np.full((1, 1, 20001), -127, np.int8), np.full((1, 20001, 1), 127, np.int8)
+    x[0, 0, 0] += 1
+    options = {"scale": np.ones(1), "implementation": implementation}
+    assert conv(x, w, input_zero_point=-127, **options) == 127
 
 
 def test_a_result_that_wraps_in_int8_goes_to_xla():
@@ -185,11 +206,12 @@ FP8_OPERANDS = {"x": jnp.asarray(X, FP8[0]), "w": jnp.asarray(W, FP8[0])}
         ({"result_zero_point": 1}, ValueError, "result_quantum is None"),
         ({"result_quantum": 1, "preferred_element_type": "int32"}, TypeError, "Drop one"),
         ({"input_zero_point": 0.5}, TypeError, "input_zero_point is float32[]. Pass an integer"),
-        ({"input_zero_point": 1}, TypeError, "Pass preferred_element_type, or a scale"),
+        ({"input_zero_point": 1}, TypeError, "does not go with a result of int8[2,7,6,4]"),
+        ({"result_quantum": 1, "residual": X}, TypeError, "residual is of int8, but is added"),
         ({"input_zero_point": np.ones((2, 1), np.int8)}, ValueError, "((), (5,))"),
         ({"scale": BIAS, "preferred_element_type": "int32"}, TypeError, "scale is not defined"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_bad_arguments(options, error, words):
     with pytest.raises(error, match=re.escape(words)):

@@ -4,18 +4,13 @@ import pytest
 from harness import layer
 from quantised import EPILOGUES, FP8, check_quantised, quantised
 
-from jaxconv._core.fusion import Requantise
-
 FORWARD = layer((2, 9, 8, 12), 3, 10, padding=1, stride=(2, 1))
 
 
 @pytest.mark.parametrize("dtype", ["int8", *FP8])
 @pytest.mark.parametrize("epilogue", EPILOGUES)
 def test_each_epilogue_in_xla(epilogue, dtype):
-    steps = EPILOGUES[epilogue]
-    if epilogue == "kept_output":  # Apart, it is the rounded output that is requantised.
-        steps = steps | {"requantise": Requantise(quantum="image", keeps=True)}
-    check_quantised(quantised(FORWARD, dtype, **steps), "xla", apart=True)
+    check_quantised(quantised(FORWARD, dtype, **EPILOGUES[epilogue]), "xla", apart=True)
 
 
 @pytest.mark.parametrize("transposed", [False, True])

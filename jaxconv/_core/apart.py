@@ -17,6 +17,7 @@ from jax import lax
 
 from jaxconv._core import boundary, steps
 from jaxconv._core.convolution import Convolution
+from jaxconv._core.fusion import FLOAT32
 from jaxconv._core.params import Operation, is_symbolic
 from jaxconv._core.steps import Arrays
 from jaxconv._core.tensors import widened
@@ -39,11 +40,12 @@ def _without(**defaults: object) -> Callable[[Convolution], Convolution]:
 
 
 def _without_requantising(whole: Convolution) -> Convolution:
-    return whole.with_steps(requantise=None).replace(result_dtype=whole.output_dtype)
+    return whole.with_steps(requantise=None).replace(result_dtype=FLOAT32)
 
 
 def _requantise(run: Run, whole: Convolution, inner: Convolution, arrays: Arrays) -> Arrays:
-    results = run(inner, arrays)
+    residual = {"residual": steps.wide(arrays["residual"])} if whole.fusion.residual else {}
+    results = run(inner, {**arrays, **residual})
     y, quantum, zero = results["result"], arrays["result_quantum"], arrays["result_zero_point"]
     result = steps.to_8_bits(y, quantum, zero, whole.result_dtype)
     return {**results, "kept_output": y, "result": result}
@@ -228,15 +230,14 @@ def _without_quantising(whole: Convolution) -> Convolution:
 
 def _quantise(run: Run, whole: Convolution, inner: Convolution, arrays: Arrays) -> Arrays:
     zero_point = arrays["input_zero_point"] if whole.fusion.input_zero_point else None
-    inputs = {
-        name: steps.to_8_bits(arrays[name], arrays["input_quantum"], zero_point, inner.lhs_dtype)
-        for name in ("lhs", "state")[: 1 + bool(whole.fusion.state_frames)]
-    }
-    return run(inner, {**arrays, **inputs})
+    lhs = steps.to_8_bits(arrays["lhs"], arrays["input_quantum"], zero_point, inner.lhs_dtype)
+    return run(inner, {**arrays, "lhs": lhs})
 
 
 def _without_zero_point(whole: Convolution) -> Convolution:
-    return whole.with_steps(input_zero_point=False).replace(result_dtype=np.dtype(np.int32))
+    """Its two sums may all but cancel, so they are exact where they can be."""
+    dtype = np.dtype(np.int32) if whole.fits_int32 else widened(whole.result_dtype)
+    return whole.with_steps(input_zero_point=False).replace(result_dtype=dtype)
 
 
 def _zero_point(run: Run, _: Convolution, inner: Convolution, arrays: Arrays) -> Arrays:
@@ -323,7 +324,7 @@ STAGES = {
         _without_quantising,
         _quantise,
         "input_quantum",
-        ("prologue",),
+        ("prologue", "padding"),
     ),
     "zero_point": Stage(
         lambda c: c.fusion.input_zero_point,

@@ -13,9 +13,9 @@ from jax.typing import DTypeLike
 
 from jaxconv._core.activations import activation_named, kind_of
 from jaxconv._core.fusion import NORMS, PAD_MODES, PLACES, Fusion
-from jaxconv._core.params import ConvolutionParams, Operation, Sizes
+from jaxconv._core.params import ConvolutionParams, Operation, Sizes, is_symbolic
 from jaxconv._core.tensors import TENSORS, Tensor
-from jaxconv._native import Problem, activation_number, fused_tensors
+from jaxconv._native import Problem, activation_number, fused_tensors, max_exact_terms
 
 DEFAULT_PRECISION = (lax.Precision.DEFAULT, lax.Precision.DEFAULT)
 UNFUSED = Fusion()
@@ -132,6 +132,11 @@ class Convolution:
             return math.prod(self.y_shape[:-1])
         is_forward = self.operation == Operation.FORWARD
         return math.prod(kernel) * (inputs if is_forward else outputs // self.params.groups)
+
+    @property
+    def fits_int32(self) -> bool:
+        """Whether no sum of int8 can wrap."""
+        return not is_symbolic(self.terms) and self.terms <= max_exact_terms
 
     @property
     def is_quantised(self) -> bool:

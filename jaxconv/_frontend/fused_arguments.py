@@ -80,8 +80,10 @@ def _one_of(name: str, value: Any, words: tuple[str | None, ...]) -> Any:
 
 def _require_floats(name: str, what: str, array: Any) -> None:
     if not jnp.issubdtype(array.dtype, jnp.floating):
+        other = ", or pass a floating preferred_element_type" * (what == "a result")
         raise TypeError(
-            f"{name} is not defined for {what} of {shown(array)}. Cast x and w to a floating type."
+            f"{name} is not defined for {what} of {shown(array)}. Cast x and w to a floating "
+            f"type{other}."
         )
 
 
@@ -161,7 +163,7 @@ def _as_state(value: Any, x: Any, reach: int, factor: int) -> Any:
         raise (ValueError if state.shape != shape else TypeError)(
             f"state is {shown(state)}, but must be {describe(shape, x.dtype)}: it takes the place "
             f"of the padding before x, {shown(x)}, on the first spatial axis. Start from zeros of "
-            'that shape, with padding="CAUSAL".'
+            'that shape, or from input_zero_point, with padding="CAUSAL".'
         )
     return state
 

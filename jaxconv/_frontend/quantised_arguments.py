@@ -28,7 +28,12 @@ def output_dtype(x: Any, asked: np.dtype, given: dict[str, Any]) -> np.dtype:
             f"dtype of x, {shown(x)}. Drop one."
         )
     own = FLOAT32 if residual is None else as_array("residual", residual).dtype
-    return own if own.name in FLOATS else FLOAT32
+    if own.name not in FLOATS:
+        raise TypeError(
+            f"residual is of {own.name}, but is added before the result is requantised. "
+            f"Dequantise or cast it to one of {FLOATS}."
+        )
+    return own
 
 
 def read(layer: Convolution, x: Any, given: dict[str, Any]) -> tuple[Convolution, Arrays]:
@@ -50,8 +55,8 @@ def read(layer: Convolution, x: Any, given: dict[str, Any]) -> tuple[Convolution
         raise ValueError("result_zero_point is given, but result_quantum is None. Pass both.")
     if "input_zero_point" in arrays and layer.result_dtype.name not in ("int32", *FLOATS):
         raise TypeError(
-            f"input_zero_point needs a result of int32 or a float, not {shown(layer.result)}. Pass "
-            "preferred_element_type, or a scale."
+            f"input_zero_point does not go with a result of {shown(layer.result)}. Pass a scale, "
+            f"or one of {('int32', *FLOATS)} as preferred_element_type."
         )
     layer = layer.with_steps(input_zero_point="input_zero_point" in arrays)
     if "result_quantum" in arrays:

@@ -11,9 +11,10 @@ from jax import lax
 
 from jaxconv._core import apart
 from jaxconv._core.convolution import Convolution
+from jaxconv._core.fusion import FLOAT32
 from jaxconv._core.params import Operation, is_symbolic
 from jaxconv._core.steps import Arrays
-from jaxconv._core.tensors import widened
+from jaxconv._core.tensors import FLOATS, widened
 from jaxconv._lowering.integer import convolve_tap_by_tap
 from jaxconv._lowering.replaced import unseen_convolution
 
@@ -30,7 +31,8 @@ def convolve(
     dtype = _dtype_of_sums(convolution)
 
     def multiply(bare: Convolution, arrays: Arrays) -> Arrays:
-        return {"result": _multiply(bare, platform, dtype, arrays["lhs"], arrays["rhs"])}
+        own = bare.result_dtype if convolution.fusion.input_zero_point else dtype
+        return {"result": _multiply(bare, platform, own, arrays["lhs"], arrays["rhs"])}
 
     stages, arrays = apart.stages_of(convolution), convolution.named(operands)
     results = apart.compute(multiply, stages, convolution, arrays)
@@ -79,14 +81,11 @@ def _is_small_filter(convolution: Convolution) -> bool:
 def _dtype_of_sums(convolution: Convolution) -> np.dtype:
     """XLA widens the operands too for a wide result, so it gets one only where the range needs it:
     SiLU and GELU turn a float16 sum that overflows into NaN."""
-    if convolution.is_quantised and (
-        convolution.fusion.scale or convolution.fusion.input_zero_point
-    ):  # They are far from their range.
-        return widened(convolution.output_dtype)
+    fusion = convolution.fusion
+    if convolution.is_quantised and fusion.words() and convolution.output_dtype.name in FLOATS:
+        return FLOAT32  # These sums may be far larger than the output.
     dtype = convolution.lhs_dtype if convolution.rounded_later else convolution.output_dtype
-    may_be_activated = (
-        convolution.fusion.is_smooth or convolution.fusion.norm or convolution.rounded_later
-    )
+    may_be_activated = fusion.is_smooth or fusion.norm or convolution.rounded_later
     return widened(dtype) if dtype == np.float16 and may_be_activated else dtype
 
 

@@ -74,7 +74,8 @@ def quantiser_of(result: Value) -> Quantiser | None:
     if not ("round" in passed if dtype == np.int8 else passed == {"min", "max"}):
         return None
     value, zero_point = (dtype == np.int8 and _step_before(value, "add")) or (value, None)
-    scaled = _step_before(value, "div", "mul")
+    # float8 has a derivative, which would be NaN through the reciprocal of a factor of zero.
+    scaled = _step_before(value, "div", *["mul"] * (dtype == np.int8))
     if not scaled or scaled[0].dtype.name not in FLOATS or scaled[0].is_weak:
         return None
     return Quantiser(*scaled, zero_point, result)
@@ -139,7 +140,7 @@ def absorb_peak(call: Call) -> None:
     maxima = {
         use: tuple(use.params["axes"])
         for magnitude in y.users
-        if magnitude.op == "abs" and y.is_float
+        if magnitude.op == "abs" and y.dtype.name in FLOATS
         for use in magnitude.output.users
         if use.op == "reduce_max" and tuple(use.params["axes"]) in (pixels, (0, *pixels))
     }

@@ -9,7 +9,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxconv import _native
 from jaxconv._core import boundary
 from jaxconv._core.fusion import Prologue, Requantise
 from jaxconv._core.params import Operation, is_symbolic
@@ -42,9 +41,9 @@ def absorb_dequantising(draft: Draft, use: Node) -> Outcome:
     if use.op != "convert_element_type" or use.output.dtype.name not in FLOATS:
         return None
     is_wide = y.dtype == layer.result_dtype and y.dtype.itemsize == 4
-    if not (layer.is_quantised and is_wide) or layer.fusion.residual:
+    if not (layer.is_quantised and is_wide) or layer.fusion.residual or use.output.is_weak:
         return None
-    if y.dtype == np.int32 and layer.terms > _native.max_exact_terms:
+    if y.dtype == np.int32 and not layer.fits_int32:
         return "so many products may wrap in int32"
     return draft.replace(layer=layer.replace(result_dtype=use.output.dtype)).giving(
         result=use.output
