@@ -59,7 +59,7 @@ def test_each_form_means_what_it_means_to_lax(form):
     ("dtype", "preferred"),
     [
         ("bool", None),
-        ("int8", "int32"),
+        ("int8", None),
         ("uint8", None),
         ("int16", "float32"),
         ("complex64", None),
