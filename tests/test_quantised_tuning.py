@@ -47,6 +47,17 @@ def test_int32_must_be_right_in_every_bit():
     assert benchmark.difference(want.at[0].add(1), want) == np.inf
 
 
+@pytest.mark.parametrize("result", ["int32", "float16"])
+def test_the_cuda_kernels_pass_the_check_against_xla(simulator, result):
+    call = quantised(layer((1, 6, 256), 3, 16), result=result)
+    ours = candidates.best_few(call, "simulator")[:1]
+    both = candidates.benchmark_of(run, "", call, ours).runners.values()
+    want, got = (runner.function(*drawn(call)) for runner in both)
+    assert np.isinf(want).any() == (result == "float16")
+    assert benchmark.difference(got, want) == 0
+    assert benchmark.difference(-got, want) > 1
+
+
 def test_xla_is_timed_on_int8_inside_a_loop_that_it_cannot_remove(on_cpu):
     call = quantised(FORWARD, **EPILOGUES["kept_output"])
     runners = candidates.benchmark_of(run, "", call, [candidates.Candidate("cpu")]).runners

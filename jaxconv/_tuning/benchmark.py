@@ -132,15 +132,21 @@ def tolerance_for(dtype: Any) -> float:
     return 2.0 ** coarse.get(jnp.dtype(dtype).name, -8)
 
 
+def _comparable(array: jax.Array) -> jax.Array:
+    """Sums of int8 without a scale overflow float16, which then counts as its largest number."""
+    largest = float(jnp.finfo(jnp.float16).max) if array.dtype == np.float16 else np.inf
+    return jnp.clip(array.astype(jnp.float32), -largest, largest)
+
+
 def difference(got: Any, want: Any) -> jax.Array:
     """The largest error, as a share of the largest value. Infinite where anything is NaN, and
     where int32, which is exact, differs at all."""
     errors, sizes = [], []
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        error = jnp.abs(a.astype(jnp.float32) - b.astype(jnp.float32))
+        error = jnp.abs(_comparable(a) - _comparable(b))
         is_wrong = a != b if a.dtype == b.dtype == np.int32 else jnp.isnan(error)
         errors.append(jnp.max(jnp.where(is_wrong, jnp.inf, error)))
-        sizes.append(jnp.max(jnp.abs(b.astype(jnp.float32))))
+        sizes.append(jnp.max(jnp.abs(_comparable(b))))
     return jnp.max(jnp.stack(errors)) / jnp.maximum(jnp.max(jnp.stack(sizes)), 1e-30)
 
 
