@@ -199,8 +199,8 @@ def print_families(build: Path) -> None:
 def print_8_bits(build: Path) -> None:
     """What a consumer's warp issues for one step, and for the rest of a requantising tile."""
     steps = {"scale": "batch", "bias_dtype": np.dtype("float32"), "activation": "relu"}
-    kernels = [("hopper_int8_128x128x64_p128x128_c2", "int8", 128, (4, 8))]
-    kernels += [("hopper_8bit_128x256x64_p64x256_c2", t, 256, (4,)) for t in QUANTISED[:2]]
+    kernels = [("hopper_int8_128x128x64_p128x128_c2", "int8", 128, [4, 8])]
+    kernels += [("hopper_8bit_128x256x64_p64x256_c2", t, 256, [4]) for t in QUANTISED[:2]]
     for scheme, dtype, outputs, warps in kernels:
         # Each image gives a cluster one tile.
         one, longer, more = (

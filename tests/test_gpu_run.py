@@ -145,8 +145,10 @@ def test_the_full_size_work_is_planned_and_skips_what_any_card_has_timed(run, mo
         notes = list(timings.timings(run))
     assert notes == []
     highest = [benchmark for benchmark in benchmarks if benchmark.name.endswith("highest")]
-    assert len(benchmarks) - len(highest) == 108 + 36 + 108
-    assert {b.runners["xla"].timed for b in highest} == {True}
+    int8, fp8 = ([b for b in benchmarks if f"forward {t}" in b.name] for t in ("int8", "float8"))
+    assert len(benchmarks) - len(highest) - len(int8) - len(fp8) == 108 + 36 + 108
+    assert (len(int8), len(fp8)) == (33, 2 * 25)
+    assert {b.runners["xla"].timed for b in highest + int8 + fp8} == {True}
     assert all(any("hopper_tf32x3" in name for name in b.runners) for b in highest)
     swept = {benchmark.name: benchmark.runners for benchmark in benchmarks}
     # The simulator has an H100's chip, so its present plans are the H100's.
@@ -261,13 +263,13 @@ def test_a_run_is_killed_resumed_and_folded(tmp_path, capsys):
     passed = {(o.test, o.subject) for o in records.outcomes.values() if o.card == "simulator"}
     assert {test for test, _ in passed} == {"check", "sanitizer", "suite", "probes"}
     assert {("check", "jaxconv_reduce"), ("sanitizer", "jaxconv_reduce")} <= passed
-    assert (len(records.timings["simulator"]), len(records.sweep["simulator"])) == (8, 11)
+    assert (len(records.timings["simulator"]), len(records.sweep["simulator"])) == (9, 11)
     assert records.profiles["simulator"]
     table = defaults.table(records, "simulator")
     for key, row in defaults.timed_layers(records, "simulator").items():
         assert table[key].scheme == row["plans"][key]["scheme"]
     assert (copy / defaults.TABLES / "simulator.json").exists()
-    assert (copy / "README.md").read_text(encoding="utf-8").count("| simulator") == 3
+    assert (copy / "README.md").read_text(encoding="utf-8").count("| simulator") == 5
     assert main(["bench", "--load", str(copy / MEASUREMENTS / "simulator-float32.json")]) == 0
 
     capsys.readouterr()

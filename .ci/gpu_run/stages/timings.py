@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator
 
 from gpu_run.journal import NOTE, Finding
 from gpu_run.run import Run
+from jaxconv._core.tensors import QUANTISED
 from jaxconv._tools.bench.measure import Request, Task, header_for, tasks_of, time_tasks
 from jaxconv._tools.bench.report import seconds
 
 _AGAIN = " started again"
+_FP8 = "float8_e4m3fn"
 
 
 def timings(run: Run) -> Iterator[Finding]:
@@ -20,16 +22,20 @@ def timings(run: Run) -> Iterator[Finding]:
 
 
 def retimings(run: Run) -> Iterator[Finding]:
-    """The rows that this card has not timed with today's plans and kernels, float32 included."""
+    """The rows that this card has not timed with today's plans and kernels, in every type."""
 
     def is_wanted(task: Task) -> bool:
+        if task.dtype == _FP8 and task.work.kind != "wide":
+            return False
+        if task.dtype in QUANTISED and not task.row["plans"]:  # Only Hopper has fp8.
+            return False
         row = run.records.timings.get(run.card, {}).get(task.name)
         if row and seconds(row):
             return row["plans"] != task.row["plans"]
         return ("timings", task.name) not in run.attempted
 
     timed_here = run.records.timings.get(run.card, {}).keys()
-    for dtype in ("bfloat16", "float32"):
+    for dtype in ("bfloat16", "int8", _FP8, "float32"):
         yield from _time(run, dtype, is_wanted, lambda task: task.name in timed_here)
 
 
