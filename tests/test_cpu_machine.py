@@ -9,6 +9,7 @@ import pytest
 from harness import every_operation, layer
 
 from jaxconv import _native
+from jaxconv._system import devices
 
 
 @pytest.fixture(autouse=True)
@@ -79,3 +80,9 @@ def test_parallel_branches_finish_with_the_same_bits_on_one_thread_and_on_many()
             child.kill()
     assert len(digests) == 20
     assert len(set(digests)) == 1
+
+
+@pytest.mark.parametrize(("newer", "released"), [("amx", "avx512"), ("avx_vnni", "avx2")])
+def test_a_processor_keeps_the_name_of_its_tuning_cache(newer, released, monkeypatch):
+    monkeypatch.setattr(devices, "instruction_set", lambda: newer)
+    assert devices.processor().endswith(f"cores, {released}")

@@ -85,6 +85,17 @@ def test_int32_sums_for_a_gpu_need_no_convolution_of_xla(forward, transposed):
     assert_same(f(*operands)[0], reference(call, *operands))
 
 
+def test_a_call_of_lax_keeps_the_form_that_xla_fuses_with_its_cast():
+    def f(x, w):
+        sums = jax.lax.conv(x, w, (1,), "SAME", preferred_element_type="int32")
+        return sums.astype("float32")
+
+    x = np.ones((4, 4, 4), np.int8)
+    with jaxconv.patch("xla"):
+        lowered = jax.jit(f).trace(x, x).lower(lowering_platforms=("cuda",))
+    assert "stablehlo.convolution" in lowered.as_text()
+
+
 WIDE = layer((8, 32, 32, 256), 3, 256, padding=1)
 H100 = CARDS["h100"].kind
 

@@ -53,7 +53,8 @@ def test_the_environment_caps_the_instruction_set(monkeypatch):
         allowed = [isa for isa in widest_first[i:] if isa in _native.cpu.instruction_sets()]
         [row] = jaxconv.explain(jaxconv.conv, X, W)
         assert row.tiling.endswith(f"({allowed[0]})")
-        assert devices.processor().endswith("avx512" if allowed[0] == "amx" else allowed[0])
+        vectors = {"amx": "avx512", "avx_vnni": "avx2"}.get(allowed[0], allowed[0])
+        assert devices.processor().endswith(vectors)
 
 
 def test_the_cap_holds_for_a_process_that_only_loads_programs():

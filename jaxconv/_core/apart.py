@@ -237,7 +237,7 @@ def _quantise(run: Run, whole: Convolution, inner: Convolution, arrays: Arrays) 
 def _without_zero_point(whole: Convolution) -> Convolution:
     """Its two sums may all but cancel, so they are exact where they can be."""
     dtype = np.dtype(np.int32) if whole.fits_int32 else widened(whole.result_dtype)
-    return whole.with_steps(input_zero_point=False).replace(result_dtype=dtype)
+    return whole.with_steps(input_zero_point=False).replace(result_dtype=dtype, may_be_cast=False)
 
 
 def _zero_point(run: Run, _: Convolution, inner: Convolution, arrays: Arrays) -> Arrays:

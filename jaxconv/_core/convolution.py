@@ -46,6 +46,8 @@ class Convolution:
     rounded_later: bool = False
     # Values may be added before they are multiplied, as in Winograd's algorithm.
     reassociates: bool = False
+    # XLA gets int32 sums as lax wrote them, since a GPU has those only with the cast that follows.
+    may_be_cast: bool = False
     # The sizes of the axes that vmap has folded into the batch. Any of them may be sharded.
     batch_axes: Sizes = ()
 
@@ -162,7 +164,8 @@ class Convolution:
 
     def as_tuned(self) -> "Convolution":
         """The call whose measurements decide for this one."""
-        return (self if self.fusion.is_basic else self.unfused()).replace(reassociates=False)
+        call = self if self.fusion.is_basic else self.unfused()
+        return call.replace(reassociates=False, may_be_cast=False)
 
     def with_steps(self, **changes: Any) -> "Convolution":
         return self.replace(fusion=self.fusion.replace(**changes))

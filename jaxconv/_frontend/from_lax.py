@@ -93,6 +93,7 @@ def read(params: dict[str, Any], lhs: Any, rhs: Any) -> Convolution:
     return convolution.replace(
         result_dtype=lhs.dtype if asked is None else np.dtype(asked),
         precision=arguments.as_precision(params["precision"] or lax.Precision.DEFAULT),
+        may_be_cast=lhs.dtype == np.int8,
     )
 
 

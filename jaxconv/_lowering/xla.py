@@ -67,7 +67,9 @@ def _multiply(
 
 def _has_no_gpu_form(convolution: Convolution, dtype: np.dtype) -> bool:
     is_value = convolution.operation != Operation.BACKWARD_WEIGHT
-    return is_value and convolution.is_quantised and dtype == np.int32
+    return (
+        is_value and convolution.is_quantised and dtype == np.int32 and not convolution.may_be_cast
+    )
 
 
 def _is_small_filter(convolution: Convolution) -> bool:

@@ -58,8 +58,10 @@ def _processor_name() -> str:
 
 def processor() -> str:
     """All that a timing on this CPU depends on."""
-    # Tuning caches name a processor that has AMX by its vectors.
-    return f"{_processor_name()}, {cores()} cores, {instruction_set().replace('amx', 'avx512')}"
+    # Tuning caches name a processor that has these by its vectors.
+    own = instruction_set()
+    vectors = {"amx": "avx512", "avx_vnni": "avx2"}.get(own, own)
+    return f"{_processor_name()}, {cores()} cores, {vectors}"
 
 
 @functools.cache
