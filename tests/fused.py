@@ -11,7 +11,7 @@ from jaxconv import Operation
 from jaxconv._core import boundary
 from jaxconv._core.fusion import Cotangent, Prologue
 from jaxconv._primitives.primitive import run
-from jaxconv._tools.reference import references
+from jaxconv._tuning.reference import references
 
 # Steps of a layer's value, each alone. With these, small integers stay exact.
 VALUE_STEPS = {

@@ -23,8 +23,8 @@ from jaxconv._core.fusion import Fusion
 from jaxconv._core.versions import targets
 from jaxconv._primitives.primitive import run
 from jaxconv._system.cards import CARDS
-from jaxconv._tools.reference import error_bound, reference
 from jaxconv._tools.trials import example, fault_in, trials
+from jaxconv._tuning.reference import error_bound, reference
 
 DTYPES = ("bfloat16", "float16", "float32")
 FLOAT32 = np.dtype("float32")

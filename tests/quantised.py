@@ -7,8 +7,8 @@ from harness import FLOAT32, assert_same
 
 from jaxconv import Operation
 from jaxconv._core.fusion import Requantise
-from jaxconv._tools.quantised_trials import quantised_operands
-from jaxconv._tools.reference import references
+from jaxconv._tuning.quantised_trials import quantised_operands
+from jaxconv._tuning.reference import references
 
 INT8, INT32, BFLOAT16 = map(jnp.dtype, ("int8", "int32", "bfloat16"))
 FP8 = ("float8_e4m3fn", "float8_e5m2")

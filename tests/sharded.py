@@ -16,8 +16,8 @@ from jax.sharding import PartitionSpec as P
 
 from jaxconv._lowering.sharding.partition import cuttable_axes
 from jaxconv._primitives.primitive import run
-from jaxconv._tools.quantised_trials import quantised_operands
-from jaxconv._tools.reference import references
+from jaxconv._tuning.quantised_trials import quantised_operands
+from jaxconv._tuning.reference import references
 
 _COLLECTIVES = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
 

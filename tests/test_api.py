@@ -12,7 +12,7 @@ from jax import lax
 
 import jaxconv
 from jaxconv import ConvolutionParams, Operation
-from jaxconv._tools.reference import reference
+from jaxconv._tuning.reference import reference
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 

@@ -9,7 +9,7 @@ from test_cpu_fusion import compiled
 from jaxconv import _native
 from jaxconv._core.activations import activation_named
 from jaxconv._core.fusion import Cotangent, Prologue
-from jaxconv._tools.reference import references
+from jaxconv._tuning.reference import references
 
 # The slope far below zero, and far above it.
 FAR_SLOPES = {

@@ -12,7 +12,7 @@ import jaxconv
 from jaxconv import Operation
 from jaxconv._primitives.primitive import run
 from jaxconv._selection import cache
-from jaxconv._tools.reference import reference
+from jaxconv._tuning.reference import reference
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 

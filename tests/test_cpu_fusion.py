@@ -20,7 +20,7 @@ from test_cpu_kernels import CRAMPED, FLOAT_SETS, LAYERS
 from jaxconv import _native
 from jaxconv._core.fusion import Cotangent, Prologue
 from jaxconv._primitives.primitive import run
-from jaxconv._tools.reference import references
+from jaxconv._tuning.reference import references
 
 PAD_MODES = ("reflect", "edge", "wrap")
 

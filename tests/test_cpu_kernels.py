@@ -27,7 +27,7 @@ from harness import (
 from jaxconv import Operation, _native
 from jaxconv._core.fusion import Fusion
 from jaxconv._primitives.primitive import run
-from jaxconv._tools.reference import error_bound, reference
+from jaxconv._tuning.reference import error_bound, reference
 
 # On this machine even a small layer is cut along every axis, split, and shared between threads.
 CRAMPED = {"l1_bytes": 1024, "l2_bytes": 8192, "cores": 8, "wake_cycles": 1}

@@ -18,8 +18,8 @@ from jaxconv._core.activations import ACTIVATIONS
 from jaxconv._core.fusion import Requantise
 from jaxconv._primitives.primitive import run
 from jaxconv._selection.thin import thinness
-from jaxconv._tools.quantised_trials import quantised_operands
-from jaxconv._tools.reference import references
+from jaxconv._tuning.quantised_trials import quantised_operands
+from jaxconv._tuning.reference import references
 
 # What comes before the sums: the arguments of `quantised`.
 INPUTS = {

@@ -21,7 +21,7 @@ from test_cpu_kernels import CRAMPED
 
 import jaxconv
 from jaxconv import Operation, _native
-from jaxconv._tools.reference import reference
+from jaxconv._tuning.reference import reference
 
 LAYERS = {
     "odd_image": layer((2, 7, 9, 36), (3, 3), 70, padding=1),

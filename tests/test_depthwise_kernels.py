@@ -27,8 +27,8 @@ from harness import (
 
 from jaxconv import Operation, _native
 from jaxconv._tools.bench.layers import OPERATIONS, shipped_layers
-from jaxconv._tools.reference import reference
 from jaxconv._tools.trials import SEVERAL_TILES, fused
+from jaxconv._tuning.reference import reference
 
 pytestmark = needs_cuda_build
 

@@ -22,7 +22,7 @@ from harness import (
 from jaxconv import Operation, _native
 from jaxconv._core.activations import ACTIVATIONS
 from jaxconv._core.fusion import Cotangent, Prologue
-from jaxconv._tools.reference import references
+from jaxconv._tuning.reference import references
 
 pytestmark = needs_cuda_build
 

@@ -16,7 +16,7 @@ import pytest
 from harness import compute, fusing, layer
 from PIL import Image
 
-from jaxconv._tools.reference import error_bound, reference
+from jaxconv._tuning.reference import error_bound, reference
 
 EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
 

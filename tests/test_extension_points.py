@@ -21,7 +21,7 @@ from jaxconv._core import versions
 from jaxconv._core.activations import ACTIVATIONS, Activation
 from jaxconv._primitives import primitive
 from jaxconv._selection.cache import key_of
-from jaxconv._tools.reference import reference
+from jaxconv._tuning.reference import reference
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 

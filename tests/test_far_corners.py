@@ -17,8 +17,8 @@ from jaxconv import Operation, TilingScheme
 from jaxconv._core.fusion import Cotangent, Prologue
 from jaxconv._core.schemes import families
 from jaxconv._primitives.primitive import run
-from jaxconv._tools.reference import reference
 from jaxconv._tools.trials import fused
+from jaxconv._tuning.reference import reference
 
 pytestmark = pytest.mark.slow
 

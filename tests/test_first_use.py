@@ -9,9 +9,9 @@ from harness import assert_same, custom_calls, integers, layer
 import jaxconv
 from jaxconv._selection import cache
 from jaxconv._system import devices
-from jaxconv._tools.reference import reference
 from jaxconv._tuning import benchmark, first_use
 from jaxconv._tuning.candidates import best_few
+from jaxconv._tuning.reference import reference
 from jaxconv._tuning.timing import Timing
 
 pytestmark = pytest.mark.usefixtures("on_cpu")

@@ -23,8 +23,8 @@ from harness import (
 )
 
 from jaxconv import Operation, _native
-from jaxconv._tools.reference import reference
 from jaxconv._tools.trials import SEVERAL_TILES, fused, with_several_tiles
+from jaxconv._tuning.reference import reference
 
 pytestmark = needs_cuda_build
 

@@ -16,7 +16,7 @@ from jax.interpreters import mlir
 
 from jaxconv import Operation, _native
 from jaxconv._core.versions import V1, target_name
-from jaxconv._tools.reference import reference
+from jaxconv._tuning.reference import reference
 
 GOOD = fusing(layer((2, 6, 7, 8), 3, 16, padding=1), bias_dtype=FLOAT32, residual=True)
 

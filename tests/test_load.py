@@ -15,7 +15,7 @@ from harness import assert_same, integer_operands, layer, run_only
 
 from jaxconv import Operation
 from jaxconv._primitives.primitive import run
-from jaxconv._tools.reference import reference
+from jaxconv._tuning.reference import reference
 
 # A deadlock holds the main thread in native code, where a signal would not reach it.
 pytestmark = pytest.mark.timeout(600, method="thread")

@@ -21,7 +21,7 @@ from harness import (
 
 from jaxconv import Operation, TilingScheme, _native
 from jaxconv._core.fusion import Prologue
-from jaxconv._tools.reference import reference
+from jaxconv._tuning.reference import reference
 
 pytestmark = needs_cuda_build
 

@@ -22,7 +22,7 @@ from harness import (
 
 from jaxconv import Operation, TilingScheme, _native
 from jaxconv._tools.bench.layers import OPERATIONS, shipped_layers
-from jaxconv._tools.reference import reference
+from jaxconv._tuning.reference import reference
 
 pytestmark = pytest.mark.skipif(not _native.has_cuda, reason="this build has no CUDA kernels")
 

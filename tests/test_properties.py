@@ -29,7 +29,7 @@ from jax import lax
 from jaxconv import Operation, TilingScheme, _native
 from jaxconv._core.activations import ACTIVATIONS
 from jaxconv._primitives.primitive import run
-from jaxconv._tools.reference import error_bound, reference
+from jaxconv._tuning.reference import error_bound, reference
 
 CASES = {"cpu": 200, "simulator": 30, "cuda": 30, "xla": 10}
 MOST_PRODUCTS = {"cpu": 3_000_000, "simulator": 300_000, "cuda": 30_000_000, "xla": 300_000}

@@ -23,8 +23,8 @@ from jaxconv import TilingScheme, _native
 from jaxconv._core.activations import ACTIVATIONS
 from jaxconv._core.fusion import Requantise
 from jaxconv._core.schemes import families
-from jaxconv._tools.quantised_trials import quantised_operands
-from jaxconv._tools.reference import reference
+from jaxconv._tuning.quantised_trials import quantised_operands
+from jaxconv._tuning.reference import reference
 
 pytestmark = needs_cuda_build
 

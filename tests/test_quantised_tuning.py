@@ -1,6 +1,7 @@
 """Tuning in 8 bits: its data, its reference, and how its verdict lets the CUDA kernels run."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +11,16 @@ from harness import assert_same, best_plan, check_example, h100, layer, needs_cu
 from quantised import EPILOGUES, FP8, quantised
 
 import jaxconv
+from jaxconv._core.schemes import families
 from jaxconv._lowering import xla
 from jaxconv._primitives.primitive import run
 from jaxconv._selection import cache
 from jaxconv._selection.cache import Tuned
 from jaxconv._system.cards import CARDS
-from jaxconv._tools.quantised_trials import quantised_layers, quantised_operands
-from jaxconv._tools.reference import reference
-from jaxconv._tuning import benchmark, candidates
+from jaxconv._tuning import benchmark, candidates, confirmation
+from jaxconv._tuning.confirmation import confirmed
+from jaxconv._tuning.quantised_trials import quantised_layers, quantised_operands
+from jaxconv._tuning.reference import reference
 
 FORWARD = layer((2, 9, 8, 12), 3, 10, padding=1)
 
@@ -56,6 +59,38 @@ def test_the_cuda_kernels_pass_the_check_against_xla(simulator, result):
     assert np.isinf(want).any() == (result == "float16")
     assert benchmark.difference(got, want) == 0
     assert benchmark.difference(-got, want) > 1
+
+
+def test_a_winner_that_requantises_wrongly_is_not_confirmed(simulator):
+    def off_by_one(call, *operands, **options):
+        results = run(call, *operands, **options)
+        return jax.tree.map(lambda y: y + (y.dtype == np.int8), results)
+
+    call = quantised(layer((1, 8, 8, 16), 3, 16, groups=16))
+    ours = candidates.best_few(call, "simulator")[:1]
+    results = {ours[0].name: benchmark.Measurement(seconds=1.0)}
+    assert confirmed(run, call, ours, results) == results
+    [verdict] = confirmed(off_by_one, call, ours, results).values()
+    assert verdict.seconds is None
+    assert verdict.failure.startswith("wrong result")
+    assert verdict.failure.endswith("requantise")
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_every_8_bit_kernel_has_a_trial_to_confirm_it(simulator, monkeypatch, transposed):
+    monkeypatch.setattr(confirmation, "_is_right", lambda *_: True)
+    operation = quantised(FORWARD, transposed=transposed).operation
+    for family in families():
+        kernels = itertools.product(family.schemes, set(family.dtypes) & {"int8", *FP8}, [1, 2])
+        for scheme, dtype, split_k in kernels:
+            if split_k == 1 or family.name != "depthwise_int8":  # Which never splits.
+                arguments = (run, "simulator", scheme.name, split_k, operation, dtype)
+                assert confirmation._fault.__wrapped__(*arguments) is None, arguments
+
+
+def test_tuning_at_the_highest_precision_would_notice_tf32():
+    call = FORWARD.replace(precision=(jax.lax.Precision.HIGHEST,) * 2)
+    assert candidates.benchmark_of(run, "", call, [candidates.Candidate("cuda")]).tolerance < 2**-12
 
 
 def test_xla_is_timed_on_int8_inside_a_loop_that_it_cannot_remove(on_cpu):

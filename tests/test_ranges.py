@@ -22,8 +22,8 @@ import jaxconv
 from jaxconv._core.activations import ACTIVATIONS
 from jaxconv._core.tensors import TENSORS
 from jaxconv._primitives.primitive import run
-from jaxconv._tools.reference import reference
 from jaxconv._tools.tracing import convolutions_in
+from jaxconv._tuning.reference import reference
 
 LAYERS = {
     "1d": layer((2, 7, 8), 3, 8, stride=2),

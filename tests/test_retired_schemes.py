@@ -24,7 +24,7 @@ from jaxconv._core import schemes
 from jaxconv._primitives.primitive import run
 from jaxconv._selection import cache
 from jaxconv._system.cards import CARDS
-from jaxconv._tools.reference import reference
+from jaxconv._tuning.reference import reference
 
 pytestmark = [needs_cuda_build, pytest.mark.usefixtures("on_cpu")]
 

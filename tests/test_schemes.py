@@ -27,8 +27,8 @@ from harness import (
 from jaxconv import Operation, _native
 from jaxconv._core.schemes import families
 from jaxconv._core.tensors import QUANTISED
-from jaxconv._tools.reference import reference
 from jaxconv._tools.trials import fused, with_further_steps, with_several_tiles
+from jaxconv._tuning.reference import reference
 
 ALL_KERNELS = [
     pytest.param(scheme, Operation[name.upper()], dtype, id=f"{scheme.name}-{name}-{dtype}")

@@ -19,7 +19,7 @@ from harness import (
 import jaxconv
 from jaxconv import Operation, _native
 from jaxconv._primitives.primitive import run
-from jaxconv._tools.reference import reference
+from jaxconv._tuning.reference import reference
 
 BILLION = 10**9
 

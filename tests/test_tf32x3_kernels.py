@@ -25,8 +25,8 @@ from jax import lax
 from jaxconv import Operation, _native
 from jaxconv._core.fusion import Prologue
 from jaxconv._core.schemes import families
-from jaxconv._tools.reference import reference, references
 from jaxconv._tools.trials import fused
+from jaxconv._tuning.reference import reference, references
 
 pytestmark = needs_cuda_build
 

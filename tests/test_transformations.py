@@ -22,7 +22,7 @@ from jax import lax
 import jaxconv
 from jaxconv import Operation
 from jaxconv._primitives.primitive import run
-from jaxconv._tools.reference import reference
+from jaxconv._tuning.reference import reference
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 

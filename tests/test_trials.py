@@ -16,8 +16,8 @@ from harness import (
 
 from jaxconv import Operation, _native
 from jaxconv._core.schemes import families
-from jaxconv._tools.reference import reference
 from jaxconv._tools.trials import SEVERAL_TILES, example, fused, trials
+from jaxconv._tuning.reference import reference
 
 pytestmark = needs_cuda_build
 

@@ -27,8 +27,10 @@ def table(records: Records, card: str) -> dict[str, Tuned]:
     for _, row in sorted(records.sweep.get(card, {}).items()):  # A fused row follows its bare one.
         key = row["key"]
         right = [candidate for candidate in row["candidates"] if candidate["seconds"]]
-        if not right:
-            if any(is_fault(candidate["failure"]) for candidate in row["candidates"]):
+        has_fault = any(is_fault(candidate["failure"]) for candidate in row["candidates"])
+        # A win in 8 bits vouches for a whole family, so there no fault may hide behind one.
+        if not right or (has_fault and "lax_seconds" in row):
+            if has_fault:
                 entries[key] = Tuned(use_xla=True)
             continue
         best = min(right, key=lambda candidate: candidate["seconds"])

@@ -12,6 +12,7 @@ from jaxconv._tools.table import Table
 from jaxconv._tools.tracing import convolutions_in
 from jaxconv._tuning.benchmark import run_benchmarks
 from jaxconv._tuning.candidates import benchmark_of, candidates
+from jaxconv._tuning.confirmation import confirmed
 from jaxconv._tuning.winners import Row, save_winner
 
 
@@ -38,7 +39,8 @@ def autotune(f: Callable[..., Any], *args: Any) -> Sequence[Row]:
     }
     benchmarks = (benchmark_of(run, key, *both) for key, both in convolutions.items())
     rows = tuple(
-        save_winner(*convolutions[key], results) for key, results in run_benchmarks(benchmarks)
+        save_winner(*convolutions[key], confirmed(run, *convolutions[key], results))
+        for key, results in run_benchmarks(benchmarks)
     )
     jax.clear_caches()  # What is compiled already holds the old choices.
     return Table(rows)

@@ -17,14 +17,14 @@ from jaxconv._core.schemes import families
 from jaxconv._selection.precision import any_scheme
 from jaxconv._selection.support import KERNEL_DTYPES
 from jaxconv._tools.float32_trials import with_highest_precision, with_low_limbs
-from jaxconv._tools.quantised_trials import (
+from jaxconv._tuning.candidates import Candidate
+from jaxconv._tuning.quantised_trials import (
     Shape,
     quantised_layers,
     quantised_layers_to_repeat,
     quantised_operands,
 )
-from jaxconv._tools.reference import references
-from jaxconv._tuning.candidates import Candidate
+from jaxconv._tuning.reference import references
 
 Trial = tuple[Convolution, Candidate]
 

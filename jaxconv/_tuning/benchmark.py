@@ -27,6 +27,7 @@ _MAX_INPUT_SETS = 64
 _MAX_BATCH = 6  # All of a batch is lost if the run is cut short.
 _COMPILING_SECONDS = 900
 _THOROUGH = TimingBudget()
+HIGHEST_TOLERANCE = 2.0**-14  # Of a float32 layer. Operands in tf32 would miss it.
 
 
 @dataclasses.dataclass(frozen=True)

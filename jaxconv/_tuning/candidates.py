@@ -15,10 +15,10 @@ from jaxconv._core.convolution import Convolution
 from jaxconv._core.schemes import TilingScheme
 from jaxconv._selection.choice import choose
 from jaxconv._selection.dispatch import Dispatch
-from jaxconv._selection.precision import at_needed_precision, precise_plans
+from jaxconv._selection.precision import at_needed_precision, precise_plans, tf32_ban
 from jaxconv._selection.support import refusal
 from jaxconv._selection.target import Target
-from jaxconv._tuning.benchmark import Benchmark, Random, Runner, tolerance_for
+from jaxconv._tuning.benchmark import HIGHEST_TOLERANCE, Benchmark, Random, Runner, tolerance_for
 
 XLA = "xla"
 # On a CPU, XLA has other code for a convolution inside a loop, which can be many times faster.
@@ -107,7 +107,9 @@ def benchmark_of(
         runners[XLA_IN_A_LOOP] = Runner(functools.partial(_in_a_loop, runners[XLA].function))
     runners |= {c.name: Runner(c.function(run, convolution)) for c in ours}
     rounded = convolution.result_dtype if convolution.is_quantised else convolution.lhs_dtype
-    return Benchmark(name, random_operands(convolution), runners, tolerance_for(rounded))
+    is_precise = Candidate("cpu") not in ours and tf32_ban(convolution)
+    tolerance = HIGHEST_TOLERANCE if is_precise else tolerance_for(rounded)
+    return Benchmark(name, random_operands(convolution), runners, tolerance)
 
 
 def random_operands(convolution: Convolution) -> tuple[Random, ...]:

@@ -15,6 +15,7 @@ from jaxconv._selection import cache, hosts
 from jaxconv._system import devices
 from jaxconv._tuning.benchmark import run_benchmarks
 from jaxconv._tuning.candidates import Run, benchmark_of, best_few
+from jaxconv._tuning.confirmation import confirmed
 from jaxconv._tuning.isolation import describe
 from jaxconv._tuning.timing import TimingBudget
 from jaxconv._tuning.winners import save_winner
@@ -64,6 +65,7 @@ def _measure(run: Run, convolution: Convolution, implementation: str) -> None:
             [(_, results)] = run_benchmarks(
                 [benchmark_of(run, "tuning", convolution, ours)], _JOBS, _BUDGET
             )
+            results = confirmed(run, convolution, ours, results)
         row = save_winner(convolution, ours, results)
         times = (("ours", row.jaxconv_microseconds), ("XLA", row.xla_microseconds))
         said = ", ".join(f"{who} {took:.0f} us" if took else f"{who} failed" for who, took in times)

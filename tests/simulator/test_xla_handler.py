@@ -4,7 +4,7 @@ import numpy as np
 from harness import assert_same, compute, integer_operands, layer, scheme_named
 
 from jaxconv import _native
-from jaxconv._tools.reference import reference
+from jaxconv._tuning.reference import reference
 
 
 def tiling_for(convolution, simulator, split_k):

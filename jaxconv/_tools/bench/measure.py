@@ -29,7 +29,14 @@ from jaxconv._tools.bench.random_layers import random_layers
 from jaxconv._tools.environment import describe_environment
 from jaxconv._tools.explain import explain
 from jaxconv._tools.tracing import convolutions_in
-from jaxconv._tuning.benchmark import Benchmark, Measurement, Runner, run_benchmarks, tolerance_for
+from jaxconv._tuning.benchmark import (
+    HIGHEST_TOLERANCE,
+    Benchmark,
+    Measurement,
+    Runner,
+    run_benchmarks,
+    tolerance_for,
+)
 from jaxconv._tuning.candidates import as_chosen
 from jaxconv._tuning.timing import TimingBudget
 
@@ -44,7 +51,6 @@ _QUICK_BUDGET = TimingBudget(host_rounds=4, max_seconds=0.05, turn_seconds=0.003
 _DENSE = ("wide", "narrow", "3d")  # Of stride 1, where `optimize` may use Winograd's algorithm.
 _SECOND_BUDGET = TimingBudget(host_rounds=20, max_seconds=0.3, turn_seconds=0.005)
 _SUSPECT = 0.9  # Of lax's speed.
-_HIGHEST_TOLERANCE = 2.0**-14  # Of a float32 layer. Operands in tf32 would miss it.
 _FUSION = "xla_gpu_experimental_enable_conv_fusion"
 
 
@@ -176,7 +182,7 @@ def _layer_benchmark(
 
         runners["onednn"] = OneDnn(peer, layer=layer, operation=operation, dtype=dtype)
     is_precise = request.precision and dtype == "float32"
-    tolerance = _HIGHEST_TOLERANCE if is_precise else tolerance_for(dtype)
+    tolerance = HIGHEST_TOLERANCE if is_precise else tolerance_for(dtype)
     return Benchmark(name, layer.operands(operation, dtype), runners, tolerance)
 
 

@@ -1,4 +1,4 @@
-"""The quantised convolutions that `jaxconv check` runs, and their data."""
+"""The quantised convolutions that `jaxconv check` and autotune run, and their data."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -66,6 +66,12 @@ def quantised_layers(dtypes: Sequence[str] = QUANTISED) -> Iterator[Convolution]
     for dtype in dtypes:
         for turn, (shape, operation) in enumerate(itertools.product(_SHAPES, _OPERATIONS)):
             yield _layer(shape, operation, dtype, turn)
+
+
+def with_every_epilogue(operation: Operation, dtype: str) -> Iterator[list[Convolution]]:
+    """For each shape."""
+    for shape in _SHAPES:
+        yield [_layer(shape, operation, dtype, index) for index in range(len(_EPILOGUES))]
 
 
 def quantised_layers_to_repeat() -> Iterator[Convolution]:
