@@ -312,7 +312,11 @@ def random_call(seed):
     if computes != "weight_gradient":
         steps["residual"] = flag()
     if is_value:
-        steps |= {"scale": flag(), "bias_dtype": maybe(FLOAT32), "keeps_sums": flag()}
+        steps |= {
+            "scale": "batch" if flag() else None,
+            "bias_dtype": maybe(FLOAT32),
+            "keeps_sums": flag(),
+        }
         steps |= {"activation": maybe("relu", "relu6"), "residual_is_late": flag()}
         steps["statistics"] = maybe("batch", "image")
     elif flag(0.7):
