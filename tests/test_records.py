@@ -119,7 +119,8 @@ def timing(scheme, ours, theirs, failure=None, **options):
 
 def swept(key="key", bare="key", more=(), **times):
     plans = [
-        {"scheme": s, "split_k": 1, "seconds": t, "unproven": s == "unproven", "failure": s}
+        {"scheme": s, "split_k": 1, "seconds": t, "unproven": s == "unproven"}
+        | {"failure": None if t else s}
         for s, t in times.items()
     ]
     return entry("sweep", key, {"key": key, "bare": bare, "candidates": plans, **dict(more)})
@@ -143,6 +144,7 @@ def swept(key="key", bare="key", more=(), **times):
         ([swept(wrong=None)], Tuned(True)),
         ([swept(more={"lax_seconds": 4}, a=5, b=3)], Tuned(False, "b", 1)),
         ([swept(more={"lax_seconds": 2}, a=5, b=3)], Tuned(True, "b", 1)),
+        ([swept(more={"lax_seconds": 4}, a=3, wrong=None)], Tuned(True)),
         ([swept(more={"lax_seconds": None}, a=5)], None),
     ],
 )
