@@ -204,7 +204,8 @@ def test_other_types_match_lax(name, dtype, result_dtype):
     case = CASES[name]
     x, w, _ = ((array + 1).astype(dtype) for array in case.integers())
     want = case.call(lax.conv_general_dilated, preferred_element_type=result_dtype)(x, w)
-    assert_same_trees(run_only("xla", case.call(preferred_element_type=result_dtype), x, w), want)
+    runner = "cpu" if dtype == "int8" else "xla"
+    assert_same_trees(run_only(runner, case.call(preferred_element_type=result_dtype), x, w), want)
 
 
 @few_and_many

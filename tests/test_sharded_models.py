@@ -79,7 +79,8 @@ def test_optimize_fuses_sharded_layers_and_keeps_their_types(sharding, axis_type
 @pytest.mark.slow
 def test_large_programs_cost_no_more_than_lax_and_less_on_more_devices():
     tests = pathlib.Path(__file__).parent
-    environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
+    # It imports its neighbours.
+    environment = {**os.environ, "JAX_PLATFORMS": "cpu", "PYTHONSAFEPATH": ""}
     command = [sys.executable, tests / "sharded_costs.py"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
