@@ -171,12 +171,20 @@ class ConvolveTile : public WorkTile<Rows::kLayout> {
   __device__ void multiply_as(RingOf<kLayout>& ring, Accumulator<kLayout>& accumulator,
                               int count) const {
     constexpr Operand kA = kLayout.a_along_k();
-    int block = a_.channel_blocks.divmod(first_step).remainder;
+    int block = first_channel_block();
     accumulator.sum_over(ring, count, [&](const Stage& stage) {
-      if (++block == a_.channel_blocks.value) block = 0;
-      const int k_blocks = block == 0 ? a_.last_k_blocks : kLayout.k_blocks();
-      accumulator.template add_product<kDtype, kA, kB>(stage, k_blocks);
+      accumulator.template add_product<kDtype, kA, kB>(stage, take_k_blocks(block));
     });
+  }
+
+  __device__ int first_channel_block() const {
+    return a_.channel_blocks.divmod(first_step).remainder;
+  }
+
+  // Those of this block of channels, of which a tap's last may have fewer. Moves on to the next.
+  __device__ int take_k_blocks(int& block) const {
+    if (++block == a_.channel_blocks.value) block = 0;
+    return block == 0 ? a_.last_k_blocks : kLayout.k_blocks();
   }
 
  private:

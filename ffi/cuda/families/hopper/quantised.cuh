@@ -1,8 +1,7 @@
 // Forward and backward-data in int8 and fp8:
 //
-//   source ---------------TMA--+
-//   w --transpose.cuh-----TMA--> ring --wgmma--> sums --slabs.cuh--> quantised_writer.cuh -->
-//   result
+//   source -----------TMA--+
+//   w --transpose.cuh-TMA--> ring --wgmma--> sums --slabs.cuh--> quantised_writer.cuh --> result
 //
 // In bytes, stages and loads are those of the 16-bit kernels, so a step does twice the work. 8-bit
 // wgmma reads only along K, which is how backward-data finds its weights. Forward turns them first.
@@ -22,7 +21,7 @@ class QuantisedTile : public ConvolveTile<Rows> {
 
  public:
   using Arguments = QuantisedArguments;
-  using Base::first_step, Base::kLayout, Base::steps;
+  using Base::kLayout, Base::steps;
 
   __device__ static void prefetch_maps(const Arguments& a) {
     ptx::prefetch_map(a.input.map);
@@ -33,11 +32,8 @@ class QuantisedTile : public ConvolveTile<Rows> {
 
   __device__ void multiply(RingOf<kLayout>& ring, QuantisedAccumulator<kLayout>& sums) const {
     using enum Dtype;
-    int block = a_.channel_blocks.divmod(first_step).remainder;
-    const auto next_k_blocks = [&] {
-      if (++block == a_.channel_blocks.value) block = 0;
-      return block == 0 ? a_.last_k_blocks : kLayout.k_blocks();
-    };
+    int block = this->first_channel_block();
+    const auto next_k_blocks = [&] { return this->take_k_blocks(block); };
     if (!kHasFp8 || a_.dtype == kInt8) {
       sums.sum_int8(ring, steps, next_k_blocks);
     } else if constexpr (kHasFp8) {

@@ -128,20 +128,14 @@ class ProductOfLimbs {
 template <Scheme kScheme>
 struct ConvolveLimbsTile : ConvolveTile<Im2colRows<kScheme, kTf32x3>> {
   using Base = ConvolveTile<Im2colRows<kScheme, kTf32x3>>;
-  using Base::kLayout;
-
-  __device__ ConvolveLimbsTile(const ConvolveArguments& a, int index) : Base(a, index), a_(a) {}
+  using Base::Base, Base::kLayout;
 
   __device__ void multiply(RingOf<kLayout>& ring, Accumulator<kLayout>& accumulator) const {
-    int block = a_.channel_blocks.divmod(this->first_step).remainder;
+    int block = this->first_channel_block();
     ProductOfLimbs<kLayout, RowReader<kLayout>>(accumulator).sum_over(ring, this->steps, [&] {
-      if (++block == a_.channel_blocks.value) block = 0;
-      return block == 0 ? a_.last_k_blocks : kLayout.k_blocks();
+      return this->take_k_blocks(block);
     });
   }
-
- private:
-  const ConvolveArguments& a_;
 };
 
 template <Scheme kScheme>
