@@ -10,7 +10,7 @@ from jaxconv._core.fusion import Requantise
 from jaxconv._tuning.quantised_trials import quantised_operands
 from jaxconv._tuning.reference import references
 
-INT8, INT32, BFLOAT16 = map(jnp.dtype, ("int8", "int32", "bfloat16"))
+INT32, BFLOAT16 = map(jnp.dtype, ("int32", "bfloat16"))
 FP8 = ("float8_e4m3fn", "float8_e5m2")
 
 _SCALED = {"scale": "image", "bias_dtype": FLOAT32}

@@ -32,18 +32,22 @@ def real_convolutions():
     return found
 
 
+def assert_even(plans, cores, least_mean):
+    assert statistics.mean(one["evenness"] for one in plans) > least_mean
+    for one in plans:
+        # The less work there is, the less a finer cut is worth its repeated packing.
+        is_large = one["cycles"] > 300_000 * cores
+        assert one["evenness"] > (0.6 if is_large else 0.4), one
+        assert one["threads"] == cores or not is_large, one
+
+
 @pytest.mark.parametrize("reassociates", [False, True])
 @pytest.mark.parametrize("cores", [16, 24, 32, 48, 64])
 def test_real_layers_give_many_cores_even_work(cores, reassociates):
     for isa in _native.cpu.instruction_sets():
         calls = (call.replace(reassociates=reassociates) for call in real_convolutions())
         plans = [plan(call, cores=cores, isa=isa) for call in calls]
-        assert statistics.mean(one["evenness"] for one in plans) > 0.88
-        for one in plans:
-            # The less work there is, the less a finer cut is worth its repeated packing.
-            is_large = one["cycles"] > 300_000 * cores
-            assert one["evenness"] > (0.6 if is_large else 0.4), one
-            assert one["threads"] == cores or not is_large, one
+        assert_even(plans, cores, least_mean=0.88)
 
 
 def test_evenness_counts_idle_threads_and_short_tasks():

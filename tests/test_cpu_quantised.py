@@ -2,7 +2,6 @@
 
 import math
 import random
-import statistics
 
 import jax
 import numpy as np
@@ -11,7 +10,7 @@ from harness import FLOAT32, assert_same, custom_calls, layer, number_of
 from quantised import BFLOAT16, EPILOGUES, INT32, check_quantised, quantised
 from test_cpu_fusion import PAD_MODES, compiled
 from test_cpu_kernels import CRAMPED, LAYERS
-from test_cpu_plans import plan, real_convolutions
+from test_cpu_plans import assert_even, plan, real_convolutions
 
 from jaxconv import Operation, _native
 from jaxconv._core.activations import ACTIVATIONS
@@ -252,12 +251,8 @@ def test_real_layers_give_many_cores_even_work_and_need_no_workspace(cores):
     for isa in _native.cpu.instruction_sets():
         calls = (quantised(one, "int8", "int32", way) for one in layers for way in (False, True))
         plans = [plan(call, cores=cores, isa=isa) for call in calls]
-        assert statistics.mean(one["evenness"] for one in plans) > 0.85
-        for one in plans:
-            is_large = one["cycles"] > 300_000 * cores
-            assert one["evenness"] > (0.6 if is_large else 0.4), one
-            assert one["threads"] == cores or not is_large, one
-            assert one["workspace_bytes"] == 0
+        assert_even(plans, cores, least_mean=0.85)
+        assert {one["workspace_bytes"] for one in plans} == {0}
 
 
 @pytest.mark.parametrize(

@@ -31,9 +31,9 @@ class Step:
     channels: int  # and so many columns, or else one.
     negates: bool = False  # The image was on the right of a subtraction.
 
-    def add_to(self, graph: Graph, per_image: bool, dtype: Any) -> Value:
+    def add_to(self, graph: Graph, dtype: Any) -> Value:
         """As a quantum or a zero point, which a call broadcasts. A quantum divides."""
-        shape = (self.images, self.channels)[not per_image :]
+        shape = (self.channels,) if self.images == 1 else (self.images, self.channels)
 
         def run(array: jax.Array) -> jax.Array:
             array = lax.reshape(_as_type(array, dtype), shape)

@@ -101,10 +101,7 @@ class Call:
                 for n, part in zip(names, ("scale", "shift"), strict=True)
                 if part in found
             }
-        small |= {
-            name: step.add_to(graph, step.images != 1, FLOAT32)
-            for name, step in draft.quantisation.items()
-        }
+        small |= {name: step.add_to(graph, FLOAT32) for name, step in draft.quantisation.items()}
         if draft.after.is_per_image and "bias" in small:  # It has one row.
             small["bias"] = graph.compute("reshape", jnp.ravel, [small["bias"]], (), FLOAT32)
         per = "image" if draft.after.is_per_image else "batch"

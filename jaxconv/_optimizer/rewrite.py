@@ -23,14 +23,15 @@ def rewrite(graph: Graph) -> list[Value]:
     for call in fused:
         _take_longest(call, _epilogues(call.draft))
     for call in fused:
-        (quantisation.absorb_peak if call.draft.layer.is_quantised else norms.absorb_statistics)(
-            call
-        )
+        if call.draft.layer.is_quantised:
+            quantisation.absorb_peak(call)
+        else:
+            norms.absorb_statistics(call)
     for call in fused:
-        is_quantised = call.draft.layer.is_quantised
-        _take_longest(
-            call, _quantising(call.draft) if is_quantised else _prologues(call.draft, call.node)
-        )
+        if call.draft.layer.is_quantised:
+            _take_longest(call, _quantising(call.draft))
+        else:
+            _take_longest(call, _prologues(call.draft, call.node))
     notes = [_what_stays_outside(call) for call in fused]
     return [value for call, note in zip(fused, notes, strict=True) for value in call.finish(note)]
 
